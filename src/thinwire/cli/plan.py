@@ -8,7 +8,6 @@ from dataclasses import replace
 from functools import partial
 
 import torch
-import torch.distributed as dist
 
 from thinwire.auto.candidates import Wishes, candidates, label, ranked
 from thinwire.auto.cluster import Cluster, Link, measure_cluster, seconds_each
@@ -18,7 +17,7 @@ from thinwire.auto.methods import DEFAULT_INTERVAL, DTYPES, INEXACT, STAGES, rea
 from thinwire.auto.precision import default_dtype
 from thinwire.auto.strategy import Strategy
 from thinwire.auto.workload import Workload
-from thinwire.comm.job import join_job, own_device
+from thinwire.comm.job import job_scope, join_job, own_device
 from thinwire.console import quantity, say, table
 from thinwire.errors import InputError
 
@@ -116,9 +115,8 @@ def _described(args: argparse.Namespace) -> Cluster:
 
 
 def _measured(args: argparse.Namespace) -> tuple[Cluster, float, bool]:
-    was_joined = dist.is_initialized()
-    world = join_job(device := own_device(None))
-    try:
+    with job_scope():
+        world = join_job(device := own_device(None))
         cluster, seconds = measure_cluster(world, device, args.memory, 10.0), args.step_time
         if seconds is None:
             side, dtype = (
@@ -129,9 +127,6 @@ def _measured(args: argparse.Namespace) -> tuple[Cluster, float, bool]:
             # Six operations for a parameter and a token, at half the rate of a bare product.
             seconds = 2 * 6 * args.params * (args.tokens or 2048) * product / (2 * side**3)
         return cluster, seconds, world.rank == 0
-    finally:
-        if dist.is_initialized() and not was_joined:
-            dist.destroy_process_group()
 
 
 def _with_flags(cluster: Cluster, args: argparse.Namespace) -> Cluster:

@@ -1,14 +1,20 @@
-"""How a worker takes its device and enters torch's default process group."""
+"""How a worker takes its device, and enters and leaves torch's default process group."""
 
+import contextlib
 import os
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch.distributed import distributed_c10d
 
 from thinwire.comm.groups import Group, resolve_group
-from thinwire.errors import first_line
+from thinwire.comm.severing import close_gloo_connections
+from thinwire.errors import InputError, first_line, warn
+
+_WITH_NCCL = "cpu:gloo,cuda:nccl"  # small tensors stay on the host
 
 
 def take_gpu(local_rank: int) -> torch.device:
@@ -28,29 +34,96 @@ def own_device(chosen: torch.device | str | None) -> torch.device:
     return device
 
 
-def backends_for(device: torch.device) -> str:
-    """For a group that carries both the model's tensors and small ones on the host."""
-    return "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+def backends_for(device: torch.device, teams: Sequence[Sequence[int]] | None = None) -> str:
+    """For new groups of these `teams` of ranks, by default one of all. Every rank calls it, and all agree."""
+    gpus = resolve_group(None, near=torch.empty(0, device=device)).share("choosing backends", _gpu_id(device))
+    return _backends([[gpus[rank] for rank in team] for team in teams] if teams else [gpus])
+
+
+def _gpu_id(device: torch.device | None) -> str:
+    """Not its index: with CUDA_VISIBLE_DEVICES, two workers' cuda:0 may be one card or two."""
+    return str(torch.cuda.get_device_properties(device).uuid) if device and device.type == "cuda" else ""
+
+
+def _obstacle_to_nccl(teams: Sequence[Sequence[str]]) -> str | None:
+    if not all(map(all, teams)):
+        return "some workers have no GPU"
+    if any(len(set(team)) < len(team) for team in teams):
+        return "some workers share a GPU"
+    return None if dist.is_nccl_available() else "this build of torch has no NCCL"
+
+
+def _backends(teams: Sequence[Sequence[str]]) -> str:
+    obstacle = _obstacle_to_nccl(teams)
+    if obstacle and any(map(any, teams)):
+        warn(f"{obstacle}, so GPU tensors travel through Gloo, which is slower than NCCL")
+    return "gloo" if obstacle else _WITH_NCCL
 
 
 def join_job(device: torch.device) -> Group:
     """The default group, which is started if there is none and torchrun has started other workers."""
     if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE") or 1) > 1:
-        dist.init_process_group(backends_for(device))
+        start_default_group(None, dist.default_pg_timeout.total_seconds(), None, device_id=device)
     return resolve_group(None, near=torch.empty(0, device=device))
 
 
 def start_default_group(
-    backend: str, seconds: float, store: dist.Store | None, *, device_id: torch.device | None = None
+    backend: str | None, seconds: float, store: dist.Store | None, *, device_id: torch.device | None = None
 ) -> None:
-    """For a program's worker, by RANK and WORLD_SIZE. Without a `store`, workers meet at MASTER_ADDR."""
-    rank, size, timeout = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), timedelta(seconds=seconds)
+    """For a program's worker, by RANK and WORLD_SIZE. Without a `store`, workers meet at MASTER_ADDR.
+
+    Args:
+        backend: None gives GPU tensors to NCCL if every worker has a GPU of its own, and the rest to Gloo.
+        device_id: this worker's device.
+    """
+    timeout = timedelta(seconds=seconds)
     try:
+        if store is None:
+            store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+        else:
+            rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        keys = [f"thinwire/gpu/{other}" for other in range(size)]
+        store.set(keys[rank], _gpu_id(device_id))
+        store.wait(keys, timeout)
+        gpus = [store.get(key).decode() for key in keys]
+        if backend == "nccl" and device_id and (obstacle := _obstacle_to_nccl([gpus])):
+            raise InputError(f"the backend nccl cannot be used, because {obstacle}")
         dist.init_process_group(
-            backend, timeout=timeout, store=store, rank=rank, world_size=size, device_id=device_id
+            backend or _backends([gpus]),
+            timeout=timeout,
+            store=store,
+            rank=rank,
+            world_size=size,
+            device_id=device_id if backend == "nccl" else None,
         )
     except RuntimeError as error:
-        raise ConnectionError(f"worker {rank} could not join the job: {first_line(error)}") from error
+        worker = os.environ.get("RANK")
+        raise ConnectionError(f"worker {worker} could not join the job: {first_line(error)}") from error
+
+
+@contextlib.contextmanager
+def job_scope() -> Iterator[None]:
+    """At its end, leaves the default group if that was started inside it. Catch errors outside of it.
+
+    After an error the groups are aborted. To destroy them would wait for NCCL's collectives, which the
+    other workers may never enter, and the interpreter's exit would wait for Gloo's.
+    """
+    was_joined, has_failed = dist.is_initialized(), True
+    try:
+        yield
+        has_failed = False
+    except SystemExit as stop:
+        has_failed = bool(stop.code)
+        raise
+    finally:
+        if dist.is_initialized() and not was_joined:
+            _abort_groups() if has_failed else dist.destroy_process_group()
+
+
+def _abort_groups() -> None:
+    for group in list(distributed_c10d._world.pg_map):
+        close_gloo_connections(group)
+    distributed_c10d._abort_process_group()
 
 
 def local_store(scratch: Path) -> dist.Store:

@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from thinwire.auto import Result, Strategy, auto_accelerate
 from thinwire.comm import resolve_group
+from thinwire.comm.job import job_scope
 from thinwire.console import complain, route_notices, say
 from thinwire.errors import InputError, ThinwireError, warn
 from thinwire.optim import LocalSGD
@@ -182,15 +183,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     is_first = is_first_on_host()
     route_notices(show=is_first)
     try:
-        args = parse(argv)
-        train(args, accelerate(args)[0])
-    except (ValueError, ThinwireError) as error:
+        with job_scope():
+            args = parse(argv)
+            train(args, accelerate(args)[0])
+    except (ValueError, ThinwireError, ConnectionError) as error:
         if is_first:
             complain(f"error: {error}")
         return 2 if isinstance(error, ValueError) else 1
-    finally:
-        if dist.is_initialized():
-            dist.destroy_process_group()
     return 0
 
 
