@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thinwire.checkpoint import folder
+from thinwire.checkpoint import durable, folder
 from thinwire.comm import describe_workers
 from thinwire.comm.boxes import Box, box_of
 from thinwire.comm.shards import is_sharded, local
@@ -84,14 +84,14 @@ def held_by(index: Index, rank: int) -> dict[str, Block]:
     return {name: block for name, entry in index.items() for block in entry.blocks if rank in block.held_by}
 
 
-def write_index(snapshot: Path, index: Index) -> folder.Checksum:
+def write_index(snapshot: Path, index: Index) -> durable.Checksum:
     def fields(block: Block) -> dict[str, Any]:
         return {**vars(block.box), "xxh3": block.xxh3, "held_by": block.held_by, "stored_by": block.stored_by}
 
     entries = {name: {**vars(e), "blocks": list(map(fields, e.blocks))} for name, e in index.items()}
     text = json.dumps(entries, separators=(",", ":"))
-    folder.write_atomically(snapshot / folder.INDEX_FILE, lambda path: path.write_text(text))
-    return folder.checksum(snapshot / folder.INDEX_FILE)
+    durable.write_atomically(snapshot / folder.INDEX_FILE, lambda path: path.write_text(text))
+    return durable.checksum(snapshot / folder.INDEX_FILE)
 
 
 def read_index(snapshot: Path, manifest: folder.Manifest) -> Index:
@@ -100,7 +100,7 @@ def read_index(snapshot: Path, manifest: folder.Manifest) -> Index:
 
     if manifest.sharded is None:
         return {}
-    folder.verify(snapshot / folder.INDEX_FILE, manifest.sharded["index"])
+    durable.verify(snapshot / folder.INDEX_FILE, manifest.sharded["index"])
     return {
         name: ShardedTensor(entry["shape"], entry["dtype"], [block(**fields) for fields in entry["blocks"]])
         for name, entry in json.loads((snapshot / folder.INDEX_FILE).read_bytes()).items()

@@ -1,8 +1,7 @@
 """Export to an ordinary Hugging Face folder. Weights are gathered and written a layer at a time."""
 
+import contextlib
 import os
-import shutil
-import uuid
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -11,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from thinwire.checkpoint import folder, state
+from thinwire.checkpoint import state
 from thinwire.checkpoint.conventions import conventions_of
-from thinwire.checkpoint.weight_files import INDEX_FILE, NUMBERED_FILE, SINGLE_FILE, WeightFiles
+from thinwire.checkpoint.publishing import replacing_model
+from thinwire.checkpoint.weight_files import WeightFiles
 from thinwire.comm import FixedGroup
 from thinwire.comm.shards import is_sharded, local
 from thinwire.errors import CheckpointError
@@ -54,10 +54,9 @@ def export(
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
         raise TypeError(f"tokenizer must have save_pretrained(), which a {type(tokenizer).__name__} lacks")
     weights = _exportable_weights(model)
-    conventions, mesh = conventions_of(state.unwrap(model)), _Mesh(weights)
+    conventions, mesh = conventions_of(state.unwrap(model)), _Mesh(weights, path)
     batches = conventions.batches(weights)
-    root = Path(path)
-    draft = root / f".export-{uuid.uuid4().hex[:8]}"  # inside, since `path` may be a mount point
+    root, replacing = Path(path), contextlib.ExitStack()
     files: WeightFiles
 
     def dtype_of(tensor: Tensor) -> torch.dtype:
@@ -75,7 +74,7 @@ def export(
         for name, tensor in outline([name for batch in batches for name in batch]).items():
             if name not in outlines or outlines[name].shape != tensor.shape:
                 raise ValueError(f"{name} is fused from distant layers: use save_pretrained() for this model")
-        draft.mkdir(parents=True)
+        draft = replacing.enter_context(replacing_model(root))
         conventions.write_settings(draft, dtype)
         if tokenizer is not None:
             tokenizer.save_pretrained(draft)
@@ -86,19 +85,18 @@ def export(
         for name, tensor in conventions.convert(cast).items():
             files.write(name, tensor)
 
-    try:
+    with replacing:
         mesh.on_first_rank(begin)
         for batch in batches:
             mesh.on_first_rank(partial(write, {name: _gather(weights[name]) for name in batch}))
-        mesh.on_first_rank(lambda: _publish(draft, root))
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        mesh.on_first_rank(replacing.close)
 
 
 class _Mesh:
     """The ranks that hold one model. They talk axis by axis: a new group would need the whole world."""
 
-    def __init__(self, weights: dict[str, Any]) -> None:
+    def __init__(self, weights: dict[str, Any], path: str | os.PathLike[str]) -> None:
+        self._path = path
         sharded = [tensor for tensor in weights.values() if is_sharded(tensor)]
         self._axes: list[FixedGroup] = []
         if sharded:
@@ -116,7 +114,7 @@ class _Mesh:
         for axis in self._axes:
             problem = axis.share("thinwire.export()", problem)[0]
         if problem is not None:
-            raise CheckpointError(f"the model was not exported: {problem}") from cause
+            raise CheckpointError(f"the model was not exported to {self._path}: {problem}") from cause
 
 
 def _exportable_weights(model: nn.Module) -> dict[str, Tensor]:
@@ -140,24 +138,3 @@ def _cast(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
     if dtype == torch.float16 != tensor.dtype and (cast.isinf() & tensor.isfinite()).any():
         raise ValueError(f"{name} has values too large for float16: export it as bfloat16 or float32")
     return cast
-
-
-def _publish(draft: Path, root: Path) -> None:
-    """Readers start from the index or the single file. So those go first and come last."""
-    starts = (SINGLE_FILE, INDEX_FILE)
-    new = sorted((p for p in draft.rglob("*") if p.is_file()), key=lambda path: path.name in starts)
-    for path in new:
-        folder.flush(path)
-    stale = [path.name for path in root.iterdir() if NUMBERED_FILE.fullmatch(path.name)]
-    if (draft / "config.json").exists():
-        stale.append("generation_config.json")
-    for name in (*starts, *stale):
-        # Replicas may export to one folder at once, so a file that will be replaced is not removed.
-        if name in starts or not (draft / name).exists():
-            (root / name).unlink(missing_ok=True)
-    for path in new:
-        target = root / path.relative_to(draft)
-        target.parent.mkdir(exist_ok=True)
-        folder.flush(root)  # so that a power cut keeps this order
-        path.replace(target)
-    folder.flush(root)

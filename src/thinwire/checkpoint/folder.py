@@ -1,16 +1,14 @@
 """A checkpoint on disk. Each save makes a new snapshot folder, which counts once it has a manifest."""
 
 import json
-import os
 import re
 import shutil
 import uuid
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, TypedDict
 
-from thinwire.hashing import hash_file
+from thinwire.checkpoint.durable import Checksum, flush, write_atomically
 
 FORMAT = "thinwire checkpoint"
 FORMAT_VERSION = 2  # 1 has no lineage and no sharded tensors
@@ -18,11 +16,6 @@ MANIFEST = "manifest.json"
 SHARED_FILE = "shared.safetensors"
 INDEX_FILE = "blocks.json"
 _SNAPSHOT = re.compile(r"snapshot-(\d{6,})-[0-9a-f]{8}")
-
-
-class Checksum(TypedDict):
-    bytes: int
-    xxh3: str
 
 
 class Sharded(TypedDict):
@@ -98,46 +91,3 @@ def is_complete(snapshot: Path) -> bool:
 def remove(snapshot: Path) -> None:
     (snapshot / MANIFEST).unlink(missing_ok=True)  # first, so that half a removal is not a checkpoint
     shutil.rmtree(snapshot, ignore_errors=True)
-
-
-def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
-    """After a crash or a power cut, `path` is either as it was or whole."""
-    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
-    try:
-        temporary.touch()
-        mode = temporary.stat().st_mode
-        write(temporary)
-        temporary.chmod(mode)  # safetensors ignores the umask
-        flush(temporary)
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
-    flush(path.parent)
-
-
-def checksum(path: Path) -> Checksum:
-    return Checksum(bytes=path.stat().st_size, xxh3=hash_file(path))
-
-
-def verify_size(path: Path, expected: int) -> None:
-    if not path.is_file():
-        raise ValueError(f"{path} is missing")
-    if (size := path.stat().st_size) != expected:
-        what = "cut short" if size < expected else "too long"
-        raise ValueError(f"{path} is {what}: it has {size} bytes, and was saved with {expected}")
-
-
-def verify(path: Path, expected: Checksum) -> None:
-    verify_size(path, expected["bytes"])
-    if hash_file(path) != expected["xxh3"]:
-        raise ValueError(f"{path} is damaged: its checksum has changed since it was saved")
-
-
-def flush(path: Path) -> None:
-    if os.name != "posix" and path.is_dir():
-        return
-    descriptor = os.open(path, os.O_RDONLY if os.name == "posix" else os.O_RDWR)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -9,7 +9,7 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from thinwire.checkpoint import folder
+from thinwire.checkpoint import durable, folder
 from thinwire.checkpoint.blocks import Block, Index, hash_block
 from thinwire.checkpoint.checks import Checks
 from thinwire.checkpoint.tensors import TensorFiles
@@ -53,8 +53,8 @@ class Reader:
                 raise _on_another_host(path)
         for name, checksum in {**self._manifest.shared, **workers}.items():
             path = self._snapshot / name
-            folder.verify_size(path, checksum["bytes"])
-            verify = partial(folder.verify, path, checksum)
+            durable.verify_size(path, checksum["bytes"])
+            verify = partial(durable.verify, path, checksum)
             self._checks.add(path, checksum["xxh3"], checksum["bytes"], verify)
 
     def tree(self) -> Any:
@@ -141,7 +141,7 @@ class Reader:
         assert self._manifest.sharded is not None
         path = self._snapshot / folder.blocks_file(rank)
         if path.name not in self._files:
-            folder.verify_size(path, self._manifest.sharded["bytes"][rank])
+            durable.verify_size(path, self._manifest.sharded["bytes"][rank])
         try:
             values = self._open(path.name).read(name)
         except (SafetensorError, KeyError) as error:

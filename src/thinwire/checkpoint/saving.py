@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from thinwire.checkpoint import blocks, folder, state
+from thinwire.checkpoint import blocks, durable, folder, state
 from thinwire.checkpoint.tensors import write_tensors
 from thinwire.checkpoint.together import Together, carry_out, meet
 from thinwire.comm import GroupLike, describe_tensor
@@ -109,17 +109,17 @@ def _save(
         is_shared = len({report["hashes"].get(name) for report in reports}) == 1
         (shared if is_shared else own)[name] = encoder.tensors[name]
 
-    def write_own() -> folder.Checksum:
+    def write_own() -> durable.Checksum:
         snapshot.mkdir(parents=True, exist_ok=True)
         write_tensors(snapshot / folder.worker_file(rank), own, {"tree": json.dumps(tree)})
-        return folder.checksum(snapshot / folder.worker_file(rank))
+        return durable.checksum(snapshot / folder.worker_file(rank))
 
-    def commit(checksums: list[folder.Checksum], block_bytes: list[int]) -> bool:
+    def commit(checksums: list[durable.Checksum], block_bytes: list[int]) -> bool:
         neighbours = _neighbours(snapshot, size)
         if rank != neighbours[0]:
             return False
         write_tensors(snapshot / folder.SHARED_FILE, shared)
-        files = {folder.SHARED_FILE: folder.checksum(snapshot / folder.SHARED_FILE)}
+        files = {folder.SHARED_FILE: durable.checksum(snapshot / folder.SHARED_FILE)}
         sharded = (
             folder.Sharded(index=blocks.write_index(snapshot, index), bytes=block_bytes) if index else None
         )
