@@ -2,19 +2,27 @@ PYTHON ?= python3
 BIN := .venv/bin
 BUILT := .venv/.built
 INSTALLED := .venv/.installed
+# Installing compiles the kernels, so it runs again when they change.
+RECIPE := pyproject.toml setup.py requirements-dev.txt $(wildcard src/thinwire/kernels/csrc/*)
+# Environments of their own. uv picks lowest versions, which pip cannot, and finds or fetches a Python.
+LOWEST ?= .venv-lowest
+NEWER ?= .venv-newer
+NEWER_PYTHON ?= >=3.13
+UV := .venv-uv/bin/uv
+# The tests of a file share processes and finished runs, so each file stays on one worker.
+TESTS ?= -n 2 --dist loadfile -m "not slow and not install"
 # Without cached bytecode, every process that a test starts compiles the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-install lint format install install-peers
+.PHONY: demo test test-slow test-install test-lowest test-newer-python lint format install install-peers
 
 demo: $(BUILT)
 	rm -rf runs/demo
 	$(BIN)/thinwire train --out runs/demo
 	$(BIN)/thinwire sample runs/demo --prompt "The class"
 
-# The tests of a file share processes and finished runs, so each file stays on one worker.
 test: $(INSTALLED)
-	$(BIN)/pytest -n 2 --dist loadfile -m "not slow and not install"
+	$(BIN)/pytest $(TESTS)
 
 # One at a time: each keeps all cores busy, and a starved worker would be taken for a frozen one.
 test-slow: $(INSTALLED)
@@ -22,6 +30,12 @@ test-slow: $(INSTALLED)
 
 test-install: $(INSTALLED)
 	$(BIN)/pytest -m install
+
+test-lowest: $(LOWEST)/.installed
+	$(LOWEST)/bin/pytest $(TESTS)
+
+test-newer-python: $(NEWER)/.installed
+	$(NEWER)/bin/pytest $(TESTS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -38,12 +52,28 @@ install: $(INSTALLED)
 install-peers: $(INSTALLED)
 	DS_BUILD_OPS=0 $(BIN)/pip install --quiet -r benchmarks/requirements.txt
 
-# The package alone. Installing compiles the kernels, so it runs again when they change.
-$(BUILT): pyproject.toml setup.py requirements-dev.txt $(wildcard src/thinwire/kernels/csrc/*)
+# The package alone.
+$(BUILT): $(RECIPE)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint requirements-dev.txt --editable .
 	touch $@
 
 $(INSTALLED): $(BUILT)
 	$(BIN)/pip install --quiet --requirement requirements-dev.txt
+	touch $@
+
+$(UV):
+	$(PYTHON) -m venv .venv-uv
+	.venv-uv/bin/pip install --quiet uv
+
+# The lowest Python, and the lowest version of each dependency and extra, that pyproject.toml allows.
+$(LOWEST)/.installed: $(RECIPE) | $(UV)
+	$(UV) venv --quiet --clear --python $$(sed -n 's/^requires-python = ">=\(.*\)"/\1/p' pyproject.toml) $(LOWEST)
+	sed -n '/^# Tools/,$$p' requirements-dev.txt | $(UV) pip install --python $(LOWEST) --resolution lowest-direct \
+		--requirement - --requirement pyproject.toml --all-extras --editable .
+	touch $@
+
+$(NEWER)/.installed: $(RECIPE) | $(UV)
+	$(UV) venv --quiet --clear --python '$(NEWER_PYTHON)' $(NEWER)
+	$(UV) pip install --quiet --python $(NEWER) --requirement requirements-dev.txt --editable .
 	touch $@
