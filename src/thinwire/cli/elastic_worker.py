@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from thinwire.cli.crew import TERMINALS, ElasticCrew, Post, Request
 from thinwire.cli.families import family_of
-from thinwire.cli.inputs import identity_of, open_corpus, prepare_tokens
+from thinwire.cli.inputs import Inputs, prepare_tokens
 from thinwire.cli.mesh import choose_device, form_mesh, process_group, replica_in
 from thinwire.cli.notices import Notices
 from thinwire.cli.options import TrainOptions
@@ -85,30 +85,37 @@ class _Worker:
     def run(self, errors: Notices) -> int:
         reason = "it met an error"
         asked = f"{'it' if self._options.shard == 1 else 'its replica'} was asked to stop"
+        has_lost_a_shard = False
         try:
-            self._listen_for_requests()
-            ending = self._train()
-            reason = asked if ending is Ending.LEFT else ""
-            return _STATUS[ending]
+            with self._exits:  # it must see an error, to abort the process group
+                try:
+                    self._listen_for_requests()
+                    ending = self._train()
+                    reason = asked if ending is Ending.LEFT else ""
+                except SystemExit as stop:
+                    reason = asked
+                    raise SystemExit(LEFT) from stop
+                except ExchangeError:
+                    if has_lost_a_shard := self._has_lost_a_shard():
+                        reason = "its replica has lost a shard"
+                    raise
+                finally:
+                    for number in STOP_SIGNALS:  # it is on its way
+                        signal.signal(number, signal.SIG_IGN)
+                    if self._group is not None:
+                        self._group.close(reason)
         except SystemExit:
-            reason = asked
             return LEFT
         except (InputError, ThinwireError, OSError) as error:
-            if not (isinstance(error, ExchangeError) and self._has_lost_a_shard()):
+            if not has_lost_a_shard:
                 errors.complain(f"error: {error}")
                 return 1
-            reason = "its replica has lost a shard"
             errors.complain(
                 f"process {os.getpid()} ends, since {reason}. Any other replicas go on, and --join adds one. "
                 "If none is left, --elastic resumes from the last checkpoint"
             )
             return BEREFT
-        finally:
-            for number in STOP_SIGNALS:  # it is on its way
-                signal.signal(number, signal.SIG_IGN)
-            if self._group is not None:
-                self._group.close(reason)
-            self._exits.close()
+        return _STATUS[ending]
 
     def _has_lost_a_shard(self) -> bool:
         try:
@@ -122,11 +129,13 @@ class _Worker:
         device, family = choose_device(options, post.local_rank), family_of(asdict(options))
         if options.shard > 1:  # of all these groups, only the replica's own is used once the run begins
             store = None if self._plan is None else dist.FileStore(str(scratch / "store"), -1)
-            self._exits.enter_context(process_group(options, store))
+            self._exits.enter_context(process_group(options, device, store))
             self._mesh = form_mesh(options, device)
         if self._plan is None:  # a launcher does this for its own workers
             prepare_tokens(options, family, scratch)
-            RunFolder(options.out).check(identity_of(options, open_corpus(options, scratch)))
+        inputs = Inputs(options, family, scratch)
+        if self._plan is None:
+            RunFolder(options.out).check(inputs.required)
         self._group = group = self._find_run()
         (scratch / FOUND_RUN).touch()
         if post.local_rank == 0:
@@ -134,8 +143,7 @@ class _Worker:
             say(f"others can join with --join {addresses}" if group.is_member else f"joining {addresses}")
             if group.is_member and group.size < options.limits.min_workers:
                 say(f"the first step waits for {options.limits.min_workers} workers")
-        corpus, crew = open_corpus(options, scratch), ElasticCrew(group, post)
-        return Training(options, family, corpus, crew, device, self._mesh).run()
+        return Training(inputs, ElasticCrew(group, post), device, self._mesh).run()
 
     def _find_run(self) -> ElasticGroup:
         options, shards = self._options, self._options.shard

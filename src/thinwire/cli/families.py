@@ -3,7 +3,6 @@
 import codecs
 import os
 import sys
-import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -14,10 +13,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from thinwire.checkpoint import export
-from thinwire.checkpoint.tensors import write_tensors
-from thinwire.checkpoint.weight_files import INDEX_FILE, NUMBERED_FILE
 from thinwire.cli.gpt import ByteGPT
-from thinwire.comm.shards import is_sharded
 from thinwire.data.records import missing_extra
 from thinwire.errors import InputError
 
@@ -29,26 +25,24 @@ class BuiltIn:
 
     def __init__(self, layers: int, width: int, heads: int, context: int) -> None:
         self._sizes = (layers, width, heads, context)
+        self.positions = context
 
-    def build(self) -> nn.Module:
-        return ByteGPT(*self._sizes)
+    def build(self, dtype: torch.dtype) -> nn.Module:
+        return ByteGPT(*self._sizes).to(dtype)
 
-    def build_to_shard(self) -> tuple[nn.Module, str | None]:
+    def build_to_shard(self, dtype: torch.dtype) -> tuple[nn.Module, str | None]:
         """It has the weights that the seed gives an unsharded run, and so starts whole, on the host."""
-        return self.build(), None
+        return self.build(dtype), None
 
     def logits(self, model: nn.Module, tokens: Tensor) -> Tensor:
         logits: Tensor = model(tokens)
         return logits
 
     def export(self, model: nn.Module, folder: Path) -> None:
-        if _is_sharded(model):
-            export(folder, model, max_file_bytes=sys.maxsize)
-        else:
-            write_tensors(folder / WEIGHTS, model.state_dict(), {"format": "pt"})
+        export(folder, model, max_file_bytes=sys.maxsize)
 
     def read_export(self, folder: Path) -> nn.Module:
-        model = self.build()
+        model = self.build(torch.float32)
         try:
             model.load_state_dict(load_file(folder / WEIGHTS))
         except (SafetensorError, RuntimeError) as error:
@@ -63,9 +57,13 @@ class BuiltIn:
 
 
 class Pretrained:
-    """Any causal language model, by hub name or folder."""
+    """Any causal language model, by hub name or folder.
 
-    def __init__(self, name: str, context: int) -> None:
+    transformers builds it in its dtype, since a cast would also round what must stay fp32, such as rotary
+    tables.
+    """
+
+    def __init__(self, name: str) -> None:
         try:
             from transformers.utils import logging
 
@@ -75,42 +73,35 @@ class Pretrained:
         logging.disable_progress_bar()  # every worker would draw its own
         self._name, self._models = name, models
         self._config = config = models.load_config(name)
-        positions = models.max_positions(config)
-        if positions and context > positions:
-            raise InputError(f"--context {context} is above the {positions} positions of {name}")
+        self.positions = models.max_positions(config)
         self.tokenizer: Any = models.load_tokenizer(name)
         models.require_vocabulary(self.tokenizer, config)
 
-    def build(self) -> nn.Module:
-        return self.read_export(self._name)
+    def build(self, dtype: torch.dtype) -> nn.Module:
+        model: nn.Module = self._models.load_model(self._name, dtype=dtype)
+        return model
 
-    def build_to_shard(self) -> tuple[nn.Module, str | None]:
+    def build_to_shard(self, dtype: torch.dtype) -> tuple[nn.Module, str | None]:
         """Returns a model without values, and where each shard is to read its own."""
         from transformers import AutoModelForCausalLM
 
         place = self._models.readable(self._name)
         with self._models.loading("model", self._name), torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(self._config, dtype=torch.float32)
+            model = AutoModelForCausalLM.from_config(self._config, dtype=dtype)
         return model, place
 
     def logits(self, model: nn.Module, tokens: Tensor) -> Tensor:
         logits: Tensor = model(input_ids=tokens, use_cache=False).logits
         return logits
 
-    def export(self, model: Any, folder: Path) -> None:
-        if _is_sharded(model):
-            export(folder, model, tokenizer=self.tokenizer)
-            return
-        with tempfile.TemporaryDirectory(prefix=".export-", dir=folder) as staging:
-            model.save_pretrained(staging)
-            self.tokenizer.save_pretrained(staging)
-            for path in list(folder.iterdir()):  # an earlier export may have been cut into other files
-                if path.name == INDEX_FILE or NUMBERED_FILE.fullmatch(path.name):
-                    path.unlink()
-            for path in Path(staging).iterdir():
-                path.replace(folder / path.name)
+    def last_hidden_states(self, model: nn.Module, tokens: Tensor) -> Tensor:
+        states: Tensor = model(input_ids=tokens, use_cache=False, output_hidden_states=True).hidden_states[-1]
+        return states
 
-    def read_export(self, folder: Path | str) -> nn.Module:
+    def export(self, model: nn.Module, folder: Path) -> None:
+        export(folder, model, tokenizer=self.tokenizer)
+
+    def read_export(self, folder: Path) -> nn.Module:
         model: nn.Module = self._models.load_model(str(folder), dtype=torch.float32)
         return model
 
@@ -132,12 +123,8 @@ class Pretrained:
 Family = BuiltIn | Pretrained
 
 
-def _is_sharded(model: nn.Module) -> bool:
-    return any(map(is_sharded, model.parameters()))
-
-
 def family_of(settings: dict[str, Any]) -> Family:
     """From the options of `thinwire train`, or from the identity that a run keeps of them."""
     if settings["model"] is not None:
-        return Pretrained(settings["model"], settings["context"])
+        return Pretrained(settings["model"])
     return BuiltIn(settings["layers"], settings["width"], settings["heads"], settings["context"])

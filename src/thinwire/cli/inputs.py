@@ -1,5 +1,6 @@
-"""A run's data, and the identity that tells one run from another."""
+"""A run's options, model and data, and the identity that tells one run from another."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -7,9 +8,14 @@ from thinwire.cli.families import Family
 from thinwire.cli.options import TrainOptions
 from thinwire.cli.run_folder import IDENTITY_OPTIONS, RunFolder
 from thinwire.data import Corpus, write_tokens
+from thinwire.errors import InputError
 
 
 def prepare_tokens(options: TrainOptions, family: Family, scratch: Path) -> None:
+    if "context" not in options.left_open and options.context > (family.positions or options.context):
+        raise InputError(
+            f"--context {options.context} is above the {family.positions} positions of {options.model}"
+        )
     out = RunFolder(options.out).path
     write_tokens(
         scratch / "tokens",
@@ -21,9 +27,30 @@ def prepare_tokens(options: TrainOptions, family: Family, scratch: Path) -> None
     )
 
 
-def open_corpus(options: TrainOptions, scratch: Path) -> Corpus:
-    return Corpus(scratch / "tokens", options.context, wide=options.model is not None)
+class Inputs:
+    """Its state is the values of the options that are left open, which a joiner takes from the run."""
 
+    def __init__(self, options: TrainOptions, family: Family, scratch: Path) -> None:
+        self.options, self.family, self._tokens = options, family, scratch / "tokens"
+        self.corpus = self._open_corpus()
 
-def identity_of(options: TrainOptions, corpus: Corpus) -> dict[str, Any]:
-    return {**{name: getattr(options, name) for name in IDENTITY_OPTIONS}, "data": corpus.fingerprint}
+    @property
+    def identity(self) -> dict[str, Any]:
+        values = {name: getattr(self.options, name) for name in IDENTITY_OPTIONS}
+        return {**values, "data": self.corpus.fingerprint}
+
+    @property
+    def required(self) -> dict[str, Any]:
+        """The part of the identity that the command has fixed."""
+        return {name: value for name, value in self.identity.items() if name not in self.options.left_open}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: getattr(self.options, name) for name in self.options.left_open}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        context, self.options = self.options.context, replace(self.options, **state)
+        if self.options.context != context:
+            self.corpus = self._open_corpus()
+
+    def _open_corpus(self) -> Corpus:
+        return Corpus(self._tokens, self.options.context, wide=self.options.model is not None)

@@ -16,7 +16,7 @@ from typing import TypeAlias
 import torch
 
 from thinwire.cli.families import family_of
-from thinwire.cli.inputs import identity_of, open_corpus, prepare_tokens
+from thinwire.cli.inputs import Inputs, prepare_tokens
 from thinwire.cli.mesh import check_shards
 from thinwire.cli.notices import Notices
 from thinwire.cli.options import MAX_LOCAL_WORKERS, TrainOptions
@@ -46,8 +46,9 @@ def prepared_scratch(options: TrainOptions) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="thinwire-") as name:
         scratch = Path(name)
         Notices(scratch).install()
-        prepare_tokens(options, family_of(asdict(options)), scratch)
-        RunFolder(options.out).check(identity_of(options, open_corpus(options, scratch)))
+        family = family_of(asdict(options))
+        prepare_tokens(options, family, scratch)
+        RunFolder(options.out).check(Inputs(options, family, scratch).required)
         (scratch / "options.json").write_text(json.dumps(asdict(options)))
         yield scratch
 

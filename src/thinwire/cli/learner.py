@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
 
-from thinwire.cli.families import Family
+from thinwire.cli.families import Pretrained
+from thinwire.cli.inputs import Inputs
 from thinwire.cli.mesh import naming_lost_workers
 from thinwire.cli.optimizers import build_optimizer, set_hyperparameters
 from thinwire.cli.options import DTYPES, VOTING, WITHOUT_DDP, TrainOptions, weight_dtype
@@ -31,8 +32,9 @@ class Learner:
     _scaler_class = torch.amp.GradScaler
 
     @naming_lost_workers()
-    def __init__(self, options: TrainOptions, family: Family, device: torch.device, group: Group) -> None:
-        self._options, self._family, self._device, self._group = options, family, device, group
+    def __init__(self, inputs: Inputs, device: torch.device, group: Group) -> None:
+        self._inputs, self._family, self._device, self._group = inputs, inputs.family, device, group
+        options = inputs.options
         self._bypasses_ddp = options.optimizer in WITHOUT_DDP
         self._autocasts = options.optimizer not in VOTING and options.dtype != "fp32" and options.shard == 1
         torch.manual_seed(options.seed)
@@ -45,6 +47,10 @@ class Learner:
             self._forward = DistributedDataParallel(self.model, find_unused_parameters=bool(options.model))
         self.optimizer = build_optimizer(options, self.model, group if options.is_elastic else self._voters())
         self.scaler = self._scaler_class(device.type, enabled=options.dtype == "fp16")
+
+    @property
+    def _options(self) -> TrainOptions:
+        return self._inputs.options
 
     @property
     def parameters(self) -> int:
@@ -119,6 +125,13 @@ class Learner:
             self._loss(self.model, windows.new_zeros(1, windows.shape[1]))
         return total
 
+    @naming_lost_workers()
+    @torch.no_grad()
+    def hidden_norm(self, family: Pretrained, windows: Tensor) -> float:
+        """The mean L1 norm of the last hidden states, or their width if that is more."""
+        states = family.last_hidden_states(self.model.eval(), windows[:, :-1].to(self._device)).float()
+        return max(states.shape[-1], states.abs().sum(-1).nan_to_num(0, 0).mean().item())
+
     def _loss(self, model: nn.Module, windows: Tensor) -> Tensor:
         windows = windows.to(self._device)
         with torch.autocast(self._device.type, DTYPES[self._options.dtype], enabled=self._autocasts):
@@ -126,7 +139,7 @@ class Learner:
         return cross_entropy(logits.float().flatten(0, 1), windows[:, 1:].flatten())
 
     def _build_model(self, dtype: torch.dtype) -> nn.Module:
-        return self._family.build().to(self._device, dtype)
+        return self._family.build(dtype).to(self._device)
 
     def _voters(self) -> GroupLike:
         """In a run that is not elastic. None is the default process group."""

@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from thinwire.cli.options import TrainOptions
 from thinwire.comm import FixedGroup, Group, SoloGroup, require_equal, resolve_group
-from thinwire.comm.job import backends_for, start_default_group, take_gpu
+from thinwire.comm.job import backends_for, job_scope, start_default_group, take_gpu
 from thinwire.comm.shards import REPLICA, SHARD
 from thinwire.errors import ExchangeError, InputError, ThinwireError, first_line
 
@@ -35,13 +35,11 @@ def check_shards(options: TrainOptions, workers: int, local_workers: int) -> Non
 
 
 @contextlib.contextmanager
-def process_group(options: TrainOptions, store: dist.Store | None) -> Iterator[None]:
+def process_group(options: TrainOptions, device: torch.device, store: dist.Store | None) -> Iterator[None]:
     """Of the workers that were started together. Without a `store`, they meet at MASTER_ADDR."""
-    start_default_group(options.backend, options.timeout, store)
-    try:
+    with job_scope():
+        start_default_group(options.backend, options.timeout, store, device_id=device)
         yield
-    finally:
-        dist.destroy_process_group()
 
 
 @contextlib.contextmanager
@@ -66,7 +64,7 @@ def form_mesh(options: TrainOptions, device: torch.device) -> DeviceMesh | None:
     # Not init_device_mesh, whose groups would all have one backend, and torch's timeout in place of ours.
     groups = [
         dist.new_subgroups_by_enumeration(rows.tolist(), timedelta(seconds=options.timeout), backend)[0]
-        for rows, backend in ((ranks.T, options.backend), (ranks, backends_for(device)))
+        for rows, backend in ((ranks.T, options.backend), (ranks, backends_for(device, ranks.tolist())))
     ]
     return DeviceMesh.from_group(groups, device.type, ranks, mesh_dim_names=(REPLICA, SHARD))
 

@@ -2,7 +2,7 @@
 
 import argparse
 import math
-from dataclasses import dataclass, field, fields
+from dataclasses import Field, dataclass, field, fields
 from typing import Any
 
 import torch
@@ -18,6 +18,8 @@ WITHOUT_DDP = (*VOTING, "local")
 LOCAL_SGD_OPTIONS = ("sync_interval", "compress", "outer_lr", "outer_momentum", "fragments", "delay")
 DEFAULT_WORKERS = 4
 MAX_LOCAL_WORKERS = 64
+PRETRAINED_CONTEXT = 512
+_FROM_THE_MODEL = ("context", "batch_size", "steps", "lr", "weight_decay")
 _LIMITS = ("min_workers", "heartbeat_timeout", "straggler_timeout")
 
 
@@ -44,8 +46,15 @@ class TrainOptions:
         least=1,
     )
     shard: int = _option(1, "workers that split one replica of the model between them", least=1, metavar="K")
-    steps: int = _option(600, "optimizer steps in all", least=1)
-    batch_size: int = _option(8, "sequences in one forward pass of one worker", least=1)
+    steps: int = _option(
+        600, "optimizer steps in all (default: 600; with --model, one pass over the data at most)", least=1
+    )
+    batch_size: int = _option(
+        8,
+        f"sequences in one forward pass of one worker (default: 8; with --model, up to {PRETRAINED_CONTEXT} "
+        "tokens)",
+        least=1,
+    )
     accumulation: int = _option(1, "forward passes in one step", least=1)
     seed: int = _option(0, "for the weights and the batches")
 
@@ -61,7 +70,11 @@ class TrainOptions:
     layers: int = _option(2, "transformer blocks", least=1)
     width: int = _option(96, "the hidden size", least=1)
     heads: int = _option(4, "attention heads", least=1)
-    context: int = _option(32, "tokens in a sequence", least=1)
+    context: int = _option(
+        32,
+        f"tokens in a sequence (default: 32; with --model, its positions up to {PRETRAINED_CONTEXT})",
+        least=1,
+    )
     dtype: str = _option("fp32", "of the weights with a vote, and else of autocast", choices=list(DTYPES))
 
     optimizer: str = _option(
@@ -72,11 +85,11 @@ class TrainOptions:
     )
     lr: float | None = _option(
         None,
-        "the peak learning rate (default: 0.002, or 0.00003 with --model; adamw and local 4 times that)",
+        "the peak learning rate (default: 0.002, or 0.008 for adamw and local; with --model, measured on it)",
         type=float,
     )
     betas: tuple[float, float] = _option((0.9, 0.95), "the optimizer's", type=float, nargs=2, metavar="BETA")
-    weight_decay: float = _option(0.1, "on matrices only")
+    weight_decay: float = _option(0.1, "on matrices only (default: 0.1; with --model, 0)")
     warmup: float = _option(0.1, "the share of steps before the cosine decay")
     clip: float | None = _option(
         None, "the largest gradient norm; 0 for none (default: 1, or 0 with --overlap)", type=float
@@ -125,8 +138,11 @@ class TrainOptions:
         type=float,
     )
 
+    # With --model, the options that got no flag. Their values are stand-ins until the run settles them.
+    left_open: tuple[str, ...] = ()
+
     def __post_init__(self) -> None:
-        for option in fields(self):
+        for option in self._flags():
             value, least = getattr(self, option.name), option.metadata["least"]
             if isinstance(value, int | float) and not least <= value < 2**31:
                 raise InputError(f"{flag(option.name)} must be from {least} to {2**31 - 1}, not {value}")
@@ -225,29 +241,39 @@ class TrainOptions:
     def shards_on_cpu(self) -> bool:
         return self.shard > 1 and not self.uses_cuda
 
+    @property
+    def rate_factor(self) -> int:
+        """On noisy gradients AdamW's steps are shorter than its rate, and sign steps are not."""
+        return 4 if self.optimizer in ("adamw", "local") else 1
+
     def learning_rate(self, step: int) -> float:
         """Linear warm-up, then a cosine down to a tenth. `step` counts from 0."""
-        peak = self.lr or (2e-3 if self.model is None else 3e-5) * (
-            4 if self.optimizer in ("adamw", "local") else 1
-        )
+        peak = self.lr or 2e-3 * self.rate_factor
         warmup = round(self.warmup * self.steps)
         if step < warmup:
             return peak * (step + 1) / warmup
         return peak * (0.55 + 0.45 * math.cos(math.pi * (step - warmup) / (self.steps - warmup)))
 
     @classmethod
+    def _flags(cls) -> list[Field[Any]]:
+        return [option for option in fields(cls) if option.metadata]
+
+    @classmethod
     def add_flags(cls, parser: argparse.ArgumentParser) -> None:
-        for option in fields(cls):
+        for option in cls._flags():
             argument = dict(option.metadata["argument"])
             if "default" not in argument["help"] and option.default is not None and "type" in argument:
                 argument["help"] += " (default: %(default)s)"
-            parser.add_argument(flag(option.name), default=option.default, **argument)
+            default = None if option.name in _FROM_THE_MODEL else option.default
+            parser.add_argument(flag(option.name), default=default, **argument)
 
     @classmethod
     def from_values(cls, values: dict[str, Any]) -> "TrainOptions":
         """From parsed flags or JSON, both of which give lists."""
-        chosen = {option.name: values[option.name] for option in fields(cls)}
-        return cls(**{**chosen, "data": tuple(chosen["data"]), "betas": tuple(chosen["betas"])})
+        chosen = {f.name: values[f.name] for f in fields(cls) if values.get(f.name) is not None}
+        if "model" in chosen:
+            chosen.setdefault("left_open", [name for name in _FROM_THE_MODEL if name not in chosen])
+        return cls(**{name: tuple(v) if isinstance(v, list) else v for name, v in chosen.items()})
 
 
 def weight_dtype(optimizer: str, dtype: str) -> torch.dtype:

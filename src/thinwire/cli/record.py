@@ -3,6 +3,7 @@
 from collections import deque
 from typing import Any
 
+from thinwire.cli.inputs import Inputs
 from thinwire.cli.run_folder import RunFolder
 
 _RECENT_ROWS = 16  # each leader that dies in turn can leave one unwritten
@@ -11,8 +12,8 @@ _RECENT_ROWS = 16  # each leader that dies in turn can leave one unwritten
 class Record:
     """Every worker keeps the last few rows, so that a new leader can write those that the old one did not."""
 
-    def __init__(self, folder: RunFolder, identity: dict[str, Any]) -> None:
-        self._folder, self._identity = folder, identity
+    def __init__(self, folder: RunFolder, inputs: Inputs) -> None:
+        self._folder, self._inputs = folder, inputs
         self.recent: deque[dict[str, Any]] = deque(maxlen=_RECENT_ROWS)
         self._term: int | None = None
         self._written = 0
@@ -20,7 +21,7 @@ class Record:
     def write_up_to(self, step: int, term: int) -> None:
         """For the leader. `term` must differ if another may have led since its last call."""
         if term != self._term:
-            self._folder.begin(self._identity, step, self.recent)
+            self._folder.begin(self._inputs.identity, step, self.recent)
         else:
             for row in self.recent:
                 if row["step"] > self._written:

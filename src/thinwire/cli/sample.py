@@ -25,7 +25,7 @@ def sample(path: str, prompt: str, length: int, temperature: float, seed: int) -
         model = family.read_export(folder.path)
     else:
         family = family_of(identity)
-        model = family.build().to(weight_dtype(identity["optimizer"], identity["dtype"]))
+        model = family.build(weight_dtype(identity["optimizer"], identity["dtype"]))
         load(folder.checkpoint, model, None, group=SoloGroup())
     model.float().eval()
     generator, start = torch.Generator().manual_seed(seed), family.encode(prompt)

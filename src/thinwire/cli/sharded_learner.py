@@ -7,10 +7,10 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from thinwire.cli.families import Family
+from thinwire.cli.inputs import Inputs
 from thinwire.cli.learner import Learner
 from thinwire.cli.mesh import replica_in
-from thinwire.cli.options import DTYPES, TrainOptions
+from thinwire.cli.options import DTYPES
 from thinwire.comm import Group, GroupLike
 from thinwire.comm.shards import REPLICA, SHARD
 from thinwire.sharding import ShardedGradScaler, accumulating, clip_grad_norm_, shard
@@ -21,20 +21,18 @@ class ShardedLearner(Learner):
 
     _scaler_class = ShardedGradScaler
 
-    def __init__(
-        self, options: TrainOptions, family: Family, device: torch.device, group: Group, mesh: DeviceMesh
-    ) -> None:
+    def __init__(self, inputs: Inputs, device: torch.device, group: Group, mesh: DeviceMesh) -> None:
         self._mesh, self.replica = mesh, replica_in(mesh)
-        super().__init__(options, family, device, group)
-        self.exporters = options.shard if self._bypasses_ddp else group.size
+        super().__init__(inputs, device, group)
+        self.exporters = inputs.options.shard if self._bypasses_ddp else group.size
 
     def _build_model(self, dtype: torch.dtype) -> nn.Module:
-        model, weights = self._family.build_to_shard()
+        model, weights = self._family.build_to_shard(dtype)
         # A voting replica never meets the others in FSDP's collectives, and so can outlive them.
         mesh = self._mesh[SHARD] if self._bypasses_ddp else self._mesh
         # Not autocast, which would keep a copy of each gathered weight for backward.
         compute_dtype = None if self._options.dtype == "fp32" else DTYPES[self._options.dtype]
-        return shard(model.to(dtype), mesh, stage=3, compute_dtype=compute_dtype, pretrained=weights)
+        return shard(model, mesh, stage=3, compute_dtype=compute_dtype, pretrained=weights)
 
     def _voters(self) -> GroupLike:
         return self._mesh.get_group(REPLICA)

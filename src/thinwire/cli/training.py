@@ -11,9 +11,10 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from thinwire.checkpoint import load, save
 from thinwire.cli.crew import Crew, Roll
+from thinwire.cli.defaults import fine_tuning_defaults, stored_values
 from thinwire.cli.display import Progress
-from thinwire.cli.families import Family
-from thinwire.cli.inputs import identity_of
+from thinwire.cli.families import Pretrained
+from thinwire.cli.inputs import Inputs
 from thinwire.cli.learner import Learner
 from thinwire.cli.mesh import naming_lost_workers
 from thinwire.cli.options import LOCAL_SGD_OPTIONS, TrainOptions, flag
@@ -26,7 +27,6 @@ from thinwire.cli.totals import Totals
 from thinwire.comm import require_equal
 from thinwire.comm.elastic import ElasticGroup
 from thinwire.console import say
-from thinwire.data.corpus import Corpus
 from thinwire.errors import ExchangeError, InputError, NoCheckpointError, NonFiniteError, warn
 
 _OPTIMIZATION = ("steps", "batch_size", "accumulation", "lr", "betas", "weight_decay", "warmup", "clip")
@@ -50,39 +50,39 @@ class Training:
     replica's shards.
     """
 
-    def __init__(
-        self,
-        options: TrainOptions,
-        family: Family,
-        corpus: Corpus,
-        crew: Crew,
-        device: torch.device,
-        mesh: DeviceMesh | None,
-    ) -> None:
-        self._options, self._family, self._corpus, self._crew = options, family, corpus, crew
+    def __init__(self, inputs: Inputs, crew: Crew, device: torch.device, mesh: DeviceMesh | None) -> None:
+        self._inputs, self._crew = inputs, crew
         self._group = group = crew.group
-        self._folder, self._identity = RunFolder(options.out), identity_of(options, corpus)
-        self._record = Record(self._folder, self._identity)
+        options, self._folder = inputs.options, RunFolder(inputs.options.out)
+        self._record = Record(self._folder, inputs)
         self._progress: Progress | None = None
         self._step_seconds = math.inf
-        self._adjustable = {name: getattr(options, name) for name in _ADJUSTABLE}
-        common = {**self._identity, **self._adjustable, "min_workers": options.limits.min_workers}
-        common["vote_rounds"] = options.vote_rounds
+        common = {**inputs.identity, **self._adjustable, "min_workers": options.limits.min_workers}
+        common |= {"vote_rounds": options.vote_rounds, **dict.fromkeys(options.left_open, "the default")}
         if not options.is_elastic:
             # One worker's early ballots would meet another's loss, and Gloo would abort.
             common["overlap"] = options.overlap
         facts = {flag(name): value for name, value in common.items()}
         group.together(_TOPIC, lambda members: require_equal(members, _TOPIC, facts))
-        crew.on_leader(lambda: self._folder.claim(self._identity))
+        crew.on_leader(lambda: self._folder.claim(inputs.required))
         if options.is_elastic and crew.leads:
             self._folder.share()
-        parts = (options, family, device, group)
+        parts = (inputs, device, group)
         self._learner = Learner(*parts) if mesh is None else ShardedLearner(*parts, mesh)
         self._totals, self._val_loss = self._resume() if group.is_member else Totals(), math.nan
         crew.on_leader(lambda: self._record.write_up_to(self._totals.step, crew.number))
         if isinstance(group, ElasticGroup):
             group.require(facts)
-            group.track(totals=self._totals, model=self._learner.model)
+            group.track(totals=self._totals, model=self._learner.model, inputs=inputs)
+
+    @property
+    def _options(self) -> TrainOptions:
+        """On a joiner they change inside its first step."""
+        return self._inputs.options
+
+    @property
+    def _adjustable(self) -> dict[str, Any]:
+        return {name: getattr(self._options, name) for name in _ADJUSTABLE}
 
     def run(self) -> Ending:
         """Trains until the last step, or until a stop is requested."""
@@ -96,10 +96,13 @@ class Training:
                 return Ending.FINISHED
         replicas = f"replicas: {group.size // options.shard} of {options.shard} shards, "
         self._say(
-            f"{self._learner.parameters:,} parameters, {self._corpus.size:,} tokens, workers: {group.size}, "
-            f"{replicas if options.shard > 1 else ''}optimizer: {options.optimizer}, "
+            f"{self._learner.parameters:,} parameters, {self._inputs.corpus.size:,} tokens, "
+            f"workers: {group.size}, {replicas if options.shard > 1 else ''}optimizer: {options.optimizer}, "
             f"kernel: {self._learner.kernel or 'none'}"
         )
+        if group.is_member and (chosen := self._inputs.state_dict()):
+            source = "as before" if totals.step else "for this model and text"
+            self._say(f"{source}: " + " ".join(f"{flag(name)} {value:g}" for name, value in chosen.items()))
         self._val_loss = self._validate(options.eval_tokens)
         if group.is_member:
             resuming = "resuming at " if totals.step else ""
@@ -122,6 +125,7 @@ class Training:
             if self._crew.post.request and not group.is_member:
                 return Ending.LEFT
             row, roll = self._step()
+            options = self._options
             self._record.recent.append(row)
             if not holds_folder:  # only now, so that a joiner that is refused leaves no trace
                 holds_folder = True
@@ -150,15 +154,16 @@ class Training:
         options, totals, began = self._options, self._totals, time.monotonic()
         count = options.batch_size * options.accumulation
         loss = self._learner.backward(
-            self._corpus.training_windows(options.seed, totals.step, self._group.rank, count)
+            self._inputs.corpus.training_windows(options.seed, totals.step, self._group.rank, count)
         )
         local_steps = options.sync_interval if options.optimizer == "local" else 0
         read_roll = self._crew.call_roll(loss, self._step_seconds, local_steps, totals.seconds)
         # A worker that was dropped after the last step comes here once more, to learn how the run ended.
         sent, waited = self._learner.update(options.learning_rate(min(totals.step, options.steps - 1)))
-        roll, lr = read_roll(), options.learning_rate(totals.step)
+        roll, options = read_roll(), self._options
+        lr, seconds = options.learning_rate(totals.step), time.monotonic() - began
 
-        tokens, seconds = count * options.context * roll.batches, time.monotonic() - began
+        tokens = options.batch_size * options.accumulation * options.context * roll.batches
         self._step_seconds = seconds if roll.own_batch_counts else 0.0
         totals.step += 1
         if (applied := self._learner.applied_steps) is not None:
@@ -184,7 +189,7 @@ class Training:
         group = self._group
         while group.is_member:
             size = group.size
-            windows = self._corpus.held_out_windows(group.rank, size, tokens)
+            windows = self._inputs.corpus.held_out_windows(group.rank, size, tokens)
             parts = group.share(_TOPIC, (self._learner.summed_loss(windows), len(windows)))
             if (
                 group.is_member and len(parts) == size
@@ -204,22 +209,32 @@ class Training:
 
     def _extra(self) -> dict[str, Any]:
         return {
-            "identity": self._identity,
+            "identity": self._inputs.identity,
             "options": self._adjustable,
             "totals": asdict(self._totals),
             "scaler": self._learner.scaler.state_dict(),
         }
 
+    def _start(self) -> Totals:
+        inputs, group = self._inputs, self._group
+        if isinstance(inputs.family, Pretrained):
+            workers = max(group.size, inputs.options.limits.min_workers)
+            norm = self._learner.hidden_norm(inputs.family, inputs.corpus.training_windows(0, 0, 0, 2))
+            inputs.load_state_dict(group.share(_TOPIC, fine_tuning_defaults(inputs, workers, norm))[0])
+        return Totals()
+
     def _resume(self) -> Totals:
         try:
             extra = load(self._folder.checkpoint, self._learner.model, self._learner.optimizer)
         except NoCheckpointError:
-            return Totals()
+            return self._start()
         if not isinstance(extra, dict) or "identity" not in extra:
             raise InputError(f"{self._folder.checkpoint} is not from `thinwire train`: choose another --out")
-        self._folder.require_same_run(extra["identity"], self._identity)
+        self._folder.require_same_run(extra["identity"], self._inputs.required)
+        stored = stored_values(self._options, extra)
+        self._inputs.load_state_dict(stored)
         for name, value in self._adjustable.items():
-            if (saved := extra["options"].get(name, value)) != value:
+            if name not in stored and (saved := extra["options"].get(name, value)) != value:
                 warn(f"the run goes on with {flag(name)} {value}, where it had {saved}")
         self._learner.scaler.load_state_dict(extra["scaler"])
         self._record.recent.extend(extra.get("rows", ()))
@@ -233,7 +248,7 @@ class Training:
 
         @naming_lost_workers()
         def write_results() -> None:
-            self._family.export(self._learner.model, self._folder.path)
+            self._inputs.family.export(self._learner.model, self._folder.path)
             if crew.leads:
                 self._record.write_up_to(totals.step, crew.number)
                 self._folder.finish(summary)

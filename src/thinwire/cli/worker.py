@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from thinwire.cli.crew import Crew, Post, Request
 from thinwire.cli.families import family_of
-from thinwire.cli.inputs import open_corpus, prepare_tokens
+from thinwire.cli.inputs import Inputs, prepare_tokens
 from thinwire.cli.mesh import check_shards, choose_device, form_mesh, process_group
 from thinwire.cli.notices import Notices
 from thinwire.cli.options import TrainOptions
@@ -62,7 +62,7 @@ def _work(options: TrainOptions, scratch: Path, store: dist.Store | None, post: 
         warn(f"--workers {options.workers} has no effect: torchrun started {size}")
     device = choose_device(options, post.local_rank)
     try:
-        with process_group(options, store):
+        with process_group(options, device, store):
             for number in STOP_SIGNALS:
                 if signal.getsignal(number) != signal.SIG_IGN:
                     signal.signal(number, lambda *_: setattr(post, "request", Request.SIGNAL))
@@ -74,8 +74,7 @@ def _work(options: TrainOptions, scratch: Path, store: dist.Store | None, post: 
                     prepare_tokens(options, families[0], scratch)
 
             run_on_all(group, "reading the data", prepare, InputError)
-            corpus, crew = open_corpus(options, scratch), Crew(group, post)
-            ending = Training(options, families[0], corpus, crew, device, mesh).run()
+            ending = Training(Inputs(options, families[0], scratch), Crew(group, post), device, mesh).run()
         return 0 if ending is Ending.FINISHED else INTERRUPTED
     except (InputError, ThinwireError, OSError) as error:
         if post.local_rank == 0 or isinstance(error, OSError):  # the others reach every worker
