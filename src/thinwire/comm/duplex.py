@@ -5,50 +5,45 @@ So the last worker's requests queue behind its data, and the two directions take
 time. Here every request goes out first.
 
 Gloo's point-to-point transfers cannot be polled, and a wait that times out closes the connection. So a
-tiny collective follows them down the same connections. When it ends they have ended, and it is the one
-that is polled, timed out or cut.
+tiny collective, the fence, follows them down the same connections. When it ends they have ended, and it is
+the one that is polled or cut. The rows go in pieces, by which the watchdog sees progress.
 """
 
-from datetime import timedelta
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from thinwire.comm.lending import lend
+from thinwire.comm.severing import gloo_of
 
 LEAST_ROW_BYTES = 2**14  # below this, the extra messages cost more than taking turns
 _TAG = 0x7417  # transfers with one tag pair up in order
 
 
 def can_be_duplex(group: Any) -> bool:
-    """Over several interfaces, Gloo may send the tiny collective down other connections than the data."""
-    backend = group._get_backend(torch.device("cpu")) if isinstance(group, dist.ProcessGroup) else group
-    return isinstance(backend, dist.ProcessGroupGloo) and len(cast(Any, backend).options._devices) == 1
+    """Over several interfaces, Gloo may send the fence down other connections than the data."""
+    return (gloo := gloo_of(group)) is not None and len(gloo.options._devices) == 1
 
 
-class DuplexAllToAll:
-    """Has the methods of a `dist.Work` that a group uses."""
+def start_duplex(
+    group: Any, sent: Tensor, received: Tensor, piece_bytes: int, options: dist.AllToAllOptions
+) -> tuple[dist.Work, list[dist.Work]]:
+    """Returns the fence, and the pieces in the order in which they travel. Keep them until it has ended."""
+    rank, size = group.rank(), group.size()
+    peers = [(rank + offset) % size for offset in range(1, size)]
 
-    def __init__(self, group: Any, sent: Tensor, received: Tensor) -> None:
-        rank, size = group.rank(), group.size()
-        peers = [(rank + offset) % size for offset in range(1, size)]
-        self._transfers = [group.recv([received[peer].view(torch.uint8)], peer, _TAG) for peer in peers]
-        self._transfers += [
-            group.send([sent[peer].contiguous().view(torch.uint8)], peer, _TAG) for peer in peers
+    def post(transfer: Any, rows: Tensor) -> list[dist.Work]:
+        cut = [rows[peer].contiguous().view(-1).view(torch.uint8).split(piece_bytes) for peer in peers]
+        return [
+            transfer([piece], peer, _TAG)
+            for pieces in zip(*cut, strict=True)
+            for peer, piece in zip(peers, pieces, strict=True)
         ]
-        outbox, inbox = (lend(torch.zeros(size, dtype=torch.uint8, device="cpu")) for _ in range(2))
-        vars(inbox)["transfers"] = self._transfers  # so their buffers last, even if nobody waits
-        self._fence = group.alltoall_base(inbox, outbox, [], [], dist.AllToAllOptions())
-        received[rank] = sent[rank]
 
-    def is_completed(self) -> bool:
-        return bool(self._fence.is_completed())
-
-    def wait(self, timeout: timedelta = timedelta(0)) -> bool:
-        self._fence.wait(timeout)
-        while self._transfers:
-            self._transfers[-1].wait()  # one that has failed stays, and so fails again
-            self._transfers.pop()  # a second wait would be for a second message
-        return True
+    receives, sends = post(group.recv, received), post(group.send, sent)
+    outbox, inbox = (lend(torch.zeros(size, dtype=torch.uint8, device="cpu")) for _ in range(2))
+    fence = group.alltoall_base(inbox, outbox, [], [], options)
+    received[rank] = sent[rank]
+    return fence, [piece for pair in zip(receives, sends, strict=True) for piece in pair]

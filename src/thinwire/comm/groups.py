@@ -15,10 +15,12 @@ from typing import Any, TypeAlias, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed import distributed_c10d
 
-from thinwire.comm.duplex import LEAST_ROW_BYTES, DuplexAllToAll, can_be_duplex
+from thinwire.comm.duplex import LEAST_ROW_BYTES, start_duplex
 from thinwire.comm.lending import lend
-from thinwire.errors import ExchangeError, MismatchError, ThinwireError
+from thinwire.comm.watchdog import NO_TIMEOUT, Watchdog, watchdog_of
+from thinwire.errors import ExchangeError, MismatchError, ThinwireError, first_line
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +33,8 @@ GroupLike: TypeAlias = "Group | dist.ProcessGroup | dist.ProcessGroupGloo | None
 
 _LONG_WAIT_SECONDS = 60.0
 _SHORT_VALUE_BYTES = 64
-_ANNOUNCEMENT = struct.Struct(f"<56sq{_SHORT_VALUE_BYTES}s")  # a topic, a value's length, and its start
+# A topic, the member's timeout, a value's length, and its start.
+_ANNOUNCEMENT = struct.Struct(f"<56sfI{_SHORT_VALUE_BYTES}s")
 _LARGEST_RING = 3  # Gloo's all-gather takes a round trip for each other member
 
 
@@ -49,6 +52,22 @@ class _Collective:
             self._wait(self._work)
             if self._result.is_cpu:  # else the next caller's stream must wait too
                 self._work = None
+        return self._result
+
+
+class _Columns:
+    """An all-to-all that was sent as several, each with some columns of the rows."""
+
+    def __init__(self, parts: list[Pending], result: Tensor) -> None:
+        self._parts, self._result = parts, result
+
+    def is_done(self) -> bool:
+        return all(map(has_arrived, self._parts))
+
+    def __call__(self) -> Tensor:
+        if self._parts:
+            torch.cat([part() for part in self._parts], dim=1, out=_byte_rows(self._result))
+            self._parts = []
         return self._result
 
 
@@ -126,7 +145,7 @@ class SoloGroup(Group):
 
 
 class FixedGroup(Group):
-    """The members of a torch process group, whose timeout bounds every wait.
+    """The members of a torch process group, whose timeout bounds silence, or under NCCL a whole transfer.
 
     Tensors are staged on the host if the group has a CPU backend, and else on an accelerator: the
     group's own, or that of the tensor `near`, or the current one.
@@ -142,6 +161,7 @@ class FixedGroup(Group):
         # and the others would wait for a worker that has left.
         self._held = None if process_group is dist.group.WORLD else process_group
         self._reference = weakref.ref(process_group)
+        self._watchdog = watchdog_of(process_group)
         devices = [device.type for device in getattr(process_group, "_device_types", [])]
         self.device = torch.device("cpu" if "cpu" in devices or not devices else devices[0])
         if self.device.type != "cpu":
@@ -159,36 +179,53 @@ class FixedGroup(Group):
     def all_to_all(self, rows: Tensor, out: Tensor | None = None) -> Pending:
         sent = rows.to(self.device)
         received = sent.new_empty(sent.shape) if out is None else out
+        row_bytes, watchdog = sent[0].nbytes, self._watchdog
+        if sent.is_cpu and not watchdog.is_duplex and row_bytes > watchdog.piece_bytes:
+            columns = _byte_rows(sent.contiguous()).split(watchdog.piece_bytes, dim=1)
+            return _Columns([self.all_to_all(part) for part in columns], received)
 
-        def start(group: Any) -> Any:
-            if sent.is_cpu and sent[0].nbytes >= LEAST_ROW_BYTES and can_be_duplex(group):
-                return DuplexAllToAll(group, sent, received)
-            # The group's own methods, because torch.distributed's functions refuse a bare Gloo group.
-            return group.alltoall_base(
-                lend(received), lend(sent.contiguous()), [], [], dist.AllToAllOptions()
-            )
+        def start(group: Any) -> dist.Work:
+            options, pieces = dist.AllToAllOptions(), []
+            if watchdog.is_duplex:  # a small one too, since a large one may overtake it
+                options.timeout = NO_TIMEOUT
+            if watchdog.is_duplex and row_bytes >= LEAST_ROW_BYTES:
+                work, pieces = start_duplex(group, sent, received, watchdog.piece_bytes, options)
+            else:  # the group's own method, because torch.distributed's functions refuse a bare Gloo group
+                work = group.alltoall_base(lend(received), lend(sent.contiguous()), [], [], options)
+            if watchdog.is_duplex:
+                watchdog.watch(work, pieces)
+            return work
 
         work = self._start(start)
-        self.bytes_sent += sent[0].nbytes * (self.size - 1)
+        self.bytes_sent += row_bytes * (self.size - 1)
         return _Collective(work, self._wait, received)
 
     def broadcast(self, data: Tensor, source: int = 0) -> Tensor:
         data = data.to(self.device)
-        options = dist.BroadcastOptions()
-        options.rootRank = source
-        self._wait(self._start(lambda group: group.broadcast([lend(data)], options)))
+        if data.is_cpu and data.nbytes > self._watchdog.piece_bytes and not self._watchdog.is_agreed:
+            self._introduce("a broadcast", b"")
+        # Gloo times each piece by itself, and no member gets more than a few pieces ahead of the slowest.
+        pieces = data.split(self._watchdog.piece_bytes) if data.is_cpu else [data]
+        for work in [self._start_broadcast(piece, source) for piece in pieces]:
+            self._wait(work)
         if self.rank == source:
             self.bytes_sent += data.nbytes * (self.size - 1)
         return data
 
     def share(self, topic: str, value: Any) -> list[Any]:
         payload = json.dumps(value).encode()
-        announced = self._announce(_ANNOUNCEMENT.pack(topic.encode(), len(payload), payload))
-        topics, lengths, values = zip(*map(_ANNOUNCEMENT.unpack, announced), strict=True)
-        require_same_activity([name.rstrip(b"\0").decode(errors="replace") for name in topics])
+        lengths, values = self._introduce(topic, payload)
         if max(lengths) > _SHORT_VALUE_BYTES:
             values = _rows_of(self.all_gather(_tensor_of(payload.ljust(max(lengths))))())
         return [json.loads(padded[:length]) for padded, length in zip(values, lengths, strict=True)]
+
+    def _introduce(self, topic: str, payload: bytes) -> tuple[tuple[int, ...], tuple[bytes, ...]]:
+        """Returns the length and the start of every member's payload."""
+        own = _ANNOUNCEMENT.pack(topic.encode(), self._watchdog.seconds, len(payload), payload)
+        topics, timeouts, lengths, starts = zip(*map(_ANNOUNCEMENT.unpack, self._announce(own)), strict=True)
+        self._watchdog.agree(timeouts)
+        require_same_activity([name.rstrip(b"\0").decode(errors="replace") for name in topics])
+        return lengths, starts
 
     def _announce(self, announcement: bytes) -> tuple[bytes, ...]:
         # Not all_to_all: Gloo aborts the process when collectives of one kind meet with unequal
@@ -196,22 +233,37 @@ class FixedGroup(Group):
         sent = _tensor_of(announcement).to(self.device)
         received = sent.new_empty(self.size, len(sent))
         if self.size <= _LARGEST_RING or not sent.is_cpu:
-            self._wait(self._start(lambda group: group.allgather([list(map(lend, received))], [lend(sent)])))
+            boxes = [list(map(lend, received))], [lend(sent)]
+            self._wait(self._start_in_turn("allgather", boxes, distributed_c10d.AllgatherOptions()))
         else:  # through member 0
-            rows, options = [] if self.rank else [received], dist.GatherOptions()
-            self._wait(
-                self._start(
-                    lambda group: group.gather([list(map(lend, row)) for row in rows], [lend(sent)], options)
-                )
-            )
-            self._wait(self._start(lambda group: group.broadcast([lend(received)], dist.BroadcastOptions())))
+            boxes = [] if self.rank else [list(map(lend, received))], [lend(sent)]
+            self._wait(self._start_in_turn("gather", boxes, dist.GatherOptions()))
+            self._wait(self._start_broadcast(received, 0))
         self.bytes_sent += len(announcement) * (self.size - 1)
         return _rows_of(received)
+
+    def _start_broadcast(self, data: Tensor, source: int) -> dist.Work:
+        options = dist.BroadcastOptions()
+        options.rootRank = source
+        return self._start_in_turn("broadcast", ([lend(data)],), options)
+
+    def _start_in_turn(self, method: str, tensors: tuple[Any, ...], options: Any) -> dist.Work:
+        """For a collective that is waited for at once, so only earlier transfers can hold it up."""
+
+        def start(group: Any) -> dist.Work:
+            if is_queued := self._watchdog.is_busy:
+                options.timeout = NO_TIMEOUT
+            work: dist.Work = getattr(group, method)(*tensors, options)
+            if is_queued:
+                self._watchdog.watch(work, [])
+            return work
+
+        return self._start(start)
 
     def _start(self, collective: Callable[[Any], dist.Work]) -> dist.Work:
         if (group := self.process_group) is None:
             raise ExchangeError("the process group was destroyed: call destroy_process_group() last")
-        with _naming_the_cause():
+        with _naming_the_cause(self._watchdog):
             return collective(group)
 
     def _still_waiting(self) -> None:
@@ -229,6 +281,8 @@ class FixedGroup(Group):
                     if "Operation timed out" not in str(error):
                         break  # the wait below raises a real failure again
                 self._still_waiting()
+                if self._watchdog.failure and not work.is_completed():
+                    raise _lost(self._watchdog.failure)  # Gloo never wakes it if a message was cut short
                 if not told and time.monotonic() - began > _LONG_WAIT_SECONDS:
                     told = True
                     logger.warning(
@@ -237,9 +291,10 @@ class FixedGroup(Group):
                         self.rank,
                         _LONG_WAIT_SECONDS,
                     )
-            with _naming_the_cause():
+            with _naming_the_cause(self._watchdog):
                 work.wait()
         finally:
+            self._watchdog.release(work)
             self.seconds_waited += time.monotonic() - began
 
 
@@ -247,21 +302,29 @@ def _tensor_of(data: bytes) -> Tensor:
     return torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
 
+def _byte_rows(rows: Tensor) -> Tensor:
+    return rows.view(len(rows), -1).view(torch.uint8)
+
+
 def _rows_of(rows: Tensor) -> tuple[bytes, ...]:
     return tuple(row.tobytes() for row in rows.cpu().numpy())
 
 
 @contextlib.contextmanager
-def _naming_the_cause() -> Iterator[None]:
+def _naming_the_cause(watchdog: Watchdog) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        detail = str(error).partition("\n")[0]
-        what = "did not answer in time" if "timed out" in detail.lower() else "has exited or was cut off"
-        raise ExchangeError(
-            f"another worker {what}. It may have raised an error, or run out of batches: every worker "
-            f"must take the same number of steps. The backend said: {detail}"
-        ) from error
+        raise _lost(watchdog.failure or first_line(error)) from error
+
+
+def _lost(detail: str) -> ExchangeError:
+    is_late = "timed out" in detail.lower() or "timeout caused" in detail
+    what = "did not answer in time" if is_late else "has exited or was cut off"
+    return ExchangeError(
+        f"another worker {what}. It may have raised an error, or run out of batches: every worker "
+        f"must take the same number of steps. The backend said: {detail}"
+    )
 
 
 def require_same_activity(activities: list[str]) -> None:
