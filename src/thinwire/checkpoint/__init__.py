@@ -2,6 +2,7 @@
 
 from thinwire.checkpoint.exporting import export
 from thinwire.checkpoint.loading import load
-from thinwire.checkpoint.saving import save
+from thinwire.checkpoint.savers import DiskError
+from thinwire.checkpoint.saving import save, save_if_possible
 
-__all__ = ["export", "load", "save"]
+__all__ = ["DiskError", "export", "load", "save", "save_if_possible"]

@@ -28,7 +28,7 @@ def as_fp32(node: Any, scales_of: dict[str, str]) -> Any:
 def read_mean(reader: Reader, codes: str, scales: str, param: Tensor | None) -> Tensor:
     """The mean of the workers' values, cut as `param` is."""
     pairs = list(zip(reader.of_each_worker(codes), reader.of_each_worker(scales), strict=True))
-    total = torch.zeros(pairs[0][0].shape, dtype=torch.float64)
+    total = torch.zeros(pairs[0][0].shape, dtype=torch.float64, device="cpu")
     for pair in pairs:
         total += dequantize(*pair)
     mean = total.div_(len(pairs)).float()

@@ -14,9 +14,11 @@ from thinwire.checkpoint import state
 from thinwire.checkpoint.conventions import conventions_of
 from thinwire.checkpoint.publishing import replacing_model
 from thinwire.checkpoint.weight_files import WeightFiles
-from thinwire.comm import FixedGroup
-from thinwire.comm.shards import is_sharded, local
+from thinwire.comm.same_call import MeshWorkers
+from thinwire.comm.shards import is_sharded
 from thinwire.errors import CheckpointError
+
+_EXPORT = "thinwire.export()"
 
 
 def export(
@@ -54,9 +56,11 @@ def export(
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
         raise TypeError(f"tokenizer must have save_pretrained(), which a {type(tokenizer).__name__} lacks")
     weights = _exportable_weights(model)
-    conventions, mesh = conventions_of(state.unwrap(model)), _Mesh(weights, path)
+    conventions, mesh = conventions_of(state.unwrap(model)), MeshWorkers(weights.values())
+    mesh.require_same_call(_EXPORT)
     batches = conventions.batches(weights)
     root, replacing = Path(path), contextlib.ExitStack()
+    on_first_rank = partial(_on_first_rank, mesh, root)
     files: WeightFiles
 
     def dtype_of(tensor: Tensor) -> torch.dtype:
@@ -86,35 +90,24 @@ def export(
             files.write(name, tensor)
 
     with replacing:
-        mesh.on_first_rank(begin)
+        on_first_rank(begin)
         for batch in batches:
-            mesh.on_first_rank(partial(write, {name: _gather(weights[name]) for name in batch}))
-        mesh.on_first_rank(replacing.close)
+            on_first_rank(partial(write, {name: _gather(weights[name]) for name in batch}))
+        on_first_rank(replacing.close)
 
 
-class _Mesh:
-    """The ranks that hold one model. They talk axis by axis: a new group would need the whole world."""
-
-    def __init__(self, weights: dict[str, Any], path: str | os.PathLike[str]) -> None:
-        self._path = path
-        sharded = [tensor for tensor in weights.values() if is_sharded(tensor)]
-        self._axes: list[FixedGroup] = []
-        if sharded:
-            widest = max(sharded, key=lambda tensor: tensor.device_mesh.size())
-            self._axes = [FixedGroup(group, local(widest)) for group in widest.device_mesh.get_all_groups()]
-
-    def on_first_rank(self, action: Callable[[], None]) -> None:
-        """All ranks wait for `action`, and raise if it fails."""
-        problem, cause = None, None
-        if all(axis.rank == 0 for axis in self._axes):
-            try:
-                action()
-            except Exception as error:
-                problem, cause = str(error) or type(error).__name__, error
-        for axis in self._axes:
-            problem = axis.share("thinwire.export()", problem)[0]
-        if problem is not None:
-            raise CheckpointError(f"the model was not exported to {self._path}: {problem}") from cause
+def _on_first_rank(mesh: MeshWorkers, root: Path, action: Callable[[], None]) -> None:
+    """All ranks wait for `action`, and raise if it fails."""
+    problem, cause = None, None
+    if all(axis.rank == 0 for axis in mesh.axes):
+        try:
+            action()
+        except Exception as error:
+            problem, cause = str(error) or type(error).__name__, error
+    for axis in mesh.axes:
+        problem = axis.share(_EXPORT, problem)[0]
+    if problem is not None:
+        raise CheckpointError(f"the model was not exported to {root}: {problem}") from cause
 
 
 def _exportable_weights(model: nn.Module) -> dict[str, Tensor]:

@@ -1,5 +1,10 @@
-"""A checkpoint on disk. Each save makes a new snapshot folder, which counts once it has a manifest."""
+"""A checkpoint on disk. Each save makes a new snapshot folder, which counts once it has a manifest.
 
+While a snapshot is being written or removed, it holds a file named "unfinished". One rename turns that file
+into the manifest, or back. So a snapshot with neither is not of our making: it is an unfinished copy.
+"""
+
+import contextlib
 import json
 import re
 import shutil
@@ -8,11 +13,13 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, TypedDict
 
-from thinwire.checkpoint.durable import Checksum, flush, write_atomically
+from thinwire.checkpoint import durable
+from thinwire.checkpoint.durable import Checksum, write_atomically  # noqa: F401
 
 FORMAT = "thinwire checkpoint"
 FORMAT_VERSION = 2  # 1 has no lineage and no sharded tensors
 MANIFEST = "manifest.json"
+UNFINISHED = "unfinished"
 SHARED_FILE = "shared.safetensors"
 INDEX_FILE = "blocks.json"
 _SNAPSHOT = re.compile(r"snapshot-(\d{6,})-[0-9a-f]{8}")
@@ -27,15 +34,17 @@ class Sharded(TypedDict):
 class Manifest:
     step: int | None
     shared: dict[str, Checksum]  # by file name
-    workers: list[Checksum]  # by rank, wherever they were written
+    workers: list[Checksum | None]  # by rank, wherever they were written. None if its disk failed
     written_here: list[int]  # the ranks that shared this folder
     lineage: dict[str, Any] | None = None  # of an elastic group
     sharded: Sharded | None = None
 
     def write(self, snapshot: Path) -> None:
+        """It counts only after `commit`."""
         text = json.dumps({"format": FORMAT, "version": FORMAT_VERSION, **asdict(self)}, indent=1)
-        write_atomically(snapshot / MANIFEST, lambda path: path.write_text(text))
-        flush(snapshot.parent)
+        (snapshot / UNFINISHED).write_text(text)
+        durable.flush(snapshot / UNFINISHED)
+        durable.write_checksums(snapshot, {MANIFEST: durable.checksum(snapshot / UNFINISHED)})
 
     @classmethod
     def read(cls, snapshot: Path) -> "Manifest":
@@ -44,12 +53,15 @@ class Manifest:
             fields = json.loads(path.read_bytes())
             is_ours, version = fields.pop("format") == FORMAT, fields.pop("version")
             if is_ours and version in range(1, FORMAT_VERSION + 1):
-                return cls(**fields)
+                manifest = cls(**fields)
         except (ValueError, KeyError, TypeError, AttributeError):
             is_ours = False
         if not is_ours:
             raise ValueError(f"{path} is damaged, or is not the manifest of a thinwire checkpoint")
-        raise ValueError(f"{path} has format version {version}, above {FORMAT_VERSION}: upgrade thinwire")
+        if version not in range(1, FORMAT_VERSION + 1):
+            raise ValueError(f"{path} has format version {version}, above {FORMAT_VERSION}: upgrade thinwire")
+        durable.verify_checksums(snapshot)
+        return manifest
 
 
 def worker_file(rank: int) -> str:
@@ -62,12 +74,14 @@ def blocks_file(rank: int) -> str:
 
 def snapshots(folder: Path) -> list[Path]:
     """Oldest first, complete or not."""
-    found = [path for path in folder.glob("snapshot-*") if _SNAPSHOT.fullmatch(path.name)]
+    paths = folder.iterdir() if folder.is_dir() else ()  # glob() would take an unreadable one for empty
+    found = [path for path in paths if _SNAPSHOT.fullmatch(path.name) and path.is_dir()]
     return sorted(found, key=lambda path: (serial_of(path), path.name))
 
 
 def serial_of(snapshot: Path) -> int:
-    return int(snapshot.name.split("-")[1])
+    """0 for one that was copied out under another name."""
+    return int(found[1]) if (found := _SNAPSHOT.fullmatch(snapshot.name)) else 0
 
 
 def next_serial(folder: Path) -> int:
@@ -88,6 +102,62 @@ def is_complete(snapshot: Path) -> bool:
     return (snapshot / MANIFEST).is_file()
 
 
+def was_killed(snapshot: Path) -> bool:
+    """For one with no manifest. Before there was a file to mark it, a save left its temporary files."""
+    try:
+        paths = list(snapshot.iterdir())
+    except FileNotFoundError:  # another worker has just removed it
+        return True
+    return not paths or any(path.name == UNFINISHED or durable.is_temporary(path) for path in paths)
+
+
+def debris(folder: Path) -> list[Path]:
+    """The snapshots with no manifest that cannot be anybody's only weights.
+
+    A save was killed in them, or they follow a complete one, which is what a killed save leaves too.
+    """
+    found, follows_complete = [], False
+    for snapshot in snapshots(folder):
+        if is_complete(snapshot):
+            follows_complete = True
+        elif follows_complete or was_killed(snapshot):
+            found.append(snapshot)
+    return found
+
+
+def unfinished_copies(path: Path) -> list[Path]:
+    """The other snapshots with no manifest, which are never removed. `path` itself may be one."""
+    is_one = (path / SHARED_FILE).exists() or any(path.glob("worker-[0-9]*.safetensors"))
+    harmless = debris(path)
+    return [s for s in ([path] if is_one else snapshots(path)) if not is_complete(s) and s not in harmless]
+
+
+def has_saved_state(path: Path) -> bool:
+    """Whether `load` would find anything there, whole or not."""
+    return is_snapshot(path) or any(map(is_complete, snapshots(path))) or bool(unfinished_copies(path))
+
+
+def begin(snapshot: Path) -> None:
+    snapshot.mkdir(parents=True, exist_ok=True)
+    (snapshot / UNFINISHED).open("a").close()
+
+
+def commit(snapshot: Path) -> None:
+    (snapshot / UNFINISHED).replace(snapshot / MANIFEST)
+    durable.flush(snapshot)
+    durable.flush(snapshot.parent)
+
+
 def remove(snapshot: Path) -> None:
-    (snapshot / MANIFEST).unlink(missing_ok=True)  # first, so that half a removal is not a checkpoint
+    """Half a removal is debris. Several workers may be at it at once."""
+    if snapshot.is_symlink():
+        snapshot.unlink(missing_ok=True)
+        return
+    with contextlib.suppress(FileNotFoundError):
+        (snapshot / MANIFEST).replace(snapshot / UNFINISHED)
+    with contextlib.suppress(FileNotFoundError):
+        # Whatever shows it to be debris goes last.
+        for path in sorted(snapshot.iterdir(), key=lambda p: p.name == UNFINISHED or durable.is_temporary(p)):
+            if not path.is_dir():
+                path.unlink(missing_ok=True)
     shutil.rmtree(snapshot, ignore_errors=True)

@@ -11,14 +11,18 @@ from torch.optim import Optimizer
 
 from thinwire.checkpoint import blocks, codes, folder, state
 from thinwire.checkpoint.checks import Checks
+from thinwire.checkpoint.choosing import Choice, choose
 from thinwire.checkpoint.merging import merge_local_sgd
 from thinwire.checkpoint.reader import Reader
+from thinwire.checkpoint.sending import send_state
 from thinwire.checkpoint.together import Together, carry_out, meet
 from thinwire.comm import GroupLike, describe_workers
 from thinwire.comm.boxes import Box, box_of
+from thinwire.comm.elastic import ElasticGroup
 from thinwire.comm.shards import is_sharded
-from thinwire.errors import CheckpointError, NoCheckpointError, warn
+from thinwire.errors import warn
 from thinwire.exchange import Intent
+from thinwire.hashing import hash_json
 from thinwire.tree import decode, entries
 
 _TORCH_SCALARS = ("/step", "/mu_product", "/eta", "/mu")  # in the state of its optimizers
@@ -31,7 +35,8 @@ def load(
 
     With the workers and the sharding that saved it, each gets back its own state, and training goes on
     bit for bit. Otherwise shards are split anew, each worker takes the mean of the replicas' momenta in
-    its folder, and a warning says so.
+    its folder, and a warning says so. After an elastic run, a worker that lacks the newest snapshot is sent
+    another's state.
 
     Args:
         path: the folder given to `save`, or one snapshot inside it.
@@ -43,44 +48,50 @@ def load(
         The `extra` that this worker saved.
 
     Raises:
-        FileNotFoundError: no worker has a checkpoint there.
+        FileNotFoundError: no worker has a checkpoint there, nor a part of a copy of one.
         ThinwireError: a file is missing or damaged, or does not fit the model. Nothing was changed.
     """
     members = meet(model, optimizer, group, Intent.LOAD)
 
     def read(together: Together) -> Any:
-        return _load(Path(path), model, optimizer, together, is_final=members.is_member)
+        choice = choose(
+            Path(path), together, lambda: _cut_of(model), is_elastic=isinstance(members, ElasticGroup)
+        )
+        return _load(choice, model, optimizer, together, is_final=members.is_member)
 
     return carry_out(members, Intent.LOAD, read)
 
 
 def _load(
-    path: Path, model: nn.Module, optimizer: Optimizer | None, together: Together, *, is_final: bool
+    choice: Choice, model: nn.Module, optimizer: Optimizer | None, together: Together, *, is_final: bool
 ) -> Any:
     """It is not final on a joiner, whose state the run is about to replace."""
     rank, size = together.group.rank, together.group.size
-    snapshot = _newest_on_all(path, together)
+    snapshot, has_it = choice.snapshot, rank not in choice.donors
     manifest: folder.Manifest
     index: blocks.Index
     present: list[int]
 
     def compare_layouts() -> bool:
         nonlocal manifest, index, present
+        if not has_it:
+            return True
         manifest = folder.Manifest.read(snapshot)
         index, present = blocks.read_index(snapshot, manifest), _ranks_present(snapshot, manifest)
         return blocks.is_cut_as_saved(index, rank, state.weights_of(model))
 
     is_cut_anew = not all(together.run(compare_layouts))
-    # In an elastic run ranks move between hosts, so nobody could give each host its old ones.
-    has_moved = manifest.lineage is not None and rank not in present
-    is_own = len(manifest.workers) == size and not is_cut_anew and not has_moved
-    ranks = [rank] if is_own else present if optimizer else present[:1]
     saved: dict[str, Any] = {}
-    checks = Checks()
-    reader = Reader(snapshot, manifest, index, ranks, checks, is_own=is_own)
+    checks, is_own = Checks(), False
+    if has_it:
+        # In an elastic run ranks move between hosts, so nobody could give each host its old ones.
+        has_moved = manifest.lineage is not None and rank not in present
+        is_own = len(manifest.workers) == size and not is_cut_anew and not has_moved
+        ranks = [rank] if is_own else present if optimizer else present[:1]
+        reader = Reader(snapshot, manifest, index, ranks, checks, is_own=is_own)
 
     def give_notice() -> None:
-        if not is_own and optimizer is not None and is_final:
+        if has_it and not is_own and optimizer is not None and is_final:
             momentum = (
                 f"momentum is {'the mean of ' if len(ranks) > 1 else ''}that of {describe_workers(ranks)}"
             )
@@ -94,47 +105,36 @@ def _load(
                 f"are those of worker {ranks[0]}, and random state is not restored"
             )
 
-    checks.run_after(together, reader.require_files)
-    checks.run_after(together, lambda: saved.update(_read_state(reader, model, optimizer)))
+    checks.run_after(together, lambda: reader.require_files() if has_it else None)
+    checks.run_after(together, lambda: saved.update(_read_state(reader, model, optimizer) if has_it else {}))
+    if choice.donors:
+        send_state(together.group, choice.donors, saved, optimizer)
+        together.run(lambda: None if has_it else state.check_fits(_outlined(saved, model), model, optimizer))
     together.run(give_notice)  # a filter may turn the warning into an error
     together.run(lambda: state.restore(saved, model, optimizer))
     if optimizer is not None and is_own:
-        state.restore_random(saved["random"])
+        state.restore_random(saved["random"], state.device_of(model, optimizer))
     return saved["extra"]
 
 
-def _newest_on_all(path: Path, together: Together) -> Path:
-    found: dict[str, Path] = {}
+def _cut_of(model: nn.Module) -> int:
+    """Equal on workers that hold the same shards."""
+    sharded = {name: value for name, value in state.weights_of(model).items() if is_sharded(value)}
+    return hash_json({name: box_of(value, name).spans for name, value in sharded.items()})
 
-    def look() -> list[str]:
-        if path.is_file():
-            raise ValueError(f"{path} is a file: pass the folder that thinwire.save() wrote")
-        candidates = [path] if folder.is_snapshot(path) else folder.snapshots(path)
-        found.update({snapshot.name: snapshot for snapshot in candidates if folder.is_complete(snapshot)})
-        return list(found)
 
-    names = together.run(look)
-    if not any(names):
-        raise NoCheckpointError(f"there is no complete checkpoint in {path}")
-    common = [name for name in names[0] if all(name in theirs for theirs in names)]
-    if not common:
-        newest = max(name for theirs in names for name in theirs)
-        lacking = [rank for rank, theirs in enumerate(names) if newest not in theirs]
-        raise CheckpointError(
-            f"{path / newest / folder.MANIFEST} is missing on {describe_workers(lacking)}, and no older "
-            "snapshot is on all workers. A new host needs a copy of another host's folder."
-        )
-    if (own_newest := list(found)[-1]) != common[-1]:
-        warn(f"{found[own_newest]} is not complete on all workers, so {common[-1]} is loaded instead")
-    return found[common[-1]]
+def _outlined(saved: dict[str, Any], model: nn.Module) -> dict[str, Any]:
+    """With whole shapes in place of the blocks, whose bounds were compared when the donor was chosen."""
+    sharded = {name: value for name, value in state.weights_of(model).items() if is_sharded(value)}
+    return {**saved, "model": {**saved["model"], **sharded}}
 
 
 def _ranks_present(snapshot: Path, manifest: folder.Manifest) -> list[int]:
     """Those whose files belong in this folder, and any whose files were copied in."""
     return [
         rank
-        for rank in range(len(manifest.workers))
-        if rank in manifest.written_here or (snapshot / folder.worker_file(rank)).exists()
+        for rank, checksum in enumerate(manifest.workers)
+        if checksum and (rank in manifest.written_here or (snapshot / folder.worker_file(rank)).exists())
     ]
 
 

@@ -52,6 +52,7 @@ class Reader:
             if rank not in self._manifest.written_here and not path.exists():
                 raise _on_another_host(path)
         for name, checksum in {**self._manifest.shared, **workers}.items():
+            assert checksum is not None
             path = self._snapshot / name
             durable.verify_size(path, checksum["bytes"])
             verify = partial(durable.verify, path, checksum)
@@ -75,7 +76,7 @@ class Reader:
         outline = self.outline(name)
         box, mean = box or Box.whole(outline.shape), mean and outline.is_floating_point()
         if not box.numel:
-            return torch.empty(box.shape, dtype=outline.dtype)
+            return torch.empty(box.shape, dtype=outline.dtype, device="cpu")
         if self.was_sharded(name):
             pieces = self._blocks(name, box, every_replica=mean)
         else:
@@ -86,12 +87,13 @@ class Reader:
             return pieces[0].values[box.within(pieces[0].box)]
         parts = [(box.overlap(piece.box), piece) for piece in pieces]
         if mean and sum(part.numel for part, _ in parts) > box.numel:
-            total, count = torch.zeros(box.shape, dtype=torch.float64), torch.zeros(box.shape)
+            total = torch.zeros(box.shape, dtype=torch.float64, device="cpu")
+            count = torch.zeros_like(total, dtype=torch.float32)
             for part, piece in parts:
                 total[part.within(box)].add_(piece.values[part.within(piece.box)], alpha=piece.workers)
                 count[part.within(box)].add_(piece.workers)
             return total.div_(count).to(outline.dtype)
-        result = torch.empty(box.shape, dtype=outline.dtype)
+        result = torch.empty(box.shape, dtype=outline.dtype, device="cpu")
         for part, piece in reversed(parts):
             result[part.within(box)] = piece.values[part.within(piece.box)]
         return result

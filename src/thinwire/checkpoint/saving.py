@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from thinwire.checkpoint import blocks, durable, folder, state
+from thinwire.checkpoint.savers import Savers
 from thinwire.checkpoint.tensors import write_tensors
 from thinwire.checkpoint.together import Together, carry_out, meet
-from thinwire.comm import GroupLike, describe_tensor
+from thinwire.comm import GroupLike, describe_tensor, describe_workers
 from thinwire.comm.elastic import ElasticGroup
 from thinwire.comm.shards import is_sharded, local
 from thinwire.errors import CheckpointError, warn
@@ -37,7 +38,8 @@ def save(
 
     It holds the model, and each worker's own optimizer state, buffers and random state. Hosts need
     not share a disk: each then writes what it needs to resume. Of a sharded tensor, each worker
-    writes only its own block.
+    writes only its own block. In an `ElasticGroup`, a worker whose disk fails warns and keeps its last
+    snapshot, and the others save.
 
     Args:
         path: a folder, made if need be. Files in it that thinwire did not write are left alone.
@@ -48,6 +50,9 @@ def save(
         group: who saves together, the holders of all shards included. None is the optimizer's group,
             or else the default one.
 
+    Raises:
+        ThinwireError: on all workers, if no snapshot was made. The earlier ones are intact.
+
     Example:
         >>> model = torch.nn.Linear(4, 1)
         >>> optimizer = thinwire.Lion(model.parameters())
@@ -55,132 +60,204 @@ def save(
         >>> thinwire.load(folder, model, optimizer)
         {'epoch': 3}
     """
+    save_if_possible(path, model, optimizer, extra=extra, keep=keep, group=group)
+
+
+def save_if_possible(
+    path: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: Optimizer | None,
+    *,
+    extra: Any = None,
+    keep: int = 1,
+    group: GroupLike = None,
+) -> bool:
+    """`save`, which also returns whether this worker's state is in the snapshot."""
     if not isinstance(keep, int) or keep < 1:
         raise ValueError(f"keep must be a whole number from 1 up, not {keep!r}")
     members = meet(model, optimizer, group, Intent.SAVE)
 
-    def write(together: Together) -> None:
-        if members.is_member:
-            lineage = members.lineage if isinstance(members, ElasticGroup) else None
-            _save(Path(path), model, optimizer, extra, keep, lineage, together)
-        else:  # its state may be stale, and it would remove the members' snapshots
-            logger.warning("nothing was saved here, since this worker is not a member until its next step")
+    def write(together: Together) -> Savers | None:
+        if not members.is_member:  # its state may be stale, and it would remove the members' snapshots
+            return None
+        lineage = members.lineage if isinstance(members, ElasticGroup) else None
+        savers = Savers(together, Path(path), members.shards if lineage else None)
+        _Save(Path(path), model, optimizer, extra, together, savers).run(keep, lineage)
+        return savers
 
-    carry_out(members, Intent.SAVE, write)
+    if (savers := carry_out(members, Intent.SAVE, write)) is None:
+        logger.warning("nothing was saved here, since this worker is not a member until its next step")
+        return False
+    if problem := savers.problems.get(savers.rank):
+        warn(f"this worker saved nothing, keeps its last snapshot and goes on. The others saved: {problem}")
+    elif savers.problems and savers.rank == savers.ranks[0]:
+        absent = sorted(savers.problems)
+        logger.warning("the checkpoint lacks %s: %s", describe_workers(absent), savers.problems[absent[0]])
+    return problem is None
 
 
-def _save(
-    root: Path,
-    model: nn.Module,
-    optimizer: Optimizer | None,
-    extra: Any,
-    keep: int,
-    lineage: dict[str, Any] | None,
-    together: Together,
-) -> None:
-    rank, size = together.group.rank, together.group.size
-    encoder, tree = Encoder(sharded_under=("model/", "optimizer/state/")), {}
+class _Save:
+    """One attempt, by members that do not change."""
 
-    def prepare() -> dict[str, Any]:
-        captured = state.capture(model, optimizer, extra)
-        tree.update({part: encoder.encode(value, part) for part, value in captured.items()})
+    def __init__(
+        self,
+        root: Path,
+        model: nn.Module,
+        optimizer: Optimizer | None,
+        extra: Any,
+        together: Together,
+        savers: Savers,
+    ) -> None:
+        self._root, self._model, self._optimizer, self._extra = root, model, optimizer, extra
+        self._together, self._savers, self._rank = together, savers, savers.rank
+        self._encoder = Encoder(sharded_under=("model/", "optimizer/state/"))
+        self._tree: dict[str, Any] = {}
+        self._debris: list[Path] = []
+        self._written: dict[str, list[str]] = {}  # the tensors in each file, which a second round may reuse
+
+    def run(self, keep: int, lineage: dict[str, Any] | None) -> None:
+        savers, tensors = self._savers, self._encoder.tensors
+        reports = savers.run(self._prepare)
+        index = self._index_of(reports)
+        snapshot = self._root / max(reports.values(), key=lambda report: report["serial"])["name"]
+        hashes = [report["hashes"] for report in reports.values()]
+        plain = [name for name, tensor in tensors.items() if not is_sharded(tensor)]
+        own = {name: tensors[name] for name in plain if len({theirs.get(name) for theirs in hashes}) > 1}
+        shared = {name: tensors[name] for name in plain if name not in own}
+        try:
+            checksums = savers.run(lambda: self._write_own(snapshot, own))
+            while True:  # what a worker that drops out was to write for its disk falls to another
+                count = len(savers.ranks)
+                disks = self._write_common(snapshot, reports, shared, checksums, lineage)
+                if len(savers.ranks) == count:
+                    break
+            savers.run(lambda: folder.commit(snapshot) if self._rank in disks else None)
+            for first in [first for first in disks if first in savers.problems]:
+                for rank in disks[first]:
+                    savers.drop(rank, savers.problems[first])
+        except CheckpointError:
+            # All workers know of this failure. After a lost peer, others may hold only the new snapshot.
+            with contextlib.suppress(OSError):
+                folder.remove(snapshot)
+            raise
+        self._together.run(lambda: self._tidy(snapshot, disks, keep))
+        differing = {*own, *(name for name, entry in index.items() if entry.differs_between_replicas())}
+        drifted = [name for name in state.trained_names(self._model) if f"model/{name}" in differing]
+        if drifted and not state.has_own_weights(self._optimizer):
+            warn(f"workers hold different weights, such as {drifted[0]}: each one's own were saved")
+
+    def _prepare(self) -> dict[str, Any]:
+        root, captured = self._root, state.capture(self._model, self._optimizer, self._extra)
+        self._tree = {part: self._encoder.encode(value, part) for part, value in captured.items()}
         if root.is_file():
-            raise ValueError(f"{root} is a file, and a checkpoint is a folder")
+            raise NotADirectoryError(f"{root} is a file, and a checkpoint is a folder")
         if folder.is_snapshot(root):
             raise ValueError(f"{root} is one snapshot, which never changes: save to {root.parent}")
-        serial = folder.next_serial(root)
+        # Listed before all have met, so a worker that freezes cannot remove what the others begin later.
+        self._debris, serial = folder.debris(root), folder.next_serial(root)
         hashes, held = {}, {}
-        for name, tensor in encoder.tensors.items():
+        for name, tensor in self._encoder.tensors.items():
             if is_sharded(tensor):
                 held[name] = blocks.report(name, tensor)
             else:
                 hashes[name] = hash_json([describe_tensor(tensor), hash_tensors([tensor])])
         return {"serial": serial, "name": folder.new_snapshot_name(serial), "hashes": hashes, "blocks": held}
 
-    reports = together.run(prepare)
-    try:
-        index = blocks.build_index([report["blocks"] for report in reports])
-    except ValueError as error:  # on all workers, since they have the same reports
-        raise CheckpointError(str(error)) from None
-    snapshot = root / max(reports, key=lambda report: report["serial"])["name"]
-    shared: dict[str, Tensor] = {}
-    own: dict[str, Tensor] = {}
-    for name in reports[rank]["hashes"]:
-        is_shared = len({report["hashes"].get(name) for report in reports}) == 1
-        (shared if is_shared else own)[name] = encoder.tensors[name]
+    def _index_of(self, reports: dict[int, Any]) -> blocks.Index:
+        ranks, everyone = self._savers.ranks, range(self._together.group.size)
+        try:
+            return blocks.build_index([reports[rank]["blocks"] if rank in ranks else {} for rank in everyone])
+        except ValueError as error:  # on all workers, since they have the same reports
+            raise CheckpointError(str(error)) from None
 
-    def write_own() -> durable.Checksum:
-        snapshot.mkdir(parents=True, exist_ok=True)
-        write_tensors(snapshot / folder.worker_file(rank), own, {"tree": json.dumps(tree)})
-        return durable.checksum(snapshot / folder.worker_file(rank))
+    def _write_own(self, snapshot: Path, own: dict[str, Tensor]) -> durable.Checksum:
+        for stale in self._debris:  # first, since the disk may have room for only one of the two
+            with contextlib.suppress(OSError):
+                folder.remove(stale)
+        folder.begin(snapshot)
+        path = snapshot / folder.worker_file(self._rank)
+        write_tensors(path, own, {"tree": json.dumps(self._tree)})
+        return durable.checksum(path)
 
-    def commit(checksums: list[durable.Checksum], block_bytes: list[int]) -> bool:
-        neighbours = _neighbours(snapshot, size)
-        if rank != neighbours[0]:
-            return False
-        write_tensors(snapshot / folder.SHARED_FILE, shared)
-        files = {folder.SHARED_FILE: durable.checksum(snapshot / folder.SHARED_FILE)}
-        sharded = (
-            folder.Sharded(index=blocks.write_index(snapshot, index), bytes=block_bytes) if index else None
-        )
-        step = getattr(state.unwrap_optimizer(optimizer), "steps", None)
-        step = step if isinstance(step, int) else None
-        folder.Manifest(step, files, checksums, neighbours, lineage, sharded).write(snapshot)
-        return True
+    def _write_common(
+        self,
+        snapshot: Path,
+        reports: dict[int, Any],
+        shared: dict[str, Tensor],
+        checksums: dict[int, durable.Checksum],
+        lineage: dict[str, Any] | None,
+    ) -> dict[int, list[int]]:
+        """Writes all that is stored once on each disk. Returns each disk's workers, by the first of them."""
+        ranks, everyone = list(self._savers.ranks), range(self._together.group.size)
+        index = self._index_of(reports)
 
-    try:
-        checksums = together.run(write_own)
-        block_bytes = _write_blocks(snapshot, index, encoder.tensors, together) if index else []
-        wrote_manifest = together.run(lambda: commit(checksums, block_bytes))[rank]
-    except CheckpointError:
-        # All workers know of this failure. After a lost peer, others may hold only the new snapshot.
-        with contextlib.suppress(OSError):
-            folder.remove(snapshot)
-        raise
-    together.run(lambda: _prune(snapshot, keep) if wrote_manifest else None)
-    differing = {*own, *(name for name, entry in index.items() if entry.differs_between_replicas())}
-    drifted = [name for name in state.trained_names(model) if f"model/{name}" in differing]
-    if drifted and not state.has_own_weights(optimizer):
-        warn(f"workers hold different weights, such as {drifted[0]}: each one's own were saved")
+        def neighbours() -> list[int]:
+            """Whoever's files I can see shares my disk, and the first of us writes what we have in common."""
+            return [r for r in ranks if r == self._rank or (snapshot / folder.worker_file(r)).exists()]
 
+        def write_blocks() -> tuple[list[str], int]:
+            earlier = {other for other in neighbours() if other < self._rank}
+            held = blocks.held_by(index, self._rank)
+            names = [name for name, block in held.items() if earlier.isdisjoint(block.held_by)]
+            if not names:
+                return [], 0
+            path = snapshot / folder.blocks_file(self._rank)
+            self._write_once(path, {name: local(self._encoder.tensors[name]) for name in names})
+            return names, path.stat().st_size
 
-def _neighbours(snapshot: Path, size: int) -> list[int]:
-    """Whoever's files I can see shares my disk, and the first of us writes what we have in common."""
-    return [rank for rank in range(size) if (snapshot / folder.worker_file(rank)).exists()]
+        written = self._savers.run(write_blocks) if index else {}
+        if self._savers.ranks != ranks:
+            return {}
+        stored = {rank: set(names) for rank, (names, _) in written.items()}
+        for name, entry in index.items():
+            for block in entry.blocks:
+                block.stored_by = [holder for holder in block.held_by if name in stored[holder]]
 
+        def write_shared() -> list[int] | None:
+            if (here := neighbours())[0] != self._rank:
+                return None
+            self._write_once(snapshot / folder.SHARED_FILE, shared)
+            files = {folder.SHARED_FILE: durable.checksum(snapshot / folder.SHARED_FILE)}
+            sizes = [written[rank][1] if rank in written else 0 for rank in everyone]
+            sharded = (
+                folder.Sharded(index=blocks.write_index(snapshot, index), bytes=sizes) if index else None
+            )
+            step = getattr(state.unwrap_optimizer(self._optimizer), "steps", None)
+            workers = [checksums[rank] if rank in ranks else None for rank in everyone]
+            step = step if isinstance(step, int) else None
+            folder.Manifest(step, files, workers, here, lineage, sharded).write(snapshot)
+            return here
 
-def _write_blocks(
-    snapshot: Path, index: blocks.Index, tensors: dict[str, Tensor], together: Together
-) -> list[int]:
-    """Notes in `index` who stored what, and returns the size of each worker's file, or 0 for none."""
-    rank, size = together.group.rank, together.group.size
+        return {first: here for first, here in self._savers.run(write_shared).items() if here}
 
-    def write() -> tuple[list[str], int]:
-        earlier = {other for other in _neighbours(snapshot, size) if other < rank}
-        names = [name for name, b in blocks.held_by(index, rank).items() if earlier.isdisjoint(b.held_by)]
-        if not names:
-            return [], 0
-        path = snapshot / folder.blocks_file(rank)
-        write_tensors(path, {name: local(tensors[name]) for name in names})
-        return names, path.stat().st_size
+    def _write_once(self, path: Path, tensors: dict[str, Tensor]) -> None:
+        if self._written.get(path.name) != list(tensors):
+            write_tensors(path, tensors)
+            self._written[path.name] = list(tensors)
 
-    written = together.run(write)
-    stored = [set(names) for names, _ in written]
-    for name, entry in index.items():
-        for block in entry.blocks:
-            block.stored_by = [holder for holder in block.held_by if name in stored[holder]]
-    return [nbytes for _, nbytes in written]
+    def _tidy(self, snapshot: Path, disks: dict[int, list[int]], keep: int) -> None:
+        savers = self._savers
+        if self._rank in disks and savers.problems.keys().isdisjoint(disks[self._rank]):
+            _prune(snapshot, keep)
+        elif self._rank in savers.problems:
+            with contextlib.suppress(OSError):
+                if not folder.is_complete(snapshot):
+                    folder.remove(snapshot)
+                elif not any(self._rank in here for here in disks.values()):
+                    for name in (folder.worker_file(self._rank), folder.blocks_file(self._rank)):
+                        (snapshot / name).unlink(missing_ok=True)
 
 
 def _prune(newest: Path, keep: int) -> None:
-    # A worker that was frozen here for long must spare what the others have begun since.
-    snapshots = [
-        s for s in folder.snapshots(newest.parent) if folder.serial_of(s) <= folder.serial_of(newest)
-    ]
-    kept = [snapshot for snapshot in snapshots if folder.is_complete(snapshot)][-keep:]
-    for snapshot in snapshots:
-        if snapshot not in kept:
-            try:
-                folder.remove(snapshot)
-            except OSError as error:
-                warn(f"the checkpoint was saved, but an old one could not be removed: {error}")
+    def is_old(snapshot: Path) -> bool:
+        """A worker that was frozen here for long must spare what the others have begun since."""
+        return folder.serial_of(snapshot) <= folder.serial_of(newest)
+
+    try:
+        complete = [s for s in folder.snapshots(newest.parent) if is_old(s) and folder.is_complete(s)]
+        for snapshot in (*filter(is_old, folder.debris(newest.parent)), *complete[:-keep]):
+            folder.remove(snapshot)
+        for copy in filter(is_old, folder.unfinished_copies(newest.parent)):
+            logger.warning("%s has no %s, and is left for you to finish or remove", copy, folder.MANIFEST)
+    except OSError as error:
+        warn(f"the checkpoint was saved, but an old one could not be removed: {error}")

@@ -26,7 +26,7 @@ def capture(model: nn.Module, optimizer: Optimizer | None, extra: Any) -> dict[s
         "module_versions": getattr(weights, "_metadata", {}),
         "optimizer": None if optimizer is None else _optimizer_state(optimizer),
         "optimizer_layout": None if optimizer is None else _layout(model, optimizer),
-        "random": capture_random(),
+        "random": capture_random(device_of(model, optimizer)),
         "extra": extra,
     }
 
@@ -89,18 +89,27 @@ def parameters_by_key(state_dict: dict[str, Any], optimizer: Optimizer) -> dict[
     return dict(zip(keys, params, strict=True))
 
 
-def capture_random() -> dict[str, Any]:
-    return {
-        "torch": torch.get_rng_state(),
-        "cuda": torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None,
-        "numpy": np.random.get_state(),
-        "python": random.getstate(),
-    }
+def device_of(model: nn.Module, optimizer: Optimizer | None) -> torch.device | None:
+    """The model's first accelerator, which need not be the current one."""
+    groups = optimizer.param_groups if optimizer else []
+    params = [*model.parameters(), *(param for group in groups for param in group["params"])]
+    return next((param.device for param in params if param.device.type not in ("cpu", "meta")), None)
 
 
-def restore_random(states: dict[str, Any]) -> None:
+def capture_random(device: torch.device | None = None) -> dict[str, Any]:
+    """`device` is the model's. Without an accelerator there, as under offloading, it is the current GPU."""
+    states = {"torch": torch.get_rng_state(), "numpy": np.random.get_state(), "python": random.getstate()}
+    if device is not None and device.type != "cpu":
+        return {"cuda": None, **states, device.type: torch.get_device_module(device).get_rng_state(device)}
+    return {"cuda": torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None, **states}
+
+
+def restore_random(states: dict[str, Any], device: torch.device | None = None) -> None:
     torch.set_rng_state(states["torch"])
-    if states["cuda"] is not None and torch.cuda.is_available():
+    if device is not None and device.type != "cpu":
+        if states.get(device.type) is not None:
+            torch.get_device_module(device).set_rng_state(states[device.type], device)
+    elif states["cuda"] is not None and torch.cuda.is_available():
         torch.cuda.set_rng_state(states["cuda"])
     np.random.set_state(states["numpy"])
     random.setstate(states["python"])

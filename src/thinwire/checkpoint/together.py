@@ -7,6 +7,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from thinwire.comm import Group, GroupLike, resolve_group, run_on_all
+from thinwire.comm.same_call import MeshWorkers
 from thinwire.errors import CheckpointError
 from thinwire.exchange import Intent
 from thinwire.optim import Lion, LocalSGD
@@ -31,6 +32,10 @@ class Together:
 def meet(model: nn.Module, optimizer: Optimizer | None, group: GroupLike, intent: Intent) -> Group:
     """Returns the group that saves or loads."""
     inner, near = unwrap_optimizer(optimizer), next(model.parameters(), None)
+    groups = optimizer.param_groups if optimizer else []
+    mesh = MeshWorkers([*model.parameters(), *(param for each in groups for param in each["params"])])
+    if group is None or resolve_group(group, near=near).size >= mesh.size:
+        mesh.require_same_call(ACTIVITIES[intent])
     if isinstance(inner, Lion | LocalSGD) and not isinstance(inner._group_argument, SyncedElsewhere):
         return inner._meet(intent, None if group is None else resolve_group(group, near=near))
     return resolve_group(group, near=near)
