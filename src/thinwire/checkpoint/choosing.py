@@ -65,8 +65,8 @@ def choose(path: Path, together: Together, cut_of: Callable[[], int], *, is_elas
             warn(f"{found[own_newest]} is not complete on all workers, so {name} is loaded instead")
         elif copies := [snapshot for snapshot in incomplete if not folder.was_killed(snapshot)]:
             warn(
-                f"{copies[-1]} has no {folder.MANIFEST}, so {name} is loaded instead. If it is a copy, "
-                "finish it and start again: the next save removes it"
+                f"{copies[-1]} is not complete on all workers: it has no {folder.MANIFEST} here, so {name} "
+                "is loaded instead. If it is a copy, finish it and start again, or the next save removes it"
             )
 
     together.run(give_notice)  # a filter may turn the warning into an error

@@ -14,6 +14,7 @@ from thinwire.comm.shards import is_sharded, local
 from thinwire.errors import warn
 from thinwire.optim import LocalSGD
 from thinwire.optim.base import LionBase, unwrap_optimizer
+from thinwire.optim.ownership import unmarked
 
 _LAMBS = {"Lamb", "DistributedLamb"}  # which keep the same state
 
@@ -130,7 +131,7 @@ def has_own_weights(optimizer: Optimizer | None) -> bool:
 
 def _optimizer_state(optimizer: Optimizer) -> dict[str, Any]:
     """Refuses now what could not be loaded later, when only the parameters tell how state is cut."""
-    state_dict = optimizer.state_dict()
+    state_dict = unmarked(optimizer.state_dict())
     if any(is_sharded(param) for group in optimizer.param_groups for param in group["params"]):
         for key, param in parameters_by_key(state_dict, optimizer).items():
             for name, value in state_dict["state"].get(key, {}).items():

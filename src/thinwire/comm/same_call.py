@@ -4,11 +4,12 @@ A backend aborts the process, or hangs, when collectives of different sizes meet
 wherever it comes from, so a worker that saves while another trains gets an error.
 """
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
 from thinwire.comm.groups import FixedGroup
-from thinwire.comm.shards import is_sharded, local
+from thinwire.comm.shards import REPLICA, is_sharded, local
 from thinwire.errors import MismatchError
 
 _TOPIC = "a call on a sharded model"
@@ -18,22 +19,34 @@ class MeshWorkers:
     """The workers on the widest mesh of `tensors`. They talk axis by axis: a new group would need them all.
 
     Attributes:
+        axes: a group for each axis that has several workers.
         size: how many they are, which is 1 if no tensor is sharded.
     """
 
     def __init__(self, tensors: Iterable[Any]) -> None:
-        widest = max(filter(is_sharded, tensors), key=lambda t: t.device_mesh.size(), default=None)
-        groups = [] if widest is None else widest.device_mesh.get_all_groups()
-        self.axes = [FixedGroup(group, local(widest)) for group in groups if group.size() > 1]
-        self.size = 1 if widest is None else widest.device_mesh.size()
+        self.axes: list[FixedGroup] = []
+        self._replicas: FixedGroup | None = None
+        widest = max(filter(is_sharded, tensors), key=lambda tensor: tensor.device_mesh.size(), default=None)
+        if widest is not None:
+            mesh = widest.device_mesh
+            groups = [FixedGroup(group, local(widest)) for group in mesh.get_all_groups()]
+            self.axes = [group for group in groups if group.size > 1]
+            self._replicas = dict(zip(mesh.mesh_dim_names or (), groups, strict=False)).get(REPLICA)
+        self.size = math.prod(axis.size for axis in self.axes)
 
-    def require_same_call(self, activity: str) -> None:
-        """Raises on all of them unless all have come for `activity`."""
-        activities = [activity]
-        for axis in self.axes:
-            activities = sorted({each for theirs in axis.share(_TOPIC, activities) for each in theirs})
-        if others := [each for each in activities if each != activity]:
+    def require_same_call(self, activity: str, *, with_replicas: bool = True) -> None:
+        """Raises on all of them unless all have come for `activity`.
+
+        Args:
+            with_replicas: False for a call that one replica may make alone, such as an evaluation.
+        """
+        calls = {activity: with_replicas}
+        for axis in sorted(self.axes, key=lambda axis: axis is self._replicas):
+            if axis is not self._replicas or all(calls.values()):
+                shared = [pair for theirs in axis.share(_TOPIC, calls) for pair in theirs.items()]
+                calls = dict(sorted(shared, reverse=True))
+        if others := calls.keys() - {activity}:
             raise MismatchError(
-                f"this worker is in {activity} while another is in {others[0]}. All workers of a sharded "
+                f"this worker is in {activity} while another is in {min(others)}. All workers of a sharded "
                 "model must make the same calls in the same order: is a call inside `if rank == 0`?"
             )

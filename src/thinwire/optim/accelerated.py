@@ -1,10 +1,22 @@
-"""What an optimizer can tell of a loop that runs under Accelerate, which need not be installed."""
+"""What an optimizer does for a loop that runs under Accelerate, which need not be installed.
+
+Accelerate's `save_state` writes only the first worker's state, so each of the others adds a file of its own.
+It calls no hook of an optimizer's: only the call stack tells that it is the caller, and with which folder.
+"""
 
 import inspect
+import json
 import traceback
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-from thinwire.errors import warn
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from thinwire.tree import Encoder, decode
 
 SAME_GRADIENTS = (
     "every worker has the same gradients. If the model is wrapped in DistributedDataParallel, they are still "
@@ -13,11 +25,53 @@ SAME_GRADIENTS = (
 )
 
 
+def save_own_state(state_dict: dict[str, Any], weights: Mapping[int, Tensor]) -> None:
+    """Does nothing outside `save_state`. `weights` are those that differ between workers, by index."""
+    if (call := _call_of("save_accelerator_state", "output_dir")) is None:
+        return
+    path, buffers, is_first = call
+    if not is_first:
+        encoder = Encoder()
+        tree = encoder.encode({"optimizer": state_dict, "weights": dict(weights), "buffers": buffers}, "own")
+        tensors = {name: t.to("cpu", copy=True).contiguous() for name, t in encoder.tensors.items()}
+        save_file(tensors, path, {"tree": json.dumps(tree)})
+
+
+def load_own_state(state_dict: dict[str, Any], params: Sequence[Tensor]) -> dict[str, Any]:
+    """Inside `load_state`, puts this worker's weights and buffers back, and returns its state dict."""
+    if (call := _call_of("load_accelerator_state", "input_dir")) is None or not call[0].exists():
+        return state_dict
+    path, buffers, _ = call
+    with safe_open(path, framework="pt") as file:
+        own = decode(json.loads(file.metadata()["tree"]), lambda name: file.get_tensor(name).clone())
+    if _steps_in(own["optimizer"]) != _steps_in(state_dict):  # from an earlier save to this folder
+        return state_dict
+    with torch.no_grad():
+        for index, saved in own["weights"].items():
+            params[index].copy_(saved)
+        for name in buffers.keys() & own["buffers"].keys():
+            buffers[name].copy_(own["buffers"][name])
+    return dict(own["optimizer"])
+
+
+def _call_of(function: str, folder: str) -> tuple[Path, dict[str, Tensor], bool] | None:
+    """This worker's file, its models' buffers, and whether it is the one that Accelerate saves."""
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    if (frame := next((each for each in frames if each.f_code.co_name == function), None)) is None:
+        return None
+    names, accelerator = frame.f_locals, next(frames).f_locals["self"]
+    path = Path(names[folder], f"optimizer_{names['i']}_worker_{names['process_index']}.safetensors")
+    buffers = {}
+    for index, model in enumerate(accelerator._models):
+        persistent = set(map(id, model.state_dict(keep_vars=True).values()))
+        buffers |= {f"{index}.{name}": t for name, t in model.named_buffers() if id(t) in persistent}
+    return path, buffers, accelerator.is_main_process
+
+
+def _steps_in(state_dict: dict[str, Any]) -> Any:
+    group = state_dict["param_groups"][0]
+    return group["local_sgd"]["progress"]["steps"] if "local_sgd" in group else group.get("step")
+
+
 def warn_of_save_state(optimizer: Any) -> None:
-    """For `state_dict()`. Accelerate calls no hook of an optimizer's, so only the call stack can tell."""
-    callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    if "save_accelerator_state" in callers and optimizer.stats.members > 1:
-        warn(
-            "Accelerate's save_state keeps only the first worker on each disk, so the others' momentum is "
-            "lost, and under LocalSGD their steps since the last round: use thinwire.save and thinwire.load"
-        )
+    """Does nothing."""

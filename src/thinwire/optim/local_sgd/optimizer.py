@@ -12,7 +12,6 @@ from thinwire.comm.elastic import DroppedError, ElasticGroup
 from thinwire.comm.site import Site
 from thinwire.errors import ExchangeError
 from thinwire.exchange import Intent, Quantized, TopK
-from thinwire.optim.accelerated import warn_of_save_state
 from thinwire.optim.base import Stats, evaluate
 from thinwire.optim.heritage import Heritage
 from thinwire.optim.local_sgd.anchors import Anchors
@@ -24,6 +23,7 @@ from thinwire.optim.local_sgd.rounds import Rounds
 from thinwire.optim.local_sgd.saved import load_into, state_dict_of
 from thinwire.optim.local_sgd.worker import Worker
 from thinwire.optim.loss_scale import Scaling, scaling_of
+from thinwire.optim.ownership import for_loading, for_saving
 from thinwire.optim.replica import ACTIVITIES
 from thinwire.optim.workers import assemble, deep_copy, find_workers
 
@@ -136,7 +136,7 @@ class LocalSGD(Optimizer):
         skipped = self._worker.progress.skipped
         if self._rounds is None and self._group_argument is None and not torch.distributed.is_initialized():
             return Stats(skipped_steps=skipped)
-        group = self._rounds.link.group if self._rounds else self._find_workers()[0]
+        group = self._group()
         return Stats(group.bytes_sent, group.seconds_waited, group.size // (group.shards or 1), skipped)
 
     @torch.no_grad()
@@ -174,22 +174,26 @@ class LocalSGD(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """This worker's whole state, also with a transfer in flight. It never communicates."""
-        warn_of_save_state(self)
         for before in self._optimizer_state_dict_pre_hooks.values():
             before(self)
         state_dict = state_dict_of(self._worker)
         for after in self._optimizer_state_dict_post_hooks.values():
             state_dict = after(self, state_dict) or state_dict
-        return state_dict
+        weights = {i: p for i, p in enumerate(self._worker.inner.params()) if p in self._worker.anchors.of}
+        return for_saving(state_dict, self._group, is_own=self._worker.has_own_state, weights=weights)
 
     @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load the weights that this worker had then, too. A transfer that was in flight is sent again."""
+        state_dict = for_loading(state_dict, self._group, params=self._worker.inner.params())
         for before in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = before(self, dict(state_dict)) or state_dict
         load_into(self._worker, state_dict)
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)
+
+    def _group(self) -> Group:
+        return self._rounds.link.group if self._rounds else self._find_workers()[0]
 
     def _find_workers(self) -> tuple[Group, Site]:
         known = self._rounds.link if self._rounds else None

@@ -76,6 +76,12 @@ class Worker:
             return False
         return self.is_warming_up or bool(self.anchors.of)
 
+    @property
+    def has_own_state(self) -> bool:
+        """Whether anything may differ from the other workers'."""
+        own = (self.progress.stale, self.progress.flight, self.errors, self.unsent)
+        return bool(self.anchors.of) and (any(own) or any(self.inner.optimizer.state.values()))
+
     def forget_agreement(self) -> None:
         self._signature = None
 

@@ -1,0 +1,108 @@
+"""Whose state a state dict holds. Most savers assume that all workers have the same, and keep only one.
+
+The mark lies in the first parameter group, because some wrappers keep no other part of a state dict.
+"""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from thinwire.comm import Group
+from thinwire.comm.elastic import ElasticGroup
+from thinwire.errors import CheckpointError, ThinwireError, warn
+from thinwire.optim.accelerated import load_own_state, save_own_state
+
+_KEY = "worker"
+_REMEDY = "Use thinwire.save and thinwire.load, or have each worker torch.save its state dict to its own file"
+
+
+class _Owner(tuple[int, int]):
+    """A worker's place among those that hold the same parameters, and their number."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return torch.Size, (tuple(self),)  # torch.load refuses classes that it does not know
+
+    def __create_write_items__(self, name: str, _: Any) -> list[Any]:
+        """Called by torch.distributed.checkpoint, which keeps one worker's value for each name."""
+        from torch.distributed.checkpoint.metadata import MetadataIndex
+        from torch.distributed.checkpoint.planner import WriteItem, WriteItemType
+
+        rank = dist.get_rank() if dist.is_initialized() else self[0]
+        if rank not in map(int, re.findall(r"\d+", name.partition("param_groups")[0])):
+            raise CheckpointError(
+                "each worker has optimizer state of its own, and torch.distributed.checkpoint would keep a "
+                f'mix of them. {_REMEDY}, or give it a key with the rank, such as f"optimizer{{rank}}"'
+            )
+        return [WriteItem(index=MetadataIndex(name), type=WriteItemType.BYTE_IO)]
+
+
+def for_saving(
+    state_dict: dict[str, Any],
+    group_of: Callable[[], Group],
+    *,
+    is_own: bool,
+    weights: Mapping[int, Tensor] | None = None,
+) -> dict[str, Any]:
+    """The end of `state_dict()`.
+
+    Args:
+        is_own: whether the state may differ from the other workers'.
+        weights: the parameters that differ between workers too, by index.
+    """
+    if (place := _place_in(group_of)) is None:
+        return state_dict
+    if is_own:
+        first, *others = state_dict["param_groups"]
+        state_dict = {**state_dict, "param_groups": [{**first, _KEY: _Owner(place)}, *others]}
+    save_own_state(state_dict, weights or {})
+    return state_dict
+
+
+def for_loading(
+    state_dict: dict[str, Any], group_of: Callable[[], Group], *, params: Sequence[Tensor] = ()
+) -> dict[str, Any]:
+    """The beginning of `load_state_dict()`. Raises if it is another worker's."""
+    state_dict = load_own_state(state_dict, params)
+    owner, place = _owner_of(state_dict), _place_in(group_of)
+    if owner is not None and place is not None and owner[1] != place[1]:
+        warn(
+            f"this optimizer state is that of worker {owner[0]} of {owner[1]}, and there are {place[1]} "
+            "workers, so some state is lost or repeated. thinwire.save and thinwire.load would take the mean"
+        )
+    elif owner is not None and place is not None and owner != place:
+        raise CheckpointError(
+            f"this is the optimizer state of worker {owner[0]}, and worker {place[0]} had its own: its "
+            f"momentum, and under LocalSGD its steps since the last round. {_REMEDY}. To load it all the "
+            f'same, first del state_dict["param_groups"][0]["{_KEY}"]'
+        )
+    return unmarked(state_dict)
+
+
+def unmarked(state_dict: dict[str, Any]) -> dict[str, Any]:
+    if _owner_of(state_dict) is None:
+        return state_dict
+    first, *others = state_dict["param_groups"]
+    return {**state_dict, "param_groups": [{k: v for k, v in first.items() if k != _KEY}, *others]}
+
+
+def _owner_of(state_dict: dict[str, Any]) -> tuple[int, ...] | None:
+    first: dict[str, Any] = next(iter(state_dict["param_groups"]), {})
+    return tuple(first[_KEY]) if _KEY in first else None
+
+
+def _place_in(group_of: Callable[[], Group]) -> tuple[int, int] | None:
+    """None for a worker that is alone, or has no place that a later run could be held to."""
+    try:
+        group = group_of()
+    except (ThinwireError, ValueError):  # there is no process group yet, which is for the first step to say
+        return None
+    if (size := group.size // (group.shards or 1)) == 1:
+        return None
+    # Once an elastic run has lost or gained a worker, ranks have moved and joiners hold others' state.
+    if isinstance(group, ElasticGroup) and [m.number for m in group.members] != list(range(group.size)):
+        return None
+    return group.rank // (group.shards or 1), size
