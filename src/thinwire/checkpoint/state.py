@@ -70,6 +70,8 @@ def restore(saved: dict[str, Any], model: nn.Module, optimizer: Optimizer | None
     model.load_state_dict(weights)
     if optimizer is not None:
         optimizer.load_state_dict(saved["optimizer"])
+    if isinstance(local_sgd := unwrap_optimizer(optimizer), LocalSGD):
+        local_sgd._watch_weights()  # which go with its state, unlike any that are loaded later
 
 
 def fill(sharded: Tensor, block: Tensor) -> Tensor:

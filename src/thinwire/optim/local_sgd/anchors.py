@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import SGD, Optimizer
@@ -33,7 +34,7 @@ class Anchors:
         self.of: dict[Tensor, Tensor] = {}
         # It is built now, around a stand-in, so that it checks its settings and can be given a scheduler.
         kwargs = {"lr": 1.0} if outer_class is None else outer_kwargs or {}
-        self.outer: Optimizer = (outer_class or SGD)([torch.zeros(1, 1)], **kwargs)
+        self.outer: Optimizer = (outer_class or SGD)([torch.zeros(1, 1, device="cpu")], **kwargs)
         if hasattr(self.outer, "_group_argument"):
             raise ValueError("the outer optimizer must not vote: for sign steps, use thinwire.FusedLion")
         self.replace({}, {})
@@ -49,6 +50,12 @@ class Anchors:
         self.of[param] = torch.empty_like(param, dtype=torch.promote_types(param.dtype, torch.float32))
         local(self.of[param]).copy_(weight)
         self.outer.param_groups[0]["params"].append(self.of[param])
+
+    def reset(self, params: Sequence[Tensor], weights: Sequence[Tensor]) -> None:
+        """Their outer state starts anew, since its momentum was for other weights."""
+        for param, weight in zip(params, weights, strict=True):
+            local(self.of[param]).copy_(weight)
+            self.outer.state.pop(self.of[param], None)
 
     def outer_state(self, param: Tensor) -> dict[str, Any]:
         state: dict[str, Any] = self.outer.state.get(self.of[param], {})
@@ -85,9 +92,7 @@ class Anchors:
     def _step_in_fixed_order(self, anchors: list[Any]) -> None:
         """torch's SGD, with a rounding after each product and each sum. Its own fuses them on some CPUs."""
         settings = self.settings
-        lr, momentum, dampening, decay = (
-            float(torch.as_tensor(settings[name], dtype=torch.float32)) for name in _FACTORS
-        )
+        lr, momentum, dampening, decay = (float(np.float32(float(settings[name]))) for name in _FACTORS)
         weights, steps = [local(anchor) for anchor in anchors], [local(anchor.grad) for anchor in anchors]
         if settings["maximize"]:
             torch._foreach_neg_(steps)

@@ -19,6 +19,7 @@ Stage = Literal["send", "relay", "land"]
 """Each does what is left of those before it. "send" never waits, nor does "relay" if there is one hop."""
 
 SYNC = "optimizer.sync()"
+OVERWRITTEN = "the parameters that the loop has set"  # among the settings, but workers may differ in it
 _CHANGED = "a step after changing its state"
 
 
@@ -38,6 +39,7 @@ class Outcome(TypedDict, total=False):
     """It is the same on all members. It is empty until the mean has landed, unless they disagree."""
 
     settings: list[dict[str, Any]]  # by rank, if they differ
+    overwritten: list[int]  # on any member, if they differ only in that
     state_hashes: list[int]  # by rank, if they differ
     standings: list[int]  # by rank
     mean: Tensor  # unless nobody's values counted
@@ -121,7 +123,11 @@ class Link:
             require_same_activity([report.activity for report in reports])
             if len({(report.step, report.settings_hash) for report in reports}) > 1:
                 steps = {"the number of steps taken": offer.report.step}
-                return {"settings": group.share(STEP, {**steps, **offer.settings})}
+                settings = group.share(STEP, {**steps, **offer.settings})
+                overwritten = set().union(*(theirs.pop(OVERWRITTEN, ()) for theirs in settings))
+                if overwritten and first_difference(settings) is None:
+                    return {"overwritten": sorted(overwritten)}
+                return {"settings": settings}
             return {"state_hashes": [report.state_hash for report in reports]}
         outcome: Outcome = {"standings": [int(report.standing) for report in reports]}
         if any(weights := offer.weigh(reports)):

@@ -1,7 +1,8 @@
 """Local SGD, DiLoCo and their compressed and streaming forms, around any optimizer."""
 
+import contextlib
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
 import torch
@@ -146,7 +147,8 @@ class LocalSGD(Optimizer):
             is_passed_on = self._worker.inner.needs_closure
             loss = None if is_passed_on else evaluate(closure)
             try:
-                inner_loss = self._current_rounds().step(scaling, closure)
+                with self._moving_weights():
+                    inner_loss = self._current_rounds().step(scaling, closure)
             except ExchangeError as error:
                 raise ExchangeError(f"step {self.steps + 1} was not finished: {error}") from error.__cause__
         return inner_loss if is_passed_on else loss
@@ -161,7 +163,8 @@ class LocalSGD(Optimizer):
         try:
             if not rounds.link.group.is_member:
                 raise DroppedError
-            rounds.sync(Scaling(self))
+            with self._moving_weights():
+                rounds.sync(Scaling(self))
         except DroppedError:
             logger.warning("nothing was synced here, since this worker is not a member until its next step")
 
@@ -191,6 +194,18 @@ class LocalSGD(Optimizer):
         load_into(self._worker, state_dict)
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)
+
+    @contextlib.contextmanager
+    def _moving_weights(self) -> Iterator[None]:
+        """Whatever moves them outside this block is the loop's doing."""
+        self._worker.edits.compare()
+        try:
+            yield
+        finally:
+            self._watch_weights()
+
+    def _watch_weights(self) -> None:
+        self._worker.edits.remember(self._worker.anchors.of)
 
     def _group(self) -> Group:
         return self._rounds.link.group if self._rounds else self._find_workers()[0]

@@ -7,7 +7,8 @@ finished by the next, and a joiner, who is given the agenda, enters the very cal
     take       set a fragment aside
     send       start its transfer, which changes no state
     relay      start the second hop, likewise
-    land       wait, step the anchors, and return to them
+    land       wait, step the anchors, and return to them. If the loop had set some of the weights, it is
+               done once more for those, with the mean of the weights as their anchors
     count      the step is over
 """
 
@@ -20,11 +21,12 @@ from typing import Any
 from thinwire.comm import describe_workers
 from thinwire.comm.elastic import DroppedError, uninterrupted
 from thinwire.errors import NonFiniteError, warn
+from thinwire.exchange.codec import Dense
 from thinwire.exchange.mean import Report, Standing
 from thinwire.hashing import hash_json
 from thinwire.optim.accelerated import SAME_GRADIENTS
 from thinwire.optim.local_sgd import warmup
-from thinwire.optim.local_sgd.link import SYNC, DriftError, Link, Offer, Outcome, Stage
+from thinwire.optim.local_sgd.link import OVERWRITTEN, SYNC, DriftError, Link, Offer, Outcome, Stage
 from thinwire.optim.local_sgd.weighing import History, weigh
 from thinwire.optim.local_sgd.worker import COUNT, Worker
 from thinwire.optim.loss_scale import Scaling
@@ -48,6 +50,8 @@ class Rounds:
             try:
                 if self.link.join():
                     self._offer, self._has_just_joined = None, True
+                    worker.edits.load({})
+                    worker.overwritten = []
                 self._agree()
                 if COUNT not in worker.progress.agenda:
                     self._work(scaling)  # what is left of a sync() that failed
@@ -156,44 +160,59 @@ class Rounds:
     def _take(self, fragment: int, step: int, is_regular: bool) -> None:
         worker, progress = self.worker, self.worker.progress
         indices = worker.indices_of(worker.fragments[fragment])
-        worker.take_back_unsent(worker.fragments[fragment])
+        params = worker.fragments[fragment]
+        jumped = [index for index, p in zip(indices, params, strict=True) if worker.edits.has_jumped(p)]
+        worker.overwritten = sorted(set().union(*self.link.site.share(STEP, jumped)))
+        worker.take_back_unsent(params)
+        worker.edits.settle(params)
         if is_regular and worker.options.delay:
             worker.remember_weights(worker.flat_of(indices))
         progress.flight = {"fragment": fragment, "params": indices, "step": step, "is_regular": is_regular}
         progress.stale = [other for other in progress.stale if other != fragment]
 
     def _carry(self, stage: Stage, propose: Callable[[], Offer]) -> Outcome:
-        self._offer = self._offer or propose()
-        try:
-            return self.link.carry(stage, self._offer)
-        except Exception as error:
-            self._offer = None
-            if isinstance(error, DriftError):
-                self.worker.forget_agreement()
-            raise
+        while True:
+            self._offer = self._offer or propose()
+            try:
+                outcome = self.link.carry(stage, self._offer)
+            except Exception as error:
+                self._offer = None
+                if isinstance(error, DriftError):
+                    self.worker.forget_agreement()
+                raise
+            if "overwritten" not in outcome:
+                return outcome
+            self.link.release()
+            self._offer, self.worker.overwritten = None, list(outcome["overwritten"])
 
     def _propose(self) -> Offer:
         worker, options, site = self.worker, self.worker.options, self.link.site
         flight = worker.progress.flight
         assert flight is not None
         flat = worker.flat_of(flight["params"])
-        values = worker.pseudo_gradient(flat)
+        is_reset = flight.get("is_reset", False)
+        values = worker.weights(flat) if is_reset else worker.pseudo_gradient(flat)
         norm, history = flat.norm(values, site), worker.histories.get(flight["fragment"], History())
         if not math.isfinite(norm):
             standing = Standing.NON_FINITE
         elif worker.is_absent:
             standing = Standing.ABSENT
+        elif options.skip_anomaly and norm > history.limit and not is_reset:
+            standing = Standing.ANOMALOUS
         else:
-            standing = Standing.ANOMALOUS if options.skip_anomaly and norm > history.limit else Standing.SOUND
-        if standing is Standing.SOUND:
-            worker.add_errors(flat, values)
-        else:
+            standing = Standing.SOUND
+        if standing is not Standing.SOUND:
             values.zero_()
+        elif not is_reset:
+            worker.add_errors(flat, values)
         # A scheduler may change the outer settings during a flight. Then only the next hash can tell.
         is_prompt = not (options.delay and flight["is_regular"])
         settings = {"the fragment": flight["params"], **worker.settings(inner=False, outer=is_prompt)}
+        settings[OVERWRITTEN] = worker.overwritten
         state_hash = hash_json(site.share(STEP, worker.hash_shared(flat)))
         report = Report(STEP, flight["step"], hash_json(settings), state_hash, norm, standing)
+        if is_reset:
+            return Offer(values, Dense(), report, settings, partial(weigh, temperature=None))
         weights = partial(weigh, temperature=options.norm_temperature)
         return Offer(values, options.compress, report, settings, weights, options.sign_consensus)
 
@@ -203,28 +222,44 @@ class Rounds:
         flight = progress.flight
         assert self._offer is not None and flight is not None
         flat, own, mean = worker.flat_of(flight["params"]), self._offer.report, outcome.get("mean")
+        is_reset = flight.get("is_reset", False)
+        settings = None if is_reset else worker.anchors.settings
         if mean is not None:
             mean = mean.to(self._offer.values.device)
-            if bound is not None and (norm := flat.norm(mean, self.link.site)) > bound:
+            if bound is not None and not is_reset and (norm := flat.norm(mean, self.link.site)) > bound:
                 mean = mean * (bound / norm)
-            self.link.journal(lambda: [flight["params"], worker.anchors.settings, mean])
+            self.link.journal(lambda: [flight["params"], settings, mean])
         with uninterrupted():
             sent, self._offer = self.link.release(), None
             if mean is not None:
-                worker.anchors.step(flat.params, flat.views(mean))
-            if own.standing is Standing.SOUND and sent is not None:
+                worker.move_anchors(flight["params"], settings, mean)
+            if is_reset:
+                worker.sent = {}
+                worker.edits.settle(flat.params)
+                for param in flat.params:
+                    worker.errors.pop(param, None)
+                    worker.unsent.pop(param, None)
+            elif own.standing is Standing.SOUND and sent is not None:
                 worker.keep_losses(flat, sent)
             if own.standing is Standing.NON_FINITE:
                 worker.return_to_anchors(worker.synced)  # or the other fragments would spoil this one again
                 worker.inner.forget()
                 worker.unsent.clear()
+                worker.edits.settle(worker.synced)
+                worker.is_absent |= bool(worker.overwritten)
             else:
-                worker.return_to_anchors(flat.params, keep_progress=own.standing is not Standing.ANOMALOUS)
+                waiting = set(worker.flat_of(worker.overwritten).params)
+                params = [p for p in flat.params if p not in waiting and not worker.edits.has_jumped(p)]
+                worker.return_to_anchors(params, keep_progress=own.standing is not Standing.ANOMALOUS)
             if flight["is_regular"] and own.standing in (Standing.SOUND, Standing.ANOMALOUS):
                 history = worker.histories.get(flight["fragment"], History())
                 worker.histories[flight["fragment"]] = history.after(own.norm)
             worker.sent, progress.flight = {}, None
-            del progress.agenda[0]
+            if worker.overwritten:
+                progress.flight = {**flight, "params": worker.overwritten, "is_regular": False}
+                progress.flight["is_reset"], worker.overwritten = True, []
+            else:
+                del progress.agenda[0]
         self._note(outcome, f"the round of step {flight['step']}", logs=True)
         if own.standing is Standing.NON_FINITE:
             return set(range(worker.options.fragments))

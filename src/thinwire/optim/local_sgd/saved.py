@@ -14,6 +14,7 @@ from torch import Tensor
 
 from thinwire.comm.shards import local
 from thinwire.errors import warn
+from thinwire.optim.local_sgd.edits import Changes
 from thinwire.optim.local_sgd.weighing import History
 from thinwire.optim.local_sgd.worker import Progress, Worker
 
@@ -47,6 +48,9 @@ def state_dict_of(worker: Worker) -> dict[str, Any]:
         "histories": {fragment: list(history) for fragment, history in worker.histories.items()},
         "is_absent": worker.is_absent,
     }
+    if (edits := worker.edits.saved()) or worker.overwritten:
+        changes = zip(worker.indices_of(list(edits)), map(list, edits.values()), strict=True)
+        rest |= {"edits": dict(changes), "overwritten": list(worker.overwritten)}
     first, *others = saved["param_groups"]
     return {**saved, "state": state, "param_groups": [{**first, _KEY: rest}, *others]}
 
@@ -80,6 +84,8 @@ def load_into(worker: Worker, saved: dict[str, Any]) -> None:
     worker.errors, worker.sent = kinds["error"] if worker.options.compress.error_decay else {}, kinds["sent"]
     worker.unsent = kinds["unsent"]
     worker.progress, worker.histories, worker.is_absent = Progress(), {}, False
+    edits, worker.overwritten = (rest or {}).get("edits", {}), list((rest or {}).get("overwritten", ()))
+    worker.edits.load({worker.inner.params()[i]: Changes(tuple(c[0]), c[1]) for i, c in edits.items()})
     worker.forget_agreement()
     if rest is None:
         return

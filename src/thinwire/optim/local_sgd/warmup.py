@@ -30,7 +30,7 @@ def offer_gradients(worker: Worker, site: Site, scaling: Scaling, *, is_absent: 
         if has:
             view.copy_(local(gradient_of(param)))
     values.mul_(1 / scaling.factor)
-    values[flat.length :] = torch.tensor(has_gradient)
+    values[flat.length :] = torch.tensor(has_gradient, device=values.device)
     if is_absent:
         standing = Standing.ABSENT
     elif site.any(scaling.overflowed or not values.isfinite().all()):

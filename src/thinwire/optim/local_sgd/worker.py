@@ -4,6 +4,7 @@ import itertools
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +14,7 @@ from thinwire.exchange.mean import MEAN_VERSION, Mean
 from thinwire.hashing import bytes_of, hash_tensors
 from thinwire.optim.caster import is_trained
 from thinwire.optim.local_sgd.anchors import Anchors
+from thinwire.optim.local_sgd.edits import Edits
 from thinwire.optim.local_sgd.flat import Flat, split_evenly
 from thinwire.optim.local_sgd.inner import Inner
 from thinwire.optim.local_sgd.options import Options
@@ -50,6 +52,8 @@ class Worker:
         unsent: what it left out, which goes back into the weights at the next step.
         sent: the weights of the fragment in flight, as they were when it left.
         is_absent: it has no part in that fragment, since it has only just joined or started anew.
+        overwritten: those of its parameters, by index, that the loop had set. They skip the outer step, and
+            a second flight, which `is_reset`, makes the mean of their weights the anchor.
     """
 
     def __init__(self, inner: Inner, anchors: Anchors, options: Options) -> None:
@@ -62,6 +66,8 @@ class Worker:
         self.sent: dict[Tensor, Tensor] = {}
         self.histories: dict[int, History] = {}
         self.is_absent = False
+        self.edits = Edits()
+        self.overwritten: list[int] = []
         self._signature: list[Any] | None = None
 
     @property
@@ -174,12 +180,28 @@ class Worker:
 
     def pseudo_gradient(self, flat: Flat) -> Tensor:
         """anchor - weights. A 16-bit weight set out from the rounded anchor, and that is not progress."""
+        values, skipped = flat.zeros(), set(self.flat_of(self.overwritten).params)
+        for param, view in zip(flat.params, flat.views(values), strict=True):
+            if param not in skipped:
+                weight = local(self.sent[param]) if param in self.sent else self.inner.weight(param)
+                anchor = local(self.anchors.of[param])
+                view.copy_(anchor.to(weight.dtype).to(anchor.dtype) - weight)
+        return values
+
+    def weights(self, flat: Flat) -> Tensor:
         values = flat.zeros()
         for param, view in zip(flat.params, flat.views(values), strict=True):
-            weight = local(self.sent[param]) if param in self.sent else self.inner.weight(param)
-            anchor = local(self.anchors.of[param])
-            view.copy_(anchor.to(weight.dtype).to(anchor.dtype) - weight)
+            view.copy_(self.inner.weight(param))
         return values
+
+    def move_anchors(self, indices: list[int], settings: dict[str, Any] | None, mean: Tensor) -> None:
+        """Takes an outer step with these settings. With none, `mean` is the new anchors."""
+        flat = self.flat_of(indices)
+        if settings is None:
+            self.anchors.reset(flat.params, flat.views(mean))
+        else:
+            self.anchors.settings = settings
+            self.anchors.step(flat.params, flat.views(mean))
 
     def add_errors(self, flat: Flat, values: Tensor) -> None:
         for param, view in zip(flat.params, flat.views(values), strict=True):
@@ -199,7 +221,9 @@ class Worker:
         """Not when a round lands, so that all workers then hold the same weights."""
         params = [param for param in params if param in self.unsent]
         for param in params:
-            self.inner.weight(param).sub_(local(self.unsent.pop(param)))
+            unsent = local(self.unsent.pop(param))
+            if not self.edits.has_jumped(param):
+                self.inner.weight(param).sub_(unsent)
         self.inner.publish(params)
 
     def return_to_anchors(self, params: list[Tensor], *, keep_progress: bool = False) -> None:
@@ -216,7 +240,7 @@ def _in_fp32(value: Any) -> Any:
     """Two hosts' cos() may differ in a double's last bit. Through str, a value such as 0.001 stays exact."""
     if isinstance(value, list | tuple):
         return list(map(_in_fp32, value))
-    return None if value is None else float(str(torch.tensor(float(value), dtype=torch.float32).numpy()))
+    return None if value is None else float(str(np.float32(float(value))))
 
 
 def _hash_gradients(params: list[Tensor]) -> int | None:

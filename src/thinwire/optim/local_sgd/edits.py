@@ -1,0 +1,101 @@
+"""Notices weights that the loop has set between two steps, as by `model.load_state_dict()`.
+
+Such a jump is not progress: an outer optimizer would overshoot it, and compression would blur it. But a
+change that the loop makes at every step, such as clipping, is part of training.
+"""
+
+import math
+import statistics
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from thinwire.comm.shards import local
+
+_UNUSUAL = 10  # times the usual change
+
+
+class Changes(NamedTuple):
+    """How far the loop has moved one parameter."""
+
+    recent: tuple[float, ...] = (0.0, 0.0, 0.0)  # before each of the last steps
+    largest: float = 0.0  # since the parameter was last sent
+
+    def after(self, size: float) -> "Changes":
+        return Changes((*self.recent[1:], size), max(self.largest, size))
+
+    @property
+    def is_jump(self) -> bool:
+        return self.largest > _UNUSUAL * statistics.median(self.recent)
+
+
+class Edits:
+    """It compares the sums of each parameter's rows, since a write through `.data` leaves no other trace.
+
+    The comparisons stay on the device until somebody asks, so a step does not wait for a GPU.
+    """
+
+    def __init__(self) -> None:
+        self._changes: dict[Tensor, Changes] = {}
+        self._sums: dict[Tensor, Tensor] = {}
+        self._unread: list[tuple[list[Tensor], Tensor]] = []
+
+    def remember(self, params: Iterable[Tensor]) -> None:
+        """At the end of each call that moves them."""
+        self._sums = {param: _row_sums(param) for param in params}
+
+    def compare(self) -> None:
+        """At the beginning of the next."""
+        self._unread += self._comparison()
+        self._sums = {}
+
+    def has_jumped(self, param: Tensor) -> bool:
+        self._read()
+        return param in self._changes and self._changes[param].is_jump
+
+    def settle(self, params: Iterable[Tensor]) -> None:
+        """Their jumps are dealt with."""
+        self._read()
+        for param in self._changes.keys() & set(params):
+            self._changes[param] = self._changes[param]._replace(largest=0.0)
+
+    def saved(self) -> dict[Tensor, Changes]:
+        """With what has happened since the last step. It changes nothing."""
+        return self._including([*self._unread, *self._comparison()])
+
+    def load(self, changes: dict[Tensor, Changes]) -> None:
+        """The weights that go with them may be loaded afterwards, which is no jump."""
+        self._changes, self._sums, self._unread = changes, {}, []
+
+    def _read(self) -> None:
+        if self._unread:
+            self._changes, self._unread = self._including(self._unread), []
+
+    def _comparison(self) -> list[tuple[list[Tensor], Tensor]]:
+        sums = {param: _row_sums(param) for param in self._sums}
+        params = [param for param, now in sums.items() if now.shape == self._sums[param].shape and len(now)]
+        if not params:
+            return []
+        now = [sums[param] for param in params]
+        moves = torch._foreach_sub(now, [self._sums[param].to(sums[param]) for param in params])
+        norms = [norm.to(now[0].device) for norm in torch._foreach_norm([*moves, *now])]
+        return [(params, torch.stack(norms).view(2, -1))]
+
+    def _including(self, comparisons: list[tuple[list[Tensor], Tensor]]) -> dict[Tensor, Changes]:
+        changes = dict(self._changes)
+        for params, norms in comparisons:
+            for param, move, norm in zip(params, *norms.tolist(), strict=True):
+                # Weights with a NaN are for the round to mend, and sound ones in their place are a jump.
+                size = 0.0 if not math.isfinite(norm) else math.inf if math.isnan(move) else move
+                if size or param in changes:
+                    changes[param] = changes.get(param, Changes()).after(size)
+        return {param: each for param, each in changes.items() if each != Changes()}
+
+
+def _row_sums(param: Tensor) -> Tensor:
+    part = local(param).detach()
+    if part.ndim < 2:
+        return part.flatten().to(torch.float32, copy=True)
+    return part.sum(tuple(range(1, part.ndim)), dtype=torch.float32)
