@@ -37,7 +37,7 @@ def simulate(size, generator):
     for turn in range(250):
         if not in_flight or generator.random() < 0.06:
             proposer = generator.choice(list(voters))
-            send(proposer, voters, voters[proposer].propose(f"value {turn}"))
+            send(proposer, voters, voters[proposer].propose(lambda turn=turn: turn if turn % 5 else None))
         index, fate = generator.randrange(len(in_flight)), generator.random()
         sender, receiver, text = in_flight[index] if fate < 0.1 else in_flight.pop(index)
         if fate < 0.85:

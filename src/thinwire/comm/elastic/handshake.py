@@ -7,7 +7,7 @@ import secrets
 import struct
 from typing import Any
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 MAX_FRAME_BYTES = 2**22
 _MAGIC = b"thinwire"
 _GREETING = struct.Struct("<8sH16s")  # the magic, the version and a nonce

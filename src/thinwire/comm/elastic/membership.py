@@ -115,7 +115,7 @@ class Membership:
     def on_tick(self) -> None:
         with self.changed:
             now = time.monotonic()
-            self.peers.tick(self.view)
+            self.peers.tick(self.view, self.id)
             self._review()
             if now >= self._next_heartbeat or self.wishes.needs_news:
                 self._next_heartbeat = now + self.limits.heartbeat_interval
@@ -172,7 +172,7 @@ class Membership:
         self._undecided_since, self._proposals, self._next_proposal = None, 0, 0.0
         self.wishes.begin_epoch(view)
         self.failure = self.failure or self.wishes.failure
-        self.peers.expect(view, self.id)
+        self.peers.begin_epoch(view, self.id)
         if was_voter or self.is_voter:
             self._events.extend(view.events)
             for event in view.events:  # a run that ends well is no news
@@ -198,23 +198,31 @@ class Membership:
             return
         if self._paxos is None:
             return
-        wanted, now = self.wishes.next_view(self.view), time.monotonic()
-        self.failure = self.failure or self.wishes.failure
-        if wanted is None and self._paxos.accepted is None:
+        must_wait = self.lack_of_quorum() is not None or self.peers.awaits_return(self.view, self.id)
+        wanted, now = self._wanted_view(), time.monotonic()
+        if wanted is None and self._paxos.accepted is None and not must_wait:
             self._undecided_since = None
             return
-        if self._undecided_since is None:
+        if must_wait:
+            self._proposals, self._next_proposal = 0, 0.0
+        if must_wait or self._undecided_since is None:
             # Oldest first, so that proposers seldom collide. Paxos is safe when they do.
             voters = [voter.id for voter in self.view.voters]
             turn = sum(not self.peers.why_lost(id) for id in voters[: voters.index(self.id)])
-            self._undecided_since = now
             self._next_proposal = max(self._next_proposal, now + turn * _TURN_SECONDS)
+        self._undecided_since = self._undecided_since or now
         if now - self._undecided_since > self.limits.timeout:
             self.stop(self.lack_of_quorum() or ExchangeError("the members could not agree on a new list"))
-        elif now >= self._next_proposal:
+        elif now >= self._next_proposal and not must_wait:
             self._proposals += 1
             self._back_off()
-            self._tell_voters(self._paxos.propose((wanted or self.view.successor({})).to_json()))
+            self._tell_voters(self._paxos.propose(lambda: (view := self._wanted_view()) and view.to_json()))
+
+    def _wanted_view(self) -> View | None:
+        assert self.view is not None
+        wanted = self.wishes.next_view(self.view)
+        self.failure = self.failure or self.wishes.failure
+        return wanted
 
     def _back_off(self) -> None:
         """Doubles until a ballot has time for its two round trips, however long the link."""

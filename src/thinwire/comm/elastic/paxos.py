@@ -26,13 +26,18 @@ class Paxos:
         self._highest_seen = 0
         self._ballot: _Ballot | None = None
         self._value: Any = None
+        self._choose: Callable[[], Any] = lambda: None
         self._promises: dict[str, tuple[_Ballot, Any] | None] = {}
         self._acceptors: set[str] | None = None  # None until the second phase
 
-    def propose(self, value: Any) -> Message:
-        """Starts a new ballot. The result goes to every voter, this one included."""
+    def propose(self, choose: Callable[[], Any]) -> Message:
+        """Starts a new ballot. The result goes to every voter, this one included.
+
+        `choose` gives the value, or None to drop the ballot. It is asked only once a quorum has promised,
+        which may be long after, when what the proposer wanted at first is no longer right.
+        """
         self._highest_seen += 1
-        self._ballot, self._value = (self._highest_seen, self._id), value
+        self._ballot, self._choose = (self._highest_seen, self._id), choose
         self._promises, self._acceptors = {}, None
         return {"phase": "prepare", "ballot": self._ballot}
 
@@ -48,8 +53,11 @@ class Paxos:
             earlier = message["accepted"]
             self._promises[sender] = earlier and (_ballot_of(earlier[0]), earlier[1])
             if self._is_quorum(self._promises):
-                if candidates := [entry for entry in self._promises.values() if entry]:
-                    self._value = max(candidates, key=lambda entry: entry[0])[1]
+                candidates = [entry for entry in self._promises.values() if entry]
+                self._value = max(candidates, key=lambda entry: entry[0])[1] if candidates else self._choose()
+                if self._value is None:
+                    self._ballot = None
+                    return None, None
                 self._acceptors = set()
                 return None, {"phase": "accept", "ballot": ballot, "value": self._value}
         if phase == "accepted" and self._acceptors is not None:

@@ -1,5 +1,6 @@
 """What each process says of itself in its heartbeats, and whom that makes us want out of the list."""
 
+import math
 import time
 from collections import Counter
 from dataclasses import dataclass
@@ -7,6 +8,8 @@ from dataclasses import dataclass
 from thinwire.comm.elastic.channel import Link
 from thinwire.comm.elastic.settings import Limits
 from thinwire.comm.elastic.view import Member, View
+
+_MISSED_HEARTBEATS = 2.5  # well below the timeout, so that an outage shows before it has cost any one member
 
 
 @dataclass
@@ -35,14 +38,21 @@ class Peer:
 
 
 class Peers:
-    """The failure detector. It may be wrong, which costs time and never correctness."""
+    """The failure detector. It may be wrong, which costs time and never correctness.
+
+    Attributes:
+        out_of_touch_at: when we last had no recent word from a quorum. The fault was then perhaps in
+            our own link or in the whole network, so a voter's silence counts against it only from there.
+        had_outage: a voter has been silent for the whole timeout in this epoch.
+    """
 
     def __init__(self, limits: Limits, links: dict[str, Link]) -> None:
         self._limits, self._links = limits, links
         self.known: dict[str, Peer] = {}
         self._last_tick = time.monotonic()
+        self.out_of_touch_at, self.had_outage = -math.inf, False
 
-    def tick(self, view: View | None) -> None:
+    def tick(self, view: View | None, own_id: str) -> None:
         now = time.monotonic()
         # While we were frozen ourselves, the others' silence means nothing.
         stalled = now - self._last_tick > self._limits.heartbeat_timeout / 2
@@ -52,8 +62,14 @@ class Peers:
                 peer.heard = now
             elif not self.is_alive(id) and not (view and view.has_voter(id)):
                 del self.known[id]
+        if view is not None and view.has_voter(own_id):
+            since = now - _MISSED_HEARTBEATS * self._limits.heartbeat_interval
+            if not view.is_quorum([own_id, *(id for id, peer in self.known.items() if peer.heard > since)]):
+                self.out_of_touch_at = now
+            self.had_outage |= any(not self.is_alive(voter.id) for voter in view.voters if voter.id != own_id)
 
-    def expect(self, view: View, own_id: str) -> None:
+    def begin_epoch(self, view: View, own_id: str) -> None:
+        self.had_outage = False
         for voter in view.voters:
             if voter.id != own_id:
                 self.known.setdefault(voter.id, Peer(voter.address, time.monotonic()))
@@ -98,6 +114,13 @@ class Peers:
             if status.request and status.request[1] == transfer
         ]
         return sorted(asking, key=lambda entry: entry[1].shard)
+
+    def awaits_return(self, view: View, own_id: str) -> bool:
+        """Whether some voters are still silent after an outage. Links come back one by one."""
+        if time.monotonic() - self.out_of_touch_at > self._limits.heartbeat_timeout:
+            return False
+        others = (voter.id for voter in view.voters if voter.id != own_id)
+        return any(not self.is_alive(id) and not self.has_ended(id) for id in others)
 
     def departures(self, view: View, own_id: str) -> dict[str, tuple[str, str]]:
         found = {}

@@ -38,7 +38,7 @@ class Wishes:
     def begin_epoch(self, view: View) -> None:
         if self._rounds_at_last_epoch != self._status.rounds:
             self._rounds_at_last_epoch, self._newcomers, self._was_broken = self._status.rounds, set(), False
-        elif self.broken_since and not view.events:
+        elif self.broken_since and not view.events and not self._peers.had_outage:
             self._was_broken = True
         self._newcomers |= {event.member.id for event in view.events if event.kind == "joined"}
         self.waiting_since = self.broken_since = None
@@ -61,10 +61,13 @@ class Wishes:
 
     def next_view(self, view: View) -> View | None:
         self.needs_news = False
+        if self._peers.awaits_return(view, self._id):
+            return None
         departures = self._peers.departures(view, self._id)
         if self.waiting_since is not None and self.farewell is None:
             self._check_topic(view)
-            departures = {**self._stragglers(view, self.waiting_since), **departures}
+            since = max(self.waiting_since, self._peers.out_of_touch_at)
+            departures = {**self._stragglers(view, since), **departures}
         if self.farewell is not None and self._may_leave(view):
             self._status.leaving = self.farewell
             departures[self._id] = ("left", self.farewell)
@@ -74,10 +77,12 @@ class Wishes:
             if status.offers_to_witness and not view.has_voter(member.id)
         ]
         is_broken = self.broken_since and time.monotonic() - self.broken_since > _BROKEN_GRACE_SECONDS
-        if is_broken and self._was_broken and not departures:  # twice, and it worked before they came
+        # Twice, and it worked before they came.
+        if is_broken and self._was_broken and not departures and not self._peers.had_outage:
             suspects = [member.id for member in view.members if member.id in self._newcomers]
             departures = dict.fromkeys(suspects, ("lost", _UNREACHABLE))
-        if not (departures or witnesses or self.joiners or is_broken):
+        # After an outage TCP would wait about as long again to resend on Gloo's old connections.
+        if not (departures or witnesses or self.joiners or is_broken or self._peers.had_outage):
             return None
         return view.successor(departures, self.joiners, witnesses)
 
