@@ -55,8 +55,7 @@ def train(log: Log, host: int, *, job: Job, founders: int | None) -> None:
     model = ByteGPT(layers=2, width=64, heads=4, context=CONTEXT)
     with elastic_group(host, founders, heartbeat_timeout=job.heartbeat_timeout) as group:
         optimizer = thinwire.Lion(model.parameters(), betas=(0.9, 0.95), weight_decay=0.1, group=group)
-        epochs = job.windows / len(training)
-        sampler = thinwire.ElasticSampler(training, BATCH_SIZE, group, epochs=epochs, seed=job.seed)
+        sampler = thinwire.ElasticSampler(training, BATCH_SIZE, group, seed=job.seed)
         for batch in sampler:
             optimizer.param_groups[0]["lr"] = rate_at(sampler.position / job.windows)
             optimizer.zero_grad()
@@ -70,6 +69,8 @@ def train(log: Log, host: int, *, job: Job, founders: int | None) -> None:
                 number=group.members[group.rank].number,  # a new one at each admission
                 resources=resources(),
             )
+            if sampler.position >= job.windows:
+                break
     with torch.no_grad():
         total = sum(float(loss_of(model, part)) * len(part) for part in held_out.split(128))
     log(validation_loss=total / len(held_out), final_weights=fingerprint(model.parameters()))

@@ -2,10 +2,14 @@
 
 import time
 
+import pytest
 import torch
 
 from tests.elastic.fleet import (
+    Crash,
     Worker,
+    assert_identical,
+    free_address,
     run_all,
     train,
     train_until,
@@ -49,3 +53,51 @@ def test_the_sampler_covers_each_epoch_once_and_ends_on_all_at_once(fleet):
     stream = [index for pair in zip(first, second, strict=True) for batch in pair for index in batch]
     assert len(stream) == 56 and sorted(stream[:25]) == sorted(stream[25:50]) == list(range(25))
     assert stream[:25] != stream[25:50]
+
+
+@pytest.mark.parametrize("change", ["loss", "join"])
+def test_a_schedule_of_the_samplers_length_ends_with_the_loop(fleet, change):
+    def make(group, seed):
+        worker = Worker(group, seed)
+        worker.sampler, worker.rates = ElasticSampler(range(100), 2, group, epochs=3), []
+        worker.schedule = torch.optim.lr_scheduler.OneCycleLR(worker.optimizer, 0.1, len(worker.sampler))
+        return worker
+
+    def work(worker):
+        for _ in torch.utils.data.DataLoader(range(100), batch_sampler=worker.sampler):
+            if change == "loss" and (worker.seed, worker.steps) == (2, 5):
+                worker.die()
+            worker.step()
+            worker.rates.append(worker.optimizer.param_groups[0]["lr"])
+            worker.schedule.step()
+            time.sleep(0.1 * (change == "join" and worker.group.size == 3))
+
+    workers = fleet.found(3, worker=make)
+    if change == "join":
+        workers.append(fleet.add(workers[0], worker=make))
+    assert {len(worker.sampler) for worker in workers} == {50}  # 300 examples, 6 at a draw
+    results = run_all(workers, work)
+    finished = [worker for worker, end in zip(workers, results, strict=True) if not isinstance(end, Crash)]
+    assert results.count(None) == len(finished) == (2 if change == "loss" else 4)
+    assert_identical(finished)
+    assert finished[0].steps == 50 and finished[-1].rates[-1] == pytest.approx(0.1 / 25 / 1e4)
+
+
+def test_a_run_that_waits_for_min_workers_plans_for_them(fleet):
+    [first] = fleet.found(1, min_workers=4)
+    assert len(ElasticSampler(range(100), 5, first.group, epochs=1)) == 5
+    assert len(ElasticSampler(range(400), 1, first.group, epochs=0.07)) == 7
+    with pytest.raises(TypeError, match="never ends"):
+        len(ElasticSampler(range(100), 5, first.group))
+
+
+def test_a_resume_keeps_the_number_of_draws_and_opens_a_position_alone(fleet):
+    pair = fleet.found(2)
+    sampler = ElasticSampler(range(40), 2, pair[0].group, epochs=1, shuffle=False)
+    assert [batch for _, batch in zip(range(3), sampler, strict=False)] == [[0, 1], [4, 5], [8, 9]]
+    fleet.address = free_address()
+    [alone] = fleet.found(1)
+    for state, draws in ((sampler.state_dict(), 7), ({"position": 12}, 14)):
+        resumed = ElasticSampler(range(40), 2, alone.group, epochs=1, shuffle=False)
+        resumed.load_state_dict(state)
+        assert list(resumed) == [[start, start + 1] for start in range(12, 12 + 2 * draws, 2)]
