@@ -52,6 +52,27 @@ def test_a_calm_run_equals_a_fixed_group_in_bits_and_bytes(fleet):
     assert same_bits(elastic[0][0], fixed[0][0]) and elastic[0][1] == fixed[0][1] > 0
 
 
+@pytest.mark.parametrize("kind", [thinwire.Lion, thinwire.Muon])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_member_that_is_left_alone_steps_as_a_worker_without_a_group_does(fleet, kind, dtype):
+    def run(group):
+        torch.manual_seed(0)
+        layers = torch.nn.Embedding(70, 5), torch.nn.Linear(5, 9), torch.nn.Linear(9, 2)
+        model = torch.nn.Sequential(*layers).to(dtype)
+        unused = model[0].weight[3:].clone()
+        optimizer = kind(model.named_parameters() if kind is thinwire.Lion else model, lr=0.01, group=group)
+        for _ in range(3):
+            optimizer.zero_grad()
+            model(torch.arange(3)).square().mean().backward()
+            optimizer.step()
+            assert torch.equal(model[0].weight[3:], unused)
+        return list(model.parameters()) + momenta(optimizer)
+
+    first, second = fleet.found(2)
+    second.kill()
+    assert same_bits(run(first.group), run(thinwire.SoloGroup()))
+
+
 @pytest.mark.parametrize("victim", [0, 3])
 @pytest.mark.parametrize(
     ("collective", "moment"),

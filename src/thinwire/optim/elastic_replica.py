@@ -17,9 +17,10 @@ from thinwire.errors import ThinwireError
 from thinwire.exchange import WIRE_VERSION, Intent
 from thinwire.kernels import Kernels, Slot
 from thinwire.kernels.codes import read_momentum, write_momentum
-from thinwire.optim.caster import Caster
+from thinwire.optim.caster import BallotSource, Caster
 from thinwire.optim.decision import Decision, concur
 from thinwire.optim.heritage import Heritage
+from thinwire.optim.lone_vote import decide_alone
 from thinwire.optim.overlap import OUTDATED
 from thinwire.optim.proposal import Proposal
 from thinwire.optim.replica import STEP, Replica
@@ -42,7 +43,8 @@ class ElasticReplica(Replica):
         """The group's heartbeats show who is in which call."""
 
     def begin_early(self, proposal: Proposal) -> Callable[[], None] | None:
-        send = super().begin_early(proposal) if self.group.is_member else None
+        has_company = self.group.is_member and self.group.size > self.group.shards
+        send = super().begin_early(proposal) if has_company else None
         if send is not None:
             self.group.reserve_for(STEP)
         return send
@@ -99,7 +101,11 @@ class ElasticReplica(Replica):
         assert self._caster is not None
         own: list[Decision] = []
         source = self._source(proposal, slots)
-        opening = partial(self._caster.catch_up, proposal=proposal, source=source)
+        catch_up = self._caster.catch_up
+
+        def opening(voters: Group) -> None:
+            if voters.size > 1:
+                catch_up(voters, proposal, source)
 
         def attempt(everyone: Group, voters: Group) -> tuple[Decision | None, list[int]]:
             own[:] = [self._decide(voters, proposal, slots, source)]
@@ -109,6 +115,14 @@ class ElasticReplica(Replica):
         state = None if slots is None else self
         decision: Decision | None = self.group.step(STEP, attempt, state, opening=opening)[0]
         return decision or own[0]
+
+    def _decide(
+        self, group: Group, proposal: Proposal, slots: list[Slot] | None, source: BallotSource | None
+    ) -> Decision:
+        if group.size > 1 or slots is None or source is None or proposal.overflowed:
+            return super()._decide(group, proposal, slots, source)
+        assert self._caster is not None
+        return decide_alone(self._kernels, self._caster.layout, slots, source)
 
     def _settle(self, decision: Decision) -> None:
         """The majority votes again, once the others have gone."""
