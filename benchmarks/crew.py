@@ -144,7 +144,7 @@ def _work_on_host(
     space: str, host: int, variables: dict[str, str], stem: Path, work: Callable[..., None], options: Record
 ) -> None:
     slowlink.enter(space, host)
-    os.environ.update(variables)
+    os.environ.update(variables, XDG_STATE_HOME=str(stem.parent / f"host{host}"))
     torch.set_num_threads(1)
     with stem.with_suffix(".txt").open("ab") as output:
         for stream in (1, 2):

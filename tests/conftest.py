@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 # The suite needs no network, and leaves the user's caches alone. TRL would also send telemetry.
 _cache = tempfile.TemporaryDirectory(prefix="thinwire-tests-")
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", HF_HOME=_cache.name)
+os.environ.update(XDG_STATE_HOME=_cache.name)
 
 settings.register_profile(
     "seeded",

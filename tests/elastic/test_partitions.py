@@ -1,5 +1,6 @@
 """Real processes on test hosts, whose packets are dropped without a word to either end."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -37,10 +38,10 @@ def crew():
         yield crew
 
 
-def train(log, host, timeout):
+def train(log, host, timeout, founders=HOSTS):
     weights = torch.nn.Parameter(torch.zeros(1000))
     generator = torch.Generator().manual_seed(host)
-    with elastic_group(host, HOSTS, heartbeat_timeout=1.5, timeout=timeout) as group:
+    with elastic_group(host, founders, heartbeat_timeout=1.5, timeout=timeout) as group:
         optimizer = thinwire.Lion([weights], lr=0.01, weight_decay=0.1, group=group)
 
         def state():
@@ -142,6 +143,76 @@ def test_a_broken_pair_costs_one_of_its_two_until_it_is_mended(crew):
     await_steps_together(crew, workers)
     assert_every_step_once_and_identical(staying)
     assert_healed(dropped, workers[0])  # only once, so it did not come and go while the pair was broken
+
+
+@pytest.mark.slow
+def test_the_same_members_go_on_after_an_outage_of_all_links(crew):
+    workers = begin(crew)
+    for seconds in (1.2, 5):
+        crew.network.cut_all()
+        time.sleep(seconds)
+        crew.network.mend()
+        await_steps_together(crew, workers)
+    assert_every_step_once_and_identical(workers)
+    assert all(record["hosts"] == [0, 1, 2, 3] for worker in workers for record in worker.records)
+
+
+def restart_the_founder_while_it_is_cut_off(crew, prepare=lambda: None, timeout=60):
+    founder = crew.start(0, train, timeout=60, founders=1)
+    others = [crew.start(host, train, timeout=60, founders=None) for host in (1, 2)]
+    await_steps_together(crew, [founder, *others])
+    crew.network.cut([0])
+    founder.kill()
+    await_steps_together(crew, others)
+    prepare()
+    return crew.start(0, train, timeout=timeout, founders=1), others
+
+
+def assert_in_one_run(crew, founder, others):
+    crew.network.mend()
+    await_steps_together(crew, [founder, *others])
+    last = founder.records[-5]
+    assert last["hosts"][-1] == 0 and last["weights"] == weights_by_step(others[0])[last["step"]]
+    assert [record["step"] for record in others[0].records[1:]] == [
+        record["step"] + 1 for record in others[0].records[:-1]
+    ]
+
+
+@pytest.mark.slow
+def test_a_founder_that_restarts_while_cut_off_waits_and_then_joins(crew):
+    founder, others = restart_the_founder_while_it_is_cut_off(crew)
+    crew.wait_until(
+        lambda: "may be going on among workers that cannot be reached" in founder.output, "a word"
+    )
+    time.sleep(1)
+    assert_in_one_run(crew, founder, others)
+    assert all(len(record["hosts"]) == 3 for record in founder.records)
+
+
+@pytest.mark.slow
+def test_a_founder_that_stays_cut_off_gives_up_and_says_how_to_begin_anew(crew):
+    founder, _ = restart_the_founder_while_it_is_cut_off(crew, timeout=4)
+    founder.process.join(60)
+    assert not founder.records and "ExchangeError: gave up after 4 s" in founder.output
+    Path(re.search(r"delete (\S+) to begin a new run", founder.output)[1]).unlink()
+    await_steps_together(crew, [crew.start(0, train, timeout=60, founders=1)])
+
+
+@pytest.mark.slow
+def test_a_founder_that_has_lost_its_disk_too_goes_over_to_the_first_run(tmp_path):
+    with on_hosts(3, logs=tmp_path) as crew:
+        founder, others = restart_the_founder_while_it_is_cut_off(
+            crew, lambda: shutil.rmtree(tmp_path / "host0")
+        )
+        await_steps_together(crew, [founder])
+        assert_in_one_run(crew, founder, others)
+
+
+@pytest.mark.slow
+def test_a_founder_begins_anew_when_the_last_runs_hosts_say_that_it_is_gone(crew):
+    for worker in begin(crew):
+        worker.kill()
+    await_steps_together(crew, [crew.start(0, train, timeout=10, founders=1)])
 
 
 def send_at_length(log, host):

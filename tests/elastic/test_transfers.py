@@ -1,22 +1,27 @@
 """The transfer of state to a joiner goes wrong, and the run goes on."""
 
+import threading
+import time
+
 import pytest
 import torch
 
 import thinwire
 from tests.elastic.fleet import (
     PATIENCE,
+    Worker,
     assert_each_step_once,
     assert_identical,
     in_thread,
     run_all,
+    train,
     train_until,
     wait_until,
 )
-from tests.elastic.joining import Counter, hold_first_offer, pace, record_offers
-from tests.ranks import same_bits
+from tests.elastic.joining import Counter, has_members, hold_first_offer, pace, record_offers
+from tests.ranks import same_bits, set_gradients
 from thinwire import SoloGroup
-from thinwire.comm.elastic import donor, parcel
+from thinwire.comm.elastic import donation, parcel
 from thinwire.comm.elastic.parcel import Parcel
 from thinwire.errors import ExchangeError
 
@@ -38,8 +43,8 @@ def test_the_donor_dies_in_mid_transfer(fleet, monkeypatch, phase):
 
     tracked = joiner.group._tracked
     if phase == "state":
-        plain = donor._Donation._offer
-        monkeypatch.setattr(donor._Donation, "_offer", lambda *args: (kill_donor(), plain(*args)))
+        plain = donation.Donation._send_offer
+        monkeypatch.setattr(donation.Donation, "_send_offer", lambda *args: (kill_donor(), plain(*args)))
     elif phase == "replay":
         hold_first_offer(joiner, lambda: wait_until(lambda: members[0].steps > joiner.steps + 5))
         plain = tracked.replay
@@ -114,15 +119,99 @@ def test_state_that_cannot_be_sent_fails_the_joiner_and_not_the_run(fleet):
         refusal.result()
 
 
-def test_a_joiner_that_falls_ever_further_behind_is_refused(fleet, monkeypatch):
-    monkeypatch.setattr(donor, "_MIN_BACKLOG_BYTES", 0)
+def large_worker(group, seed):
+    return Worker(group, seed, shapes=[(1024, 1024)])
+
+
+@pytest.mark.parametrize(("size", "share"), [(1, 1 / 8), (3, 3 / 8)])
+def test_members_slow_down_for_a_joiner_and_both_sides_say_so(fleet, caplog, size, share):
+    members = fleet.found(size, worker=large_worker)
+    train(members, 1)
+    joiner, replayed = fleet.add(members[0], worker=large_worker), []
+    hold_first_offer(joiner, lambda: wait_until(lambda: "steps slow down until the worker at" in caplog.text))
+    tracked, plain = joiner.group._tracked, joiner.group._tracked.replay
+    tracked.replay = lambda record: (
+        replayed.append(sum(t.nbytes for t in record[1]["levels"])),
+        plain(record),
+    )
+    train_until(fleet.workers, has_members(size + 1))
+    assert_identical(fleet.workers)
+    state = 6 * 2**20  # fp32 weights and bf16 momentum
+    assert 0 < sum(replayed) <= share * state + 2**18 + 3 * replayed[0]
+    assert "joining: fetching 6.3 MB" in caplog.text
+
+
+def test_a_joiner_that_is_further_behind_than_the_state_is_large_gets_the_state_again(fleet, monkeypatch):
+    monkeypatch.setattr(donation, "_MIN_BACKLOG_BYTES", 2**14)
     members = fleet.found(2)
+    pace(members)
     joiner = fleet.add(members[0])
-    hold_first_offer(joiner, lambda: wait_until(lambda: members[0].steps > joiner.steps + 100))
-    refusal = in_thread(joiner.step)
-    train_until(members, lambda worker: all(worker.group.share("done?", refusal.done())))
-    with pytest.raises(thinwire.ThinwireError, match="its link is too slow"):
-        refusal.result()
+    offers = record_offers(joiner)
+    hold_first_offer(joiner, lambda: wait_until(lambda: members[0].steps > joiner.steps + 40))
+    train_until(fleet.workers, has_members(3))
+    assert_identical(fleet.workers)
+    assert len(offers[1]) == 3 and offers[-1] == []
+
+
+def test_a_joiner_that_is_stuck_holds_the_members_up_only_for_a_while(fleet, monkeypatch, caplog):
+    monkeypatch.setattr(donation, "_FREE_BYTES", 0)
+    [first] = fleet.found(1, straggler_timeout=0.5, timeout=1.0)
+    joiner, released = fleet.add(first, timeout=PATIENCE), threading.Event()
+    hold_first_offer(joiner, lambda: released.wait(PATIENCE))
+    joining = in_thread(joiner.step)
+    train_until([first], lambda _: "which is stuck" in caplog.text, more=20)
+    assert_each_step_once([first], first.steps)
+    released.set()
+    train_until([first], has_members(2), more=0)
+    joining.result(PATIENCE)
+    assert_identical(fleet.workers)
+
+
+def test_outages_during_its_transfers_never_use_up_a_joiners_tries(fleet):
+    [first] = fleet.found(1, heartbeat_timeout=0.5)
+    pace([first])
+    joiner, outages = fleet.add(first), []
+    tracked, plain = joiner.group._tracked, joiner.group._tracked.load
+
+    def load(*args):
+        plain(*args)
+        if len(outages) < 4:
+            outages.append(first.freeze())
+            wait_until(lambda: joiner.group._joiner._transfer[1].is_severed)
+            first.thaw()
+            time.sleep(0.05)
+
+    tracked.load = load
+    train_until(fleet.workers, has_members(2))
+    assert_identical(fleet.workers)
+
+
+def test_a_transfer_that_was_cancelled_before_the_joiner_heard_of_it_begins_again(fleet, monkeypatch):
+    members, plain, cancelled = fleet.found(2), donation.Donation.run, []
+    monkeypatch.setattr(
+        donation.Donation, "run", lambda self: (cancelled or cancelled.append(self.cancel()), plain(self))
+    )
+    pace(members)
+    fleet.add(members[0])
+    train_until(fleet.workers, has_members(3))
+    assert_identical(fleet.workers)
+    assert cancelled
+
+
+def test_a_join_under_another_default_device(fleet):
+    members = fleet.found(2)
+    pace(members)
+    fleet.add(members[0])
+
+    def work(worker):
+        while not (worker.voters and has_members(3)(worker)):
+            set_gradients(worker.params, worker.seed, worker.steps)
+            with torch.device("meta"):
+                worker.optimizer.step()
+            worker.voters[worker.steps] = []
+
+    assert run_all(fleet.workers, work) == [None] * 3
+    assert_identical(fleet.workers)
 
 
 def test_a_joiner_is_told_when_the_run_ends_first(fleet):

@@ -111,10 +111,10 @@ def test_the_members_do_not_wait_for_a_copy_of_the_model(fleet, monkeypatch):
     """Rounds are replayed on the first copy, and the donor's own weights are of no use to a joiner."""
     offers, send = [], Parcel.send
 
-    def watch(parcel, group):
+    def watch(parcel, *args):
         if isinstance(message := parcel.open(), list) and message and isinstance(message[0], dict):
             offers.append(sorted(message[0]))
-        send(parcel, group)
+        send(parcel, *args)
 
     def tracked(group, seed):
         worker = Worker(group, seed, sync_interval=2, **DILOCO)

@@ -15,6 +15,7 @@ from tests.ranks import same_bits
 from tests.sharding.pool import Pool, on_ranks
 from tests.sharding.test_votes import SETTINGS, backward, build, expected, grid, whole
 from thinwire.comm.elastic import membership
+from thinwire.errors import ExchangeError
 
 
 def set_up(address, world_size=3, **options):
@@ -65,10 +66,21 @@ def test_losing_one_shard_drops_its_replica_and_the_others_go_on(tmp_path):
     assert same_bits(whole(model), survivors[0][1])
 
 
+NEW = ("new", "retried", "awaited")
+
+
 def come_in(rank, address, how):
     options = {"min_workers": 3} if how == "awaited" else {"heartbeat_timeout": 2.0}
-    group, model, optimizer = set_up(address, 2 if how in ("new", "awaited") else 3, **options)
+    group, model, optimizer = set_up(address, 2 if how in NEW else 3, **options)
     calm_steps, has_been_hit = 0, False
+    if how == "retried" and rank == 4:  # this shard's first try fails before its donor can answer
+        joiner = group._joiner
+
+        def fail_once(*_):
+            del joiner._follow
+            raise ExchangeError("its donor was silent")
+
+        joiner._follow = fail_once
     while calm_steps < 4:
         backward(model, rank, optimizer.steps)
         if rank == 1 and optimizer.steps == 2 and not has_been_hit:
@@ -79,7 +91,7 @@ def come_in(rank, address, how):
                 group._membership.channel.call(lambda: time.sleep(3))
                 time.sleep(3)
         optimizer.step()
-        is_in = len(group.members) == 6 and (how in ("new", "awaited") or group.members[-1].number > 5)
+        is_in = len(group.members) == 6 and (how in NEW or group.members[-1].number > 5)
         calm_steps = calm_steps + 1 if is_in else 0
     result = optimizer.steps, group.data_place, whole(model)
     group.close()
@@ -87,11 +99,11 @@ def come_in(rank, address, how):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("how", ["new", "awaited", "frozen", "drifted"])
+@pytest.mark.parametrize("how", [*NEW, "frozen", "drifted"])
 def test_a_replica_joins_with_all_its_shards_at_once(how):
     steps, places, weights = zip(*on_ranks(6, come_in, free_address(), how), strict=True)
     assert len(set(steps)) == 1 and same_bits(*weights) and weights[0][1].abs().max() < 50
-    order = range(6) if how in ("new", "awaited") else [4, 5, 0, 1, 2, 3]
+    order = range(6) if how in NEW else [4, 5, 0, 1, 2, 3]
     assert list(places) == [(rank, 6) for rank in order]
 
 

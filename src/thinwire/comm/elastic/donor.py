@@ -1,111 +1,27 @@
-"""A member's side of a join. It goes on training while a thread sends its state and then its steps."""
+"""A member's side of a join. It goes on training, no faster than lets the joiner catch up."""
 
 import contextlib
 import logging
 import time
-from collections import deque
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch import Tensor
-
-from thinwire.comm.elastic.gloo import Connection
+from thinwire.comm.elastic.donation import Donation, Offer
 from thinwire.comm.elastic.membership import Membership
 from thinwire.comm.elastic.parcel import Parcel
 from thinwire.comm.elastic.rounds import POLL_SECONDS, Rounds, Session
-from thinwire.comm.elastic.transfer import JOINER, Replicated, fingerprints
+from thinwire.comm.elastic.transfer import Replicated
 from thinwire.comm.elastic.view import Member
-from thinwire.comm.groups import Group
-from thinwire.errors import ExchangeError
 
 logger = logging.getLogger(__name__)
 
-_MIN_BACKLOG_BYTES = 2**28
-
-
-@dataclass(frozen=True)
-class _Offer:
-    facts: dict[str, Any]
-    tensors: dict[str, Tensor]
-    rest: Parcel
-    epoch: int | None = None  # on a last offer: the joiner is proposed for the list after this one
-    live: Collection[str] = ()  # the tensors that are not copies, and so might change while they are sent
-
-
-class _Donation:
-    """One transfer. Its queue and flags are guarded by the membership's lock."""
-
-    def __init__(self, membership: Membership, name: str, joiner: Member) -> None:
-        self._changed, self.name, self.joiner = membership.changed, name, joiner
-        self.connection = Connection(membership, name, [Member(membership.id, membership.address), joiner])
-        self.queue: deque[_Offer | Parcel | str] = deque()  # a string is a refusal
-        self.is_close = self.is_over = False  # over: it takes nothing more
-        self.room = _MIN_BACKLOG_BYTES
-
-    def refuse(self, reason: str) -> None:
-        with self._changed:
-            self.is_over = True
-            self.queue.appendleft(reason)
-            self._changed.notify_all()
-
-    def run(self) -> None:
-        try:
-            group, backlog = self.connection.open(), None
-            while not self.connection.is_severed:
-                with self._changed:
-                    batch = len(self.queue)
-                    if not batch:
-                        self._changed.wait(POLL_SECONDS)
-                        continue
-                for _ in range(batch):
-                    self._send(group)
-                if not self.is_close:
-                    Parcel.of({"drained": True}).send(group)
-                    Parcel.receive(group, JOINER)
-                    # A joiner that no longer gains on the others has to be waited for.
-                    self.is_close = len(self.queue) <= 1 or len(self.queue) >= (backlog or 2**62)
-                    backlog = len(self.queue)
-        except ExchangeError:
-            pass  # the joiner has gone, or is in. If not, it asks again
-        finally:
-            self.connection.sever()
-            with self._changed:
-                self.is_over = True
-                self.queue.clear()
-                self._changed.notify_all()
-
-    def _send(self, group: Group) -> None:
-        with self._changed:
-            item = self.queue.popleft()
-            self.room += item.nbytes if isinstance(item, Parcel) else 0
-        if isinstance(item, Parcel):
-            item.send(group)
-        elif isinstance(item, str):
-            logger.warning("the worker at %s cannot join: %s", self.joiner.address, item)
-            Parcel.of({"refusal": item}).send(group)
-            Parcel.receive(group, JOINER)
-            raise ExchangeError(item)
-        else:
-            self._offer(group, item)
-
-    def _offer(self, group: Group, offer: _Offer) -> None:
-        Parcel.of({"facts": offer.facts, "hashes": fingerprints(offer.tensors), "epoch": offer.epoch}).send(
-            group
-        )
-        lacking = Parcel.receive(group, JOINER).open()
-        if isinstance(lacking, str):
-            logger.warning("refused the worker at %s: %s", self.joiner.address, lacking)
-            raise ExchangeError(lacking)
-        tensors = {name: offer.tensors[name] for name in lacking}
-        tensors |= {
-            name: tensors[name].detach().to("cpu", copy=True) for name in lacking if name in offer.live
-        }
-        Parcel.of([tensors, offer.rest.open()], copy=False).send(group)
+# What steps may add to the state's bytes. The more replicas there are, the more their waiting costs.
+_SHARE_FOR_A_REPLICA, _LARGEST_SHARE = 1 / 8, 1 / 2
+_NOTABLE_SECONDS = 1.0
 
 
 @contextlib.contextmanager
-def _refusing_on_error(*donations: _Donation) -> Iterator[None]:
+def _refusing_on_error(*donations: Donation) -> Iterator[None]:
     """The run matters more than a joiner, whatever goes wrong in copying the user's state."""
     try:
         yield
@@ -119,8 +35,9 @@ class Donor:
 
     def __init__(self, membership: Membership, rounds: Rounds) -> None:
         self._membership, self._rounds = membership, rounds
-        self._donations: dict[str, _Donation] = {}  # by joiner. One that is over stays until it asks anew
+        self._donations: dict[str, Donation] = {}  # by joiner. One that is over stays until it asks anew
         self.agreed = [-1, 0]
+        self._told_of: str | None = None
 
     @property
     def readiness(self) -> list[int]:
@@ -147,8 +64,15 @@ class Donor:
             ]
         for joiner, name in requests:
             known = self._donations.get(joiner.id)
-            if session.view.rank_of(joiner.id) is None and (known is None or known.name != name):
-                self._begin(joiner, name, state)
+            is_served = known is not None and known.name == name and not known.connection.was_never_begun
+            if session.view.rank_of(joiner.id) is None and not is_served:
+                self._begin(joiner, name, state, len(session.view.replicas))
+        for donation in self._active():
+            if donation.needs_offer:
+                self._offer_copy(donation, state)
+            self._slow_down_for(donation, session)
+        if session is not self._rounds.session:
+            return bool(asking)
         chosen = self.readiness[1]
         if shards > 1 and not is_waiting:
             chosen = self.agreed[1] if self.agreed[0] == session.view.epoch else 0
@@ -160,19 +84,13 @@ class Donor:
         if not (active := self._active()):
             return
         with _refusing_on_error(*active):
-            parcel = Parcel.of({"step": record()})
-            with self._membership.changed:
-                for donation in active:
-                    donation.room -= parcel.nbytes
-                    donation.queue.append(parcel)
-                    if donation.room < 0:
-                        donation.refuse("its link is too slow: steps pile up faster than it takes them")
-                self._membership.changed.notify_all()
+            step = Parcel.of(record())
+            for donation in active:
+                donation.add_step(step)
 
     def cancel(self) -> None:
         for donation in self._active():
-            donation.is_over = True
-            donation.connection.sever()
+            donation.cancel()
 
     def review(self) -> None:
         """Ends the transfers that have lost their purpose. Runs on the control thread, under the lock."""
@@ -184,50 +102,71 @@ class Donor:
             if not is_wanted:
                 del self._donations[id]
             if not is_wanted or self._rounds.session is None:
-                donation.connection.sever()
+                donation.cancel()
 
-    def _active(self) -> list[_Donation]:
+    def _active(self) -> list[Donation]:
         with self._membership.changed:
             view, donations = self._membership.view, self._donations.values()
             return [d for d in donations if not d.is_over and view and view.rank_of(d.joiner.id) is None]
 
-    def _begin(self, joiner: Member, name: str, state: Replicated) -> None:
-        donation = _Donation(self._membership, name, joiner)
+    def _begin(self, joiner: Member, name: str, state: Replicated, replicas: int) -> None:
+        share = min(replicas * _SHARE_FOR_A_REPLICA, _LARGEST_SHARE)
+        donation = Donation(self._membership, name, joiner, share)
+        self._offer_copy(donation, state)
+        with self._membership.changed:
+            if earlier := self._donations.get(joiner.id):
+                earlier.cancel()
+            self._donations[joiner.id] = donation
+        self._rounds.spawn(donation.run)
+
+    def _offer_copy(self, donation: Donation, state: Replicated) -> None:
         with _refusing_on_error(donation):
             state.begin_transfer()
             changing, frozen = state.tensors()
             copies = {name: tensor.detach().to("cpu", copy=True) for name, tensor in changing.items()}
             rest = Parcel.of([state.rest(with_own_state=True), None])
-            donation.queue.append(_Offer(state.facts(), {**copies, **frozen}, rest, live=frozen.keys()))
-            donation.room = max(donation.room, 2 * sum(tensor.nbytes for tensor in copies.values()))
-        with self._membership.changed:
-            if earlier := self._donations.get(joiner.id):
-                earlier.connection.sever()
-            self._donations[joiner.id] = donation
-        self._rounds.spawn(donation.run)
+            donation.offer(Offer(state.facts(), {**copies, **frozen}, rest, live=frozen.keys()))
 
-    def _admit(self, donation: _Donation, session: Session, state: Replicated) -> None:
-        """No round can complete without our ballots, so the joiner's first round is this very step."""
+    def _slow_down_for(self, donation: Donation, session: Session) -> None:
+        """The others wait for our ballots, and so all slow down."""
+        began = time.monotonic()
+
+        def may_step() -> bool:
+            if time.monotonic() - began > _NOTABLE_SECONDS and self._told_of != donation.name:
+                self._told_of = donation.name
+                logger.warning("steps slow down until the worker at %s has joined", donation.joiner.address)
+            return not donation.holds_steps_back
+
+        self._wait_for(may_step, donation, session)
+
+    def _wait_for(self, condition: Callable[[], bool], donation: Donation, session: Session) -> None:
+        """Also ends with the transfer, with the epoch, or when the joiner has got no further for too long."""
         membership, began = self._membership, time.monotonic()
+        with membership.changed:
+            while not (condition() or donation.is_over or session is not self._rounds.session):
+                if time.monotonic() - max(began, donation.progressed_at) > membership.limits.joiner_timeout:
+                    logger.warning("gave up on the worker at %s, which is stuck", donation.joiner.address)
+                    donation.cancel()
+                membership.changed.wait(POLL_SECONDS)
+        self._rounds.seconds_waited += time.monotonic() - began
+
+    def _admit(self, donation: Donation, session: Session, state: Replicated) -> None:
+        """No round can complete without our ballots, so the joiner's first round is this very step."""
+        membership = self._membership
         with _refusing_on_error(donation):
             rest = Parcel.of([state.rest(with_own_state=False), self._rounds.ledger.to_tree()])
             # Frozen ones too: an average of the weights changes all the same.
             changing, frozen = state.tensors()
-            donation.queue.append(_Offer(state.facts(), {**changing, **frozen}, rest, session.view.epoch))
+            donation.offer(Offer(state.facts(), {**changing, **frozen}, rest, session.view.epoch))
 
         def level_joiners() -> list[Member]:
             joiners = membership.peers.joiners(donation.name)
             level = [joiner for joiner, status in joiners if status.level_at == session.view.epoch]
             return level if len(level) == membership.shards else []
 
-        def is_settled() -> bool:
-            return bool(level_joiners()) or donation.is_over or session is not self._rounds.session
-
         with membership.changed:
-            membership.changed.notify_all()
-            if not membership.changed.wait_for(is_settled, membership.limits.timeout):
-                donation.is_over = True
-                donation.connection.sever()
+            self._wait_for(lambda: bool(level_joiners()), donation, session)
+            began = time.monotonic()
             if session is self._rounds.session:
                 # Without joiners, a new epoch still tells those who are level that they are not in.
                 membership.wishes.joiners, membership.wishes.broken_since = level_joiners(), time.monotonic()

@@ -34,12 +34,14 @@ class _Store(dist.Store):
         super().__init__()
         self._membership, self._prefix, self._peers, self._seconds = membership, f"{name}/", peers, seconds
         self.cancelled_at, self._read_at = math.inf, time.monotonic()
+        self.has_posted = False
 
     def set(self, key: str, value: Any) -> None:
         if self.cancelled_at < math.inf:
             raise RuntimeError("the members have changed")
         with self._membership.changed:
             self._membership.mailbox[self._prefix + key] = (time.monotonic(), bytes(value))
+        self.has_posted = True
         for peer in self._peers:
             self._membership.post(peer.address, self._prefix + key, bytes(value))
 
@@ -151,6 +153,11 @@ class Connection:
     def is_expected(self) -> bool:
         """Whether another member has begun to connect."""
         return bool(self._store.arrived())
+
+    @property
+    def was_never_begun(self) -> bool:
+        """Whether it was severed before the others could learn of it."""
+        return self.is_severed and not self._store.has_posted
 
     def open(self, on_share: Callable[[], None] = lambda: None) -> Group:
         """Blocks until all have connected. Nothing interrupts Gloo in that, so call it on a spare thread."""

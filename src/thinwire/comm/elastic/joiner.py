@@ -1,5 +1,6 @@
 """A worker that is not a member catches up with one that is, and is admitted."""
 
+import logging
 import random
 import time
 import uuid
@@ -17,7 +18,10 @@ from thinwire.comm.groups import Group
 from thinwire.comm.site import Site
 from thinwire.errors import ExchangeError, MismatchError, ThinwireError, first_line
 
+logger = logging.getLogger(__name__)
+
 _TOPIC = "joining"
+_NOTABLE_BYTES = 2**20  # less takes no time worth explaining
 
 
 class Joiner:
@@ -26,9 +30,9 @@ class Joiner:
     def __init__(self, membership: Membership, rounds: Rounds, site: Site) -> None:
         self._membership, self._rounds, self._changed = membership, rounds, membership.changed
         self._site = site
-        self._transfer: tuple[Member, Connection] | None = None
+        self._transfer: tuple[Member, Connection, str] | None = None
         self._failures: dict[str, int] = {}  # by the first member of a donor's replica
-        self._problem = ""
+        self._problem, self._was_cut_off = "", False
 
     def join(self, state: Replicated) -> None:
         """Returns as a member, inside the same step as the others, whose ballots are yet to be cast.
@@ -45,23 +49,30 @@ class Joiner:
     def review(self) -> None:
         """Gives up a donor that is lost. Runs on the control thread, under the lock."""
         if self._transfer is not None:
-            (donor, connection), membership = self._transfer, self._membership
+            (donor, connection, name), membership = self._transfer, self._membership
             is_member = membership.view is not None and membership.view.rank_of(donor.id) is not None
             is_lost = any(membership.peers.why_lost(peer.id) for peer in (donor, *membership.siblings))
-            if membership.is_stopped or not is_member or is_lost:
+            # Donors serve only a whole replica, so without that shard no answer would come.
+            statuses = filter(None, (membership.peers.status(sibling.id) for sibling in membership.siblings))
+            is_left_alone = any(status.ended_transfer == name for status in statuses)
+            if membership.is_stopped or not is_member or is_lost or is_left_alone:
+                self._was_cut_off = True
                 connection.sever()
 
     def _try(self, donors: list[Member], name: str, state: Replicated) -> None:
+        self._was_cut_off = False
         try:
             self._follow(donors[self._site.index], name, state)
         except ExchangeError as error:
             self._problem = first_line(error.__cause__ or error)
-            self._failures[donors[0].id] = self._failures.get(donors[0].id, 0) + 1
+            if not self._was_cut_off:  # an outage says nothing of whether Gloo can get through
+                self._failures[donors[0].id] = self._failures.get(donors[0].id, 0) + 1
         finally:
             with self._changed:
                 if self._transfer is not None:
                     self._transfer[1].sever()
                 self._transfer = self._membership.status.request = self._membership.status.level_at = None
+                self._membership.status.ended_transfer = name
             self._membership.announce()
 
     def _choose_donor(self) -> tuple[Member, ...]:
@@ -103,7 +114,7 @@ class Joiner:
         membership = self._membership
         connection = Connection(membership, name, [donor, Member(membership.id, membership.address)])
         with self._changed:
-            self._transfer, membership.status.request = (donor, connection), [donor.id, name]
+            self._transfer, membership.status.request = (donor, connection, name), [donor.id, name]
             membership.announce()
             # The donor answers at its next step, which an evaluation may put off for long.
             deadline = time.monotonic() + membership.limits.longest_wait
@@ -112,8 +123,9 @@ class Joiner:
         group = connection.open()
         while True:
             message = Parcel.receive(group, DONOR).open()
-            if "step" in message:
-                state.replay(message["step"])
+            if "steps" in message:
+                for record in message["steps"]:
+                    state.replay(record)
             elif "drained" in message:
                 Parcel.of(None).send(group)
             elif "refusal" in message:
@@ -134,6 +146,8 @@ class Joiner:
             return [name for name, fingerprint in offer["hashes"].items() if held.get(name) != fingerprint]
 
         wanted = lacking()
+        if (nbytes := offer["rest bytes"] + sum(offer["bytes"][name] for name in wanted)) > _NOTABLE_BYTES:
+            logger.warning("joining: fetching %.1f MB of the run's state", nbytes / 1e6)
         Parcel.of(wanted).send(group)
         tensors, (rest, ledger) = Parcel.receive(group, DONOR).open()
         state.load(tensors, rest)

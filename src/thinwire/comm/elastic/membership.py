@@ -11,6 +11,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from thinwire.comm.elastic.channel import REDIAL_SECONDS, Channel
+from thinwire.comm.elastic.last_run import LastRun
 from thinwire.comm.elastic.paxos import Message, Paxos
 from thinwire.comm.elastic.peers import Peer, Peers, Status
 from thinwire.comm.elastic.settings import Endpoint, Limits, is_loopback
@@ -36,6 +37,7 @@ class Membership:
         on_review: called likewise after each message, several times a second, and at the end.
         shards: the workers to a replica. A witness has None.
         siblings: the processes with the other shards of this replica.
+        last_run: only on rank 0, and only where others can be cut off from it.
         mailbox: the Gloo addresses that peers have sent, with the time of each.
     """
 
@@ -50,6 +52,9 @@ class Membership:
         self.shards = shards
         self.siblings: list[Member] = []
         self.view: View | None = None
+        self.last_run: LastRun | None = None
+        if founder and founder[0] == 0 and not is_loopback(endpoint.host):
+            self.last_run = LastRun(self.address, endpoint.secret)
         self.failure: ThinwireError | None = None
         self.is_stopped = False
         self.on_change: Callable[[], None] = lambda: None
@@ -60,12 +65,19 @@ class Membership:
         self._next_heartbeat = self._next_proposal = 0.0
         self._proposals = 0
         self._other_run: str | None = None
+        self._strays: dict[str, float] = {}  # addresses in a later run that began here, and when each spoke
         self._may_begin_at = time.monotonic() + _LISTEN_SECONDS * (1 if is_loopback(endpoint.host) else 4)
         self._undecided_since: float | None = None
 
     @property
     def is_voter(self) -> bool:
         return self.view is not None and self.view.has_voter(self.id) and not self.is_stopped
+
+    @property
+    def survivors(self) -> list[Member]:
+        """Those who may be training on in a run that began here, and have not answered yet."""
+        is_due = self.last_run is not None and time.monotonic() >= self._may_begin_at
+        return self.last_run.survivors(self.channel.links) if self.last_run and is_due else []
 
     def announce(self) -> None:
         """Acts on a change of `status` or `wishes` now. For any thread, and safe in a signal handler."""
@@ -131,6 +143,9 @@ class Membership:
         # The origin stays, so that a first worker that restarts there hears of the run.
         addresses = {*self.endpoint.contacts, *(peer.address for peer in self.peers.known.values())}
         addresses |= {sibling.address for sibling in self.siblings}
+        since = time.monotonic() - self.limits.heartbeat_timeout
+        addresses |= {address for address, heard in self._strays.items() if heard > since}
+        addresses |= self.last_run.addresses if self.last_run else set()
         self.channel.keep_links(addresses | {self.view.origin} if self.view else addresses)
 
     def _send_status(self, address: str, *, wants_reply: bool = False) -> None:
@@ -138,10 +153,11 @@ class Membership:
             return
         id = link.peer or ""
         is_welcome = self.view is not None and not self.view.has_voter(id) and self.peers.is_alive(id)
-        fields = asdict(replace(self.status, welcomes_you=is_welcome))
+        has_quorum = self.view is not None and self.lack_of_quorum() is None
+        fields = asdict(replace(self.status, welcomes_you=is_welcome, has_quorum=has_quorum))
         message: dict[str, Any] = {"status": {name: v for name, v in fields.items() if v is not None}}
-        peer = self.peers.known.get(id)
-        if self.view and (not peer or not peer.status or peer.status.epoch < self.view.epoch):
+        theirs = peer.status if (peer := self.peers.known.get(id)) else None
+        if self.view and (not theirs or theirs.run != self.view.run or theirs.epoch < self.view.epoch):
             message["view"] = self.view.to_json()
         if wants_reply:
             message["reply"] = True
@@ -150,9 +166,8 @@ class Membership:
     def _hear(self, id: str, address: str, message: dict[str, Any]) -> None:
         status, is_new = Status(**message["status"]), id not in self.peers.known
         if self.view and status.run not in (None, self.view.run):
-            if self._other_run != status.run:
-                self._other_run = status.run
-                logger.warning("the worker at %s is in another run: the two train separately", address)
+            if "view" in message:
+                self._hear_other_run(address, View.from_json(message["view"]), status.has_quorum)
             return
         self.peers.known[id] = Peer(address, time.monotonic(), status)
         if is_new:
@@ -164,8 +179,24 @@ class Membership:
         elif "reply" in message or (is_new and self.view):
             self._send_status(address)
 
+    def _hear_other_run(self, address: str, theirs: View, has_quorum: bool) -> None:
+        """Of two runs that began at one address, the members of the later one go over to the earlier."""
+        assert self.view is not None
+        if theirs.repeats(self.view):
+            self._strays[address] = time.monotonic()
+        elif self.view.repeats(theirs) and has_quorum:
+            logger.warning(
+                "the run that began earlier at %s has gone on out of reach. This worker drops the steps "
+                "that it took apart from that run, and joins it",
+                theirs.origin,
+            )
+            self._install(theirs)
+        elif theirs.origin != self.view.origin and self._other_run != theirs.run:
+            self._other_run = theirs.run
+            logger.warning("the worker at %s is in another run: the two train separately", address)
+
     def _install(self, view: View) -> None:
-        was_voter, self.view = self.is_voter, view
+        was_voter, self.view = self.is_voter and self.status.run == view.run, view
         self.limits.adopt(dict(view.limits))
         self.status.run, self.status.epoch, self.status.founder = view.run, view.epoch, None
         self._paxos = Paxos(self.id, view.is_quorum) if self.is_voter else None
@@ -178,6 +209,8 @@ class Membership:
             for event in view.events:  # a run that ends well is no news
                 is_news = event.kind != "left" or event.reason
                 logger.log(logging.WARNING if is_news else logging.INFO, "%s", event)
+        if self.last_run is not None:
+            self.last_run.record(view, self.id)
         self._keep_links()
         for address in self.channel.links:
             self._send_status(address)
@@ -190,11 +223,7 @@ class Membership:
         if self.is_stopped:
             return
         if self.view is None:
-            if time.monotonic() >= self._may_begin_at and (founders := self.wishes.founders(self.address)):
-                view = View(
-                    uuid.uuid4().hex[:12], 0, founders, numbered=len(founders), shards=self.shards or 1
-                )
-                self._install(replace(view, origin=self.address, limits=self.limits.common))
+            self._begin_run()
             return
         if self._paxos is None:
             return
@@ -217,6 +246,23 @@ class Membership:
             self._proposals += 1
             self._back_off()
             self._tell_voters(self._paxos.propose(lambda: (view := self._wanted_view()) and view.to_json()))
+
+    def _begin_run(self) -> None:
+        if time.monotonic() < self._may_begin_at or self.survivors:
+            return
+        if founders := self.wishes.founders(self.address):
+            view = View(
+                uuid.uuid4().hex[:12],
+                0,
+                founders,
+                numbered=len(founders),
+                origin=self.address,
+                limits=self.limits.common,
+                shards=self.shards or 1,
+                founders=len(founders),
+                began=time.time(),
+            )
+            self._install(view)
 
     def _wanted_view(self) -> View | None:
         assert self.view is not None

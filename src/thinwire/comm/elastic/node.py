@@ -1,5 +1,6 @@
 """Entering and leaving a run, for workers and witnesses alike."""
 
+import logging
 import time
 
 from thinwire.comm.agreement import describe_workers
@@ -7,18 +8,26 @@ from thinwire.comm.elastic.membership import Membership
 from thinwire.comm.elastic.rounds import POLL_SECONDS
 from thinwire.errors import ExchangeError, InputError, MismatchError, ThinwireError
 
+logger = logging.getLogger(__name__)
+
 
 def find_run(membership: Membership) -> None:
     """Starts the control thread, and waits until the run has begun. After an error it is stopped."""
     deadline = time.monotonic() + membership.limits.timeout
     seen: set[int] = set()  # ranks. Those that came may give up just before we do
+    has_told = False
     membership.channel.start()
     try:
         with membership.changed:
             while membership.view is None:
                 _check_welcome(membership)
                 seen.update(status.founder[0] for _, status in membership.peers.offering() if status.founder)
+                if (obstacle := _last_run_in_the_way(membership)) and not has_told:
+                    has_told = True
+                    logger.warning("waiting to join: %s", obstacle)
                 if time.monotonic() > deadline:
+                    if obstacle:
+                        raise ExchangeError(f"gave up after {membership.limits.timeout:g} s: {obstacle}")
                     raise _nobody_came(membership, seen)
                 membership.changed.wait(POLL_SECONDS)
             if (shards := membership.view.shards) != (membership.shards or shards):
@@ -47,6 +56,16 @@ def leave(membership: Membership, reason: str) -> None:
 def _has_news(membership: Membership) -> bool:
     ours = membership.status
     return any(status.run and status.epoch < ours.epoch for _, status in membership.peers.offering())
+
+
+def _last_run_in_the_way(membership: Membership) -> str | None:
+    if membership.last_run is None or not (survivors := membership.survivors):
+        return None
+    return (
+        f"the run that began at {membership.address} may be going on among workers that cannot be reached: "
+        f"{', '.join(map(str, survivors))}. If they are gone for good, delete {membership.last_run.path} to "
+        "begin a new run"
+    )
 
 
 def _check_welcome(membership: Membership) -> None:

@@ -1,6 +1,7 @@
 """Nested values with tensors in them, sent over a group with no pickle and checked by hash."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,11 +40,11 @@ class Parcel:
     def fingerprint(self) -> int:
         return hash_json([self.tree, hash_tensors(self.tensors.values())])
 
-    def send(self, group: Group) -> None:
-        """To all other members, which call `receive`."""
+    def send(self, group: Group, on_chunk: Callable[[int], None] = lambda _: None) -> None:
+        """To all other members, which call `receive`. `on_chunk` hears each chunk's bytes as it leaves."""
         layout = {name: [str(t.dtype).removeprefix("torch."), t.shape] for name, t in self.tensors.items()}
         label = bytearray(json.dumps([self.tree, layout, self.fingerprint]).encode())
-        group.broadcast(bytes_of(torch.tensor([len(label), self.nbytes])), group.rank)
+        group.broadcast(bytes_of(torch.tensor([len(label), self.nbytes], device="cpu")), group.rank)
         # Small tensors share a chunk, since each broadcast costs a round trip.
         chunk, room = [], _CHUNK_BYTES
         for data in (torch.frombuffer(label, dtype=torch.uint8), *map(bytes_of, self.tensors.values())):
@@ -51,22 +52,25 @@ class Parcel:
                 chunk.append(data[:room].cpu())
                 data, room = data[room:], room - len(chunk[-1])
                 if room == 0:
+                    on_chunk(_CHUNK_BYTES)
                     group.broadcast(torch.cat(chunk), group.rank)
                     chunk, room = [], _CHUNK_BYTES
         if chunk:
+            on_chunk(_CHUNK_BYTES - room)
             group.broadcast(torch.cat(chunk), group.rank)
 
     @classmethod
     def receive(cls, group: Group, source: int) -> "Parcel":
-        sizes = group.broadcast(torch.empty(16, dtype=torch.uint8), source).view(torch.int64).tolist()
-        data = torch.empty(sum(sizes), dtype=torch.uint8)
+        header = torch.empty(16, dtype=torch.uint8, device="cpu")
+        sizes = group.broadcast(header, source).view(torch.int64).tolist()
+        data = header.new_empty(sum(sizes))
         for chunk in data.split(_CHUNK_BYTES):
             group.broadcast(chunk, source)
         label, data = data.split(sizes)
         tree, layout, fingerprint = json.loads(label.numpy().tobytes())
         tensors = {}
         for name, (dtype, shape) in layout.items():
-            tensor = tensors[name] = torch.empty(shape, dtype=getattr(torch, dtype))
+            tensor = tensors[name] = header.new_empty(shape, dtype=getattr(torch, dtype))
             bytes_of(tensor).copy_(data[: tensor.nbytes])
             data = data[tensor.nbytes :]
         parcel = cls(tree, tensors)

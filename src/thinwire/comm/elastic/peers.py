@@ -24,9 +24,11 @@ class Status:
     topic: str = ""  # of that round
     leaving: str | None = None  # why
     request: list[str] | None = None  # a joiner's donor, and a name for the transfer
+    ended_transfer: str | None = None  # the name of its last one
     shard: int = 0
     level_at: int | None = None  # the epoch in which a joiner has taken its donor's last offer
     offers_to_witness: bool = False
+    has_quorum: bool = False  # as far as it can tell, its run can go on
     welcomes_you: bool = False  # it hears the receiver, and knows that it is not in the list
 
 

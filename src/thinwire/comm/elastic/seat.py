@@ -85,6 +85,13 @@ class Seat(Group):
         )
 
     @property
+    def planned_data_size(self) -> int:
+        """The size in `data_place` with which the run took its first step. It is the same on a joiner."""
+        view, site = self._membership.view, self._site
+        assert view is not None
+        return max(view.founders // site.size, self._membership.limits.min_workers) * site.data_size
+
+    @property
     def bytes_sent(self) -> int:  # type: ignore[override]
         return self._rounds.bytes_sent
 
@@ -169,7 +176,9 @@ class Seat(Group):
             return state is not None and donor.serve(session, self._whole(state), is_waiting=is_waiting)
 
         def with_readiness(everyone: Group, voters: Group) -> Any:
-            pending = everyone.all_gather(torch.tensor(donor.readiness)) if self.shards > 1 else None
+            pending = None
+            if self.shards > 1:
+                pending = everyone.all_gather(torch.tensor(donor.readiness, device="cpu"))
             return [attempt(everyone, voters), pending().tolist() if pending else []]
 
         result, rows = self._run_with_riders(topic, with_readiness, opening, least=least, prepare=serve)

@@ -49,6 +49,11 @@ class Limits:
         return min(self.heartbeat_timeout / 5, 1.0)
 
     @property
+    def joiner_timeout(self) -> float:
+        """How long a joiner that is alive may hold the members up without getting any further."""
+        return max(self.straggler_timeout, self.timeout)
+
+    @property
     def longest_wait(self) -> float:
         """The last resort, for a collective that hangs although every member seems to be in it."""
         return max(self.straggler_timeout, Limits.straggler_timeout) + self.timeout

@@ -3,12 +3,13 @@
     donor                                     joiner
     "offer": facts, and a hash per tensor     the names of those that it lacks, or a refusal
     those tensors, and the rest of the state
-    "step", for each step since               replays it
+    "steps", those taken since                replays them
     "drained"                                 answers once it has got this far
     a second "offer", while the donor holds   checks every hash, and takes the newest settings
     the next step back
 
 If the replay was exact, the second offer sends no weights, so the others wait only for its round trips.
+A joiner that is further behind than the state is large gets a first offer again, in place of the steps.
 """
 
 from collections.abc import Mapping

@@ -1,7 +1,7 @@
 """The member list of one epoch, and who may decide the next."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 
@@ -44,6 +44,8 @@ class View:
     origin: str = ""  # the address at which the run began
     limits: Mapping[str, float] = field(default_factory=dict)
     shards: int = 1  # so many members in a row hold one replica, and come and go together
+    founders: int = 1  # how many workers began the run
+    began: float = 0.0  # by the clock of the host at `origin`
 
     @property
     def voters(self) -> tuple[Member, ...]:
@@ -66,6 +68,10 @@ class View:
         twice = 2 * sum(voter.id in ids for voter in self.voters)
         return twice > len(self.voters) or (0 < twice == len(self.voters) and self.voters[0].id in ids)
 
+    def repeats(self, other: "View") -> bool:
+        """Whether this run was begun by founders that restarted while the `other` went on out of reach."""
+        return self.origin == other.origin and (self.began, self.run) > (other.began, other.run)
+
     def successor(
         self,
         departures: Mapping[str, tuple[str, str]],
@@ -83,19 +89,16 @@ class View:
                     )
         numbered = [Member(new.id, new.address, self.numbered + i) for i, new in enumerate(joiners)]
         gone = [(voter, *departures[voter.id]) for voter in self.voters if voter.id in departures]
-        return View(
-            self.run,
-            epoch,
-            (*(member for member in self.members if member.id not in departures), *numbered),
-            (*(witness for witness in self.witnesses if witness.id not in departures), *witnesses),
-            self.numbered + len(joiners),
-            (
+        return replace(
+            self,
+            epoch=epoch,
+            members=(*(member for member in self.members if member.id not in departures), *numbered),
+            witnesses=(*(witness for witness in self.witnesses if witness.id not in departures), *witnesses),
+            numbered=self.numbered + len(joiners),
+            events=(
                 *(Event(epoch, kind, voter, reason) for voter, kind, reason in gone),
                 *(Event(epoch, "joined", new) for new in (*numbered, *witnesses)),
             ),
-            self.origin,
-            self.limits,
-            self.shards,
         )
 
     def to_json(self) -> dict[str, Any]:
@@ -103,14 +106,11 @@ class View:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "View":
-        return cls(
-            fields["run"],
-            fields["epoch"],
-            tuple(Member(**member) for member in fields["members"]),
-            tuple(Member(**witness) for witness in fields["witnesses"]),
-            fields["numbered"],
-            tuple(Event(**{**event, "member": Member(**event["member"])}) for event in fields["events"]),
-            fields["origin"],
-            fields["limits"],
-            fields["shards"],
+        return replace(
+            cls(**fields),
+            members=tuple(Member(**member) for member in fields["members"]),
+            witnesses=tuple(Member(**witness) for witness in fields["witnesses"]),
+            events=tuple(
+                Event(**{**event, "member": Member(**event["member"])}) for event in fields["events"]
+            ),
         )

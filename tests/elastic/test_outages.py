@@ -1,0 +1,107 @@
+"""Control messages are held up and come late, as TCP delivers them after an outage."""
+
+import time
+
+import pytest
+
+from tests.elastic.fleet import (
+    Worker,
+    assert_each_step_once,
+    assert_identical,
+    in_thread,
+    run_all,
+    train,
+    train_until,
+    wait_until,
+)
+from tests.elastic.joining import has_members, pace
+from thinwire import ElasticGroup
+
+TIMEOUT = 1.5
+
+
+class Outage:
+    """Holds back what these workers would hear, until each is released."""
+
+    def __init__(self, workers):
+        self._held = {worker: [] for worker in workers}
+        for worker, held in self._held.items():
+            worker.group._membership.on_message = lambda *args, held=held: held.append(args)
+
+    def release(self, worker):
+        node = worker.group._membership
+
+        def deliver():
+            del node.on_message
+            for args in self._held[worker]:
+                node.on_message(*args)
+
+        node.channel.call(deliver)
+
+
+def events_of(workers):
+    return [str(event) for worker in workers for event in worker.group.take_events()]
+
+
+@pytest.mark.parametrize("order", [[0, 1, 2, 3], [3, 2, 1, 0]])
+def test_the_same_members_go_on_when_links_return_one_by_one(fleet, order):
+    workers = fleet.found(4, heartbeat_timeout=TIMEOUT)
+    train(workers, 2)
+    outage = Outage(workers)
+    time.sleep(2 * TIMEOUT)
+    for rank in order:
+        outage.release(workers[rank])
+        time.sleep(TIMEOUT / 10)
+    wait_until(lambda: all(worker.group.lineage["epoch"] > 0 for worker in workers))
+    assert events_of(workers) == []
+    assert_each_step_once(train(workers, 4), 4)
+    assert workers[0].voters[3] == [0, 1, 2, 3]
+
+
+def test_a_member_that_heard_nobody_drops_nobody_when_it_is_back(fleet):
+    workers = fleet.found(3, heartbeat_timeout=TIMEOUT)
+    outage = Outage(workers[:1])
+    time.sleep(2 * TIMEOUT)
+    outage.release(workers[0])
+    wait_until(lambda: all(worker.group.lineage["epoch"] > 0 for worker in workers))
+    assert events_of(workers) == []
+    assert_each_step_once(train(workers, 2), 2)
+
+
+def test_a_member_that_froze_during_an_outage_is_dropped_after_it(fleet):
+    *others, frozen = workers = fleet.found(3, heartbeat_timeout=TIMEOUT)
+    outage = Outage(workers)
+    frozen.freeze()
+    time.sleep(2 * TIMEOUT)
+    for worker in others:
+        outage.release(worker)
+    assert_each_step_once(train(others, 2), 2)
+    assert [(event.kind, event.member.number) for event in others[0].group.take_events()] == [("lost", 2)]
+
+
+def test_all_founders_of_a_second_run_go_over_to_the_first(fleet):
+    first_run = fleet.found(3, heartbeat_timeout=TIMEOUT)
+    train(first_run, 3)
+    first_run.pop(0).kill()
+    train(first_run, 4)
+    name = first_run[0].group.lineage["run"]
+    for worker in first_run:
+        channel = worker.group._membership.channel
+        channel.send = lambda to, *args, plain=channel.send, **options: (
+            to != fleet.address and plain(to, *args, **options)
+        )
+    starting = [
+        in_thread(lambda rank=rank: ElasticGroup(fleet.address, rank=rank, world_size=2, **fleet.options))
+        for rank in range(2)
+    ]
+    second_run = [Worker(group.result(30), 10 + rank) for rank, group in enumerate(starting)]
+    fleet.workers += second_run
+    run_all(second_run, lambda worker: worker.train(50))
+    assert second_run[0].group.lineage["run"] != name
+    for worker in first_run:
+        del worker.group._membership.channel.send
+    pace(workers := [*first_run, *second_run])
+    train_until(workers, has_members(4))
+    assert_identical(workers)
+    assert second_run[1].group.lineage["run"] == name
+    assert list(first_run[0].voters) == list(range(first_run[0].steps))
