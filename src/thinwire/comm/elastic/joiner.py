@@ -1,5 +1,6 @@
 """A worker that is not a member catches up with one that is, and is admitted."""
 
+import contextlib
 import logging
 import random
 import time
@@ -137,7 +138,9 @@ class Joiner:
     def _take_offer(self, group: Group, offer: dict[str, Any], state: Replicated) -> bool:
         """Returns whether this worker has been admitted."""
         if difference := first_difference([offer["facts"], state.facts()], ["the members", "the new one"]):
-            Parcel.of(difference).send(group)
+            with contextlib.suppress(ExchangeError):
+                Parcel.of(difference).send(group)
+                Parcel.receive(group, DONOR)  # the donor hangs up once it has read that
             raise MismatchError(f"this worker cannot join: {difference}")
 
         def lacking() -> list[str]:
