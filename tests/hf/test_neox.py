@@ -12,7 +12,7 @@ import warnings
 import psutil
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPTNeoXConfig
 
 from tests.hf import tiny
@@ -20,6 +20,7 @@ from thinwire.data import Corpus, write_tokens
 from thinwire.errors import InputError, ThinwireError
 from thinwire.recipes import finetune_neox
 from thinwire.recipes.neox import workers
+from thinwire.recipes.neox.inputs import prepare
 from thinwire.recipes.neox.options import parse
 
 TRAINED = ("attention.query_key_value.bias", "attention.dense.bias", "mlp.dense_h_to_4h.bias")
@@ -197,6 +198,50 @@ def test_a_model_that_overflows_fp16_is_named_before_training(pair, command, tmp
     model.save_pretrained(folder)
     for error, _ in pair(tune, command(model_name_or_path=folder, dtype="float16")):
         assert "at step 0: use --dtype bfloat16" in error
+
+
+@pytest.mark.parametrize(
+    ("matrices", "norms", "declared", "expected"),
+    [
+        (torch.bfloat16, torch.bfloat16, "float16", torch.bfloat16),
+        (torch.bfloat16, torch.float32, "float32", torch.bfloat16),
+        (torch.float32, torch.float32, "bfloat16", torch.bfloat16),
+        (torch.float16, torch.float32, "float16", torch.float16),
+    ],
+)
+def test_on_a_gpu_a_model_from_bf16_runs_in_bf16(
+    command, tmp_path, monkeypatch, matrices, norms, declared, expected
+):
+    folder = save_neox(tmp_path / "mixed", torch.float32)
+    mixed = {name: t.to(norms if "norm" in name else matrices) for name, t in weights(folder).items()}
+    save_file(mixed, folder / "model.safetensors", {"format": "pt"})
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps({**config, "dtype": declared}))
+    options = parse(command(model_name_or_path=folder))
+    inputs = prepare(options, tmp_path)
+    monkeypatch.setattr(type(options), "uses_cuda", True)
+    assert options.compute_dtype(is_from_bf16=inputs.is_from_bf16) == expected
+
+
+def test_a_resume_compares_text_and_weights_by_content(pair, neox, command, tmp_path):
+    succeed(pair, command(max_steps=1))
+    moved = {
+        "train_file": shutil.copy(tmp_path / "text.txt", tmp_path / "moved.txt"),
+        "model_name_or_path": shutil.copytree(neox, tmp_path / "moved"),
+    }
+    succeed(pair, command(max_steps=2, **moved))
+    assert [entry["step"] for entry in results(tmp_path / "out")["held_out"]] == [0, 1, 2]
+    (tmp_path / "text.txt").write_text(TEXT.replace("make", "take"))
+    assert all("another text" in error for error, _ in pair(tune, command()))
+
+
+def test_an_unfinished_copy_of_the_checkpoint_is_named_and_kept(pair, command, tmp_path):
+    succeed(pair, command(max_steps=1))
+    copy = shutil.copytree(tmp_path / "out/checkpoint", tmp_path / "copy/checkpoint")
+    next(copy.glob("*/manifest.json")).unlink()
+    before = {path: path.read_bytes() for path in copy.rglob("*") if path.is_file()}
+    assert all("manifest.json" in error for error, _ in pair(tune, command("copy")))
+    assert before == {path: path.read_bytes() for path in before}
 
 
 def test_bad_input_is_refused_before_any_worker_starts(command, gpt2, tmp_path):

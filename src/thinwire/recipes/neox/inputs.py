@@ -19,7 +19,9 @@ from thinwire.sharding.weight_files import find_files, read_regions, shapes_in
 class Inputs:
     source: str  # the model's folder, or its name on the hub
     config: Any
-    stored_dtype: torch.dtype
+    tokenizer: Any
+    stored_dtype: torch.dtype  # one that holds every weight exactly
+    is_from_bf16: bool
     tokens: Path
     block_size: int
 
@@ -38,15 +40,19 @@ def prepare(options: Options, scratch: Path) -> Inputs:
     write_tokens(
         tokens, options.train_file, block_size, output.path, columns=options.columns, tokenizer=tokenizer
     )
-    return Inputs(source, config, _stored_dtype(source), tokens, block_size)
+    found = _stored_dtypes(source)
+    # Checkpoints from bf16 often keep some weights in fp32, and some have been converted as a whole.
+    is_from_bf16 = torch.bfloat16 in {*found, config.dtype}
+    widest = functools.reduce(torch.promote_types, found)
+    return Inputs(source, config, tokenizer, widest, is_from_bf16, tokens, block_size)
 
 
-def _stored_dtype(source: str) -> torch.dtype:
-    """One that holds every weight exactly. It comes from the files, since config.json may say another."""
+def _stored_dtypes(source: str) -> set[torch.dtype]:
+    """They come from the files, since config.json may say another."""
     found: set[torch.dtype] = set()
     for path in find_files(source):
         first_rows = [(key, (slice(1),)) for key in shapes_in(path) if key.endswith(".weight")]
         found.update(row.dtype for row in read_regions(path, first_rows))
     if not found or not found <= {torch.float16, torch.bfloat16, torch.float32}:
         raise InputError(f"{source} must hold weights in fp16, bf16 or fp32, and no quantized ones")
-    return functools.reduce(torch.promote_types, found)
+    return found

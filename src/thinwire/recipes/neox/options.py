@@ -66,14 +66,14 @@ class Options:
     def columns(self) -> Columns:
         return Columns.named_by(self)
 
-    def compute_dtype(self, stored: torch.dtype) -> torch.dtype:
+    def compute_dtype(self, *, is_from_bf16: bool) -> torch.dtype:
         """Most CPUs only emulate fp16, and a model that was trained in bf16 may overflow it."""
         if self.dtype is not None:
             chosen: torch.dtype = getattr(torch, self.dtype)
             return chosen
         if not self.uses_cuda:
             return torch.float32
-        return torch.bfloat16 if stored == torch.bfloat16 else torch.float16
+        return torch.bfloat16 if is_from_bf16 else torch.float16
 
 
 class _Help(argparse.RawDescriptionHelpFormatter, argparse.ArgumentDefaultsHelpFormatter):

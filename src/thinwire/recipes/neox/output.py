@@ -9,7 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from thinwire.checkpoint import load, save
-from thinwire.checkpoint.folder import write_atomically
+from thinwire.checkpoint.durable import write_atomically
 from thinwire.comm import resolve_group, run_on_all
 from thinwire.data.files import expand_user
 from thinwire.errors import CheckpointError, InputError, NoCheckpointError
@@ -81,7 +81,10 @@ class Output:
         )
 
         def write() -> None:
-            if group.rank == 0:
-                write_atomically(self.results, lambda path: path.write_text(text))
+            try:
+                if group.rank == 0:
+                    write_atomically(self.results, lambda path: path.write_text(text))
+            except OSError as error:
+                raise CheckpointError(f"{self.results} could not be written: {error.strerror}") from error
 
         run_on_all(group, _TOPIC, write, CheckpointError)

@@ -14,7 +14,6 @@ from thinwire.comm import require_equal, resolve_group
 from thinwire.console import say
 from thinwire.data import Corpus
 from thinwire.errors import NonFiniteError, warn
-from thinwire.hf import models
 from thinwire.optim import AdamFP16
 from thinwire.processes import is_first_on_host
 from thinwire.recipes.neox.inputs import Inputs
@@ -37,7 +36,7 @@ class Training:
         flags = {f"--{name}": v for name, v in vars(options).items() if name not in _MAY_DIFFER_BETWEEN_HOSTS}
         require_equal(resolve_group(None), "the fine-tune", {**flags, "the text": self.corpus.fingerprint})
 
-        self.dtype = options.compute_dtype(inputs.stored_dtype)
+        self.dtype = options.compute_dtype(is_from_bf16=inputs.is_from_bf16)
         self.model = load_sharded(inputs, self.dtype, checkpoint_activations=options.activation_checkpointing)
         self.biases = trained_part(self.model)
         self.optimizer = AdamFP16(
@@ -86,7 +85,7 @@ class Training:
             if stops and not is_last:
                 self._say(f"stopped after step {record.step}: the same command resumes")
                 return False
-        export(self.output.model, self.model, tokenizer=models.load_tokenizer(self.inputs.source))
+        export(self.output.model, self.model, tokenizer=self.inputs.tokenizer)
         self._say(f"wrote {self.output.model}")
         return True
 
