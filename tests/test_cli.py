@@ -22,6 +22,7 @@ from safetensors.torch import load_file
 from tests.ranks import same_bits
 from thinwire.cli.gpt import ByteGPT
 from thinwire.cli.main import main
+from thinwire.cli.mesh import process_group
 from thinwire.cli.notices import Notices
 from thinwire.cli.options import TrainOptions
 from thinwire.kernels import available_kernels
@@ -341,6 +342,27 @@ def test_what_a_launcher_has_said_its_workers_do_not_repeat(tmp_path, capsys):
     for process, text in [(launcher, "a"), (first, "a"), (second, "b"), (first, "b"), (first, "b")]:
         process.complain(text)
     assert capsys.readouterr().err == "thinwire: a\nthinwire: b\nthinwire: b\n"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+def test_a_log_on_a_full_disk_does_not_change_the_exit_status():
+    program = "from thinwire.console import *; route_notices(show=True); say('a'); complain('b')"
+    with Path("/dev/full").open("w") as full:
+        environment = {**os.environ, "PYTHONUNBUFFERED": ""}
+        done = subprocess.run([sys.executable, "-c", program], stdout=full, stderr=full, env=environment)
+    assert done.returncode == 0
+
+
+def test_a_worker_that_has_raised_does_not_wait_to_destroy_its_group(monkeypatch):
+    """Under NCCL that would wait for collectives which the others never enter."""
+    monkeypatch.setattr(os, "environ", {**os.environ, "RANK": "0", "WORLD_SIZE": "1"})
+    monkeypatch.setattr(torch.distributed, "destroy_process_group", lambda: pytest.fail("it waits"))
+    with (
+        pytest.raises(KeyError),
+        process_group(TrainOptions(), torch.device("cpu"), torch.distributed.HashStore()),
+    ):
+        raise KeyError
+    assert not torch.distributed.is_initialized()
 
 
 def test_the_schedule_warms_up_and_decays_to_a_tenth():

@@ -10,6 +10,7 @@ from tests.elastic.fleet import PATIENCE, Worker, in_thread, wait_until
 from tests.ranks import run_ranks, same_bits, set_gradients
 from thinwire import LocalSGD
 from thinwire.cli.crew import Crew, ElasticCrew, Post, Request
+from thinwire.cli.totals import Totals
 from thinwire.comm import FixedGroup
 
 
@@ -35,11 +36,15 @@ def test_local_steps_meet_every_two_seconds_of_the_slowest(step_seconds, local_s
         assert losses == {(rank if local_steps else 0.5, 2)}
 
 
-def test_the_others_follow_the_leaders_clock():
+def test_the_others_follow_the_leaders_totals():
     def worker(rank, group):
-        return Crew(FixedGroup(group), Post(rank)).call_roll(1.0, 0.1, 0, clock=600.5 - 300 * rank)().clock
+        crew = Crew(FixedGroup(group), Post(rank))
+        roll = crew.call_roll(1.0, 0.1, 0, 600.5 - 300 * rank, (10**12 + 1 + rank, 0.1 + rank))()
+        totals = Totals(seconds=1.0, bytes_sent=10**13, seconds_waited=99.0)
+        totals.follow(roll.clock, roll.traffic)
+        return totals
 
-    assert run_ranks(3, worker) == [None, 600.5, 600.5]
+    assert run_ranks(3, worker) == [Totals(seconds=600.5, bytes_sent=10**12 + 1, seconds_waited=0.1)] * 3
 
 
 @pytest.mark.parametrize("options", [{}, {"fragments": 2, "delay": 2}])

@@ -1,10 +1,12 @@
 """One-line messages for the commands and the recipes."""
 
+import atexit
 import contextlib
 import logging
+import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tqdm import tqdm
 
@@ -31,7 +33,7 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
 
 
 def say(text: str) -> None:
-    # A closed pipe or terminal must not end the training.
+    # A closed pipe or a full disk must not end the training.
     with contextlib.suppress(OSError):
         tqdm.write(printable(text), file=sys.stdout)
         sys.stdout.flush()
@@ -42,13 +44,29 @@ def complain(text: object) -> None:
         tqdm.write(f"thinwire: {printable(str(text))}", file=sys.stderr)
 
 
-def route_notices(*, show: bool) -> None:
-    """Shows warnings and the library's log as single lines. One worker a host shows them."""
+def route_notices(*, show: bool, write: Callable[[logging.LogRecord], None] | None = None) -> None:
+    """Shows warnings and the library's log as single lines. One worker a host shows them.
+
+    Args:
+        write: shows one of them, in place of `complain`.
+    """
 
     class Handler(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
             if show:
-                complain(record.getMessage())
+                write(record) if write else complain(record.getMessage())
 
-    warnings.showwarning = lambda message, *_, **__: complain(message) if show else None
-    logging.getLogger("thinwire").handlers = [Handler()]
+    handler = Handler()
+    warnings.showwarning = lambda message, *_, **__: handler.emit(logging.makeLogRecord({"msg": message}))
+    logging.getLogger("thinwire").handlers = [handler]
+    atexit.register(_drop_unwritten_lines)
+
+
+def _drop_unwritten_lines() -> None:
+    """Python would exit with 120 over a line that a full disk or a closed pipe has not taken."""
+    for stream in (sys.__stdout__, sys.__stderr__):
+        if stream is not None and not stream.closed:
+            try:
+                stream.flush()
+            except OSError:
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

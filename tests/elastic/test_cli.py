@@ -131,6 +131,9 @@ def test_a_run_finishes_although_its_leaders_are_killed_and_frozen(start, tmp_pa
     rows = metrics_of(out)
     assert changes_of(rows) == [(0, "lost"), (1, "lost")] and summary_of(out)["finished"]
     assert rows[-1]["tokens"] == TOKENS_IN_A_BATCH * sum(row["members"] for row in rows)
+    assert len(rows) == 250 and rows[-1]["lr"] == pytest.approx(0.0003, rel=0.001)
+    for name in ("seconds", "bytes_sent", "seconds_waited"):
+        assert [row[name] for row in rows] == sorted(row[name] for row in rows)
 
 
 @pytest.mark.slow
@@ -245,6 +248,15 @@ def test_a_new_leader_fills_in_rows_and_the_old_one_writes_nothing(tmp_path):
     new.log({"step": 3, "by": "new"})
     lines = (tmp_path / "metrics.jsonl").read_text().splitlines()
     assert [tuple(json.loads(line).values()) for line in lines] == [(1, "old"), (2, "new"), (3, "new")]
+
+
+def test_a_new_leaders_totals_never_fall_below_the_old_ones(tmp_path):
+    old, new = RunFolder(str(tmp_path)), RunFolder(str(tmp_path))
+    old.begin({}, 1, [{"step": 1, "seconds_waited": 30.0}])
+    new.begin({}, 2, [{"step": 1, "seconds_waited": 1.0}, {"step": 2, "seconds_waited": 2.0}])
+    new.log({"step": 3, "seconds_waited": 3.0})
+    new.log({"step": 4, "seconds_waited": 31.0})
+    assert [row["seconds_waited"] for row in metrics_of(tmp_path)] == [30.0, 30.0, 30.0, 31.0]
 
 
 @pytest.mark.parametrize(

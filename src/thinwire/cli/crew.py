@@ -11,9 +11,9 @@ from torch import Tensor
 
 from thinwire.comm import Group
 from thinwire.comm.elastic import ElasticGroup, Event
-from thinwire.errors import ExchangeError, InputError
+from thinwire.errors import ExchangeError, InputError, warn
 
-TERMINALS = 2**24  # whole numbers below this are exact in fp32
+TERMINALS = 2**48  # whole numbers below this are exact in a roll
 _SECONDS_BETWEEN_ROLLS = 2.0  # under local SGD. A request to stop may wait this long
 
 
@@ -42,7 +42,8 @@ class Roll:
     run_stops: bool
     own_batch_counts: bool = True
     worker_leaves: bool = False
-    clock: float | None = None  # the leader's, for the others to catch up with
+    clock: float = 0.0  # the leader's before this step, for the others to catch up with
+    traffic: tuple[float, float] = (0, 0.0)  # likewise, its bytes sent and seconds waited
     columns: dict[str, Any] = field(default_factory=dict)  # more for metrics.jsonl
 
 
@@ -52,6 +53,7 @@ class Crew:
     def __init__(self, group: Group, post: Post) -> None:
         self.group, self.post = group, post
         self._steps_to_roll = 0
+        self._writer = 0  # the rank that has written the results
 
     @property
     def number(self) -> int:
@@ -74,10 +76,18 @@ class Crew:
 
         They act outside the group's own calls, so `action` may run collectives among them.
         """
+        if problem := self._act(action, 0, workers):
+            raise InputError(problem)
+
+    def write_results(self, write: Callable[[], None], *, workers: int) -> None:
+        self.on_leader(write, workers=workers)
+
+    def _act(self, action: Callable[[], None], first: int, workers: int) -> str | None:
+        """Returns what went wrong on the `workers` from rank `first` on."""
         reports: list[str | None] = []
         while self.group.is_member and all(report is None for report in reports):
             report = None
-            if self.group.rank < workers:
+            if 0 <= self.group.rank - min(first, self.group.size - workers) < workers:
                 try:
                     action()
                     report = ""
@@ -86,11 +96,15 @@ class Crew:
                 except Exception as error:
                     report = str(error) or type(error).__name__
             reports = self.group.share("the leader's work", report)
-            if problem := next(filter(None, reports), None):
-                raise InputError(problem)
+        return next(filter(None, reports), None)
 
     def call_roll(
-        self, loss: float, step_seconds: float, local_steps: int, clock: float = 0.0
+        self,
+        loss: float,
+        step_seconds: float,
+        local_steps: int,
+        clock: float = 0.0,
+        traffic: tuple[float, float] = (0, 0.0),
     ) -> Callable[[], Roll]:
         """Call it before the step, and its result after. Beside a vote, the numbers cost no round trip.
 
@@ -99,30 +113,37 @@ class Crew:
             local_steps: local SGD's interval, or 0. Its steps wait for nobody, so most of them go without a
                 roll, and the loss is this worker's own.
             clock: the seconds that the run has taken, by this worker's count.
+            traffic: likewise, the bytes sent and the seconds waited.
         """
         is_due, self._steps_to_roll = self._steps_to_roll <= 0, self._steps_to_roll - 1
-        pending = self._send([step_seconds, clock, loss, self.post.request], is_due)
+        pending = self._send([step_seconds, clock, *traffic, loss, self.post.request], is_due)
 
         def finish() -> Roll:
             if (rows := pending()) is None:
-                return self._without_roll(loss)
-            seconds, clocks, *columns = rows.T
+                return Roll(
+                    loss,
+                    self.group.size,
+                    run_stops=False,
+                    clock=clock,
+                    traffic=traffic,
+                    columns=self._columns(),
+                )
+            seconds, clocks, sent, waited, *columns = rows.T
             steps = int(_SECONDS_BETWEEN_ROLLS / max(seconds.max().item(), 1e-6))
             self._steps_to_roll = min(steps, local_steps) - 1
-            roll = replace(self._read(*columns), clock=None if self.leads else clocks[0].item())
+            roll = replace(
+                self._read(*columns), clock=clocks[0].item(), traffic=(sent[0].item(), waited[0].item())
+            )
             return replace(roll, loss=loss) if local_steps else roll
 
         return finish
 
     def _send(self, numbers: list[float], is_due: bool) -> Callable[[], Tensor | None]:
-        return self.group.all_gather(torch.tensor(numbers)) if is_due else lambda: None
+        return self.group.all_gather(torch.tensor(numbers, dtype=torch.float64)) if is_due else lambda: None
 
     def _read(self, *columns: Tensor) -> Roll:
         losses, requests = columns
         return Roll(_mean(losses), len(losses), bool(requests.any()), columns=self._columns())
-
-    def _without_roll(self, loss: float) -> Roll:
-        return Roll(loss, self.group.size, run_stops=False, columns=self._columns())
 
     def _columns(self) -> dict[str, Any]:
         return {"members": self.group.size}
@@ -150,11 +171,27 @@ class ElasticCrew(Crew):
         return self.post.may_speak and next(numbers, None) == self.number
 
     def place_of_results(self, out: Path) -> str:
-        return str(out) if self.leads else f"the --out of {self.group.members[0]}"
+        return (
+            str(out)
+            if self.group.rank == self._writer
+            else f"the --out of {self.group.members[self._writer]}"
+        )
+
+    def write_results(self, write: Callable[[], None], *, workers: int) -> None:
+        """If the leader's disk fails, the next `workers` try."""
+        first = 0
+        while problem := self._act(write, first, workers):
+            first += workers
+            if first >= self.group.size:
+                raise InputError(problem)
+            warn(f"{problem}. The next worker tries")
+        self._writer = min(first, len(self.group.members) - workers)
 
     def _send(self, numbers: list[float], is_due: bool) -> Callable[[], Tensor | None]:
         """Also when it is not due, since a joiner comes in at an exchange and needs a roll there."""
-        finish = self.group.ride(torch.tensor([*numbers, self.post.terminal, self.number]))
+        finish = self.group.ride(
+            torch.tensor([*numbers, self.post.terminal, self.number], dtype=torch.float64)
+        )
         return lambda: finish(is_due)
 
     def _read(self, *columns: Tensor) -> Roll:

@@ -58,8 +58,7 @@ def new_terminal() -> int:
 def work_under_torchrun(options: TrainOptions) -> int:
     fit_torchrun(options)
     local_rank = int(os.environ.get("LOCAL_RANK", 0))
-    notices = Notices(show=local_rank == 0)
-    notices.install()
+    Notices(show=local_rank == 0).install()
     if options.workers not in (None, int(os.environ["WORLD_SIZE"])):
         warn(f"--workers {options.workers} has no effect: torchrun started {os.environ['WORLD_SIZE']}")
     with tempfile.TemporaryDirectory(prefix="thinwire-") as scratch:

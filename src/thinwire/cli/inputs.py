@@ -31,6 +31,8 @@ class Inputs:
     """Its state is the values of the options that are left open, which a joiner takes from the run."""
 
     def __init__(self, options: TrainOptions, family: Family, scratch: Path) -> None:
+        if "context" in options.left_open:
+            options = replace(options, context=min(options.context, family.positions or options.context))
         self.options, self.family, self._tokens = options, family, scratch / "tokens"
         self.corpus = self._open_corpus()
 

@@ -1,32 +1,29 @@
 """Notices that a launcher and its workers show once, although any of them may die first."""
 
 import logging
-import warnings
 from collections import Counter
 from pathlib import Path
 
 from thinwire.comm.elastic import Event
-from thinwire.console import complain, say
+from thinwire.console import complain, route_notices, say
 from thinwire.hashing import hash_json
 
 
-class Notices(logging.Handler):
-    """Shows warnings and the library's log as single lines, and changes of members as part of the display.
+class Notices:
+    """Shows each notice once, and changes of members as part of the display.
 
     Args:
         scratch: a folder that a launcher shares with its workers. The first of them to have a line shows it.
     """
 
     def __init__(self, scratch: Path | None = None, *, show: bool = True) -> None:
-        super().__init__()
         self._scratch, self._show = scratch, show
         self._times: Counter[str] = Counter()
 
     def install(self) -> None:
-        warnings.showwarning = lambda message, *_, **__: self.complain(str(message))
-        logging.getLogger("thinwire").handlers = [self]
+        route_notices(show=self._show, write=self._write)
 
-    def emit(self, record: logging.LogRecord) -> None:
+    def _write(self, record: logging.LogRecord) -> None:
         if not (isinstance(record.args, tuple) and record.args and isinstance(record.args[0], Event)):
             self.complain(record.getMessage())
         elif self._is_ours(f"{record.args[0]!r}"):

@@ -1,12 +1,15 @@
 """metrics.jsonl, under a leader that may change."""
 
+import time
 from collections import deque
 from typing import Any
 
 from thinwire.cli.inputs import Inputs
 from thinwire.cli.run_folder import RunFolder
+from thinwire.errors import warn
 
 _RECENT_ROWS = 16  # each leader that dies in turn can leave one unwritten
+_SECONDS_BETWEEN_TRIES = 10.0  # each copies the whole file
 
 
 class Record:
@@ -17,13 +20,28 @@ class Record:
         self.recent: deque[dict[str, Any]] = deque(maxlen=_RECENT_ROWS)
         self._term: int | None = None
         self._written = 0
+        self._refused: dict[int, dict[str, Any]] = {}  # by the disk, so far
+        self._next_try = 0.0
 
     def write_up_to(self, step: int, term: int) -> None:
         """For the leader. `term` must differ if another may have led since its last call."""
-        if term != self._term:
-            self._folder.begin(self._inputs.identity, step, self.recent)
+        is_new_term, self._term = term != self._term, None  # after a failure, too, the file is written anew
+        if is_new_term:
+            self._folder.begin(self._inputs.identity, step, [*self._refused.values(), *self.recent])
         else:
             for row in self.recent:
                 if row["step"] > self._written:
                     self._folder.log(row)
-        self._term, self._written = term, step
+        self._term, self._written, self._refused = term, step, {}
+
+    def try_writing_up_to(self, step: int, term: int) -> None:
+        """Rows that the disk refuses are kept, and written once it has room again."""
+        try:
+            if not self._refused or time.monotonic() >= self._next_try:
+                self.write_up_to(step, term)
+                return
+        except OSError as error:
+            if not self._refused:
+                warn(f"{error}. The run goes on, and tries again")
+            self._next_try = time.monotonic() + _SECONDS_BETWEEN_TRIES
+        self._refused |= {row["step"]: row for row in self.recent}

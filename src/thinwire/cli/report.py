@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
 
-from thinwire.checkpoint.folder import write_atomically
+from thinwire.checkpoint.durable import write_atomically
 from thinwire.cli.chart import COLORS, Measure, chart, text
 from thinwire.cli.history import History, read_history
 from thinwire.console import quantity, say

@@ -9,7 +9,7 @@ from typing import Any
 
 from thinwire.checkpoint import folder, save
 from thinwire.cli.learner import Learner
-from thinwire.cli.run_folder import RunFolder
+from thinwire.cli.run_folder import RESCUE_PREFIX, RunFolder
 from thinwire.comm import run_on_all
 from thinwire.comm.shards import local
 from thinwire.errors import CheckpointError, ExchangeError
@@ -25,7 +25,7 @@ def rescue(run: RunFolder, learner: Learner, extra: dict[str, Any]) -> str:
         if not all(on_shards(lambda: all(local(p).isfinite().all() for p in learner.model.parameters()))):
             return "The model has diverged, so the last checkpoint stands"
         if any(on_shards(lambda: _is_news(run, learner))):
-            staging = run.checkpoint / on_shards(lambda: f".rescue-{uuid.uuid4().hex[:8]}")[0]
+            staging = run.checkpoint / on_shards(lambda: RESCUE_PREFIX + uuid.uuid4().hex[:8])[0]
             try:
                 save(staging, learner.model, learner.optimizer, extra=extra, group=learner.replica)
                 if any(on_shards(lambda: _is_news(run, learner))):  # still

@@ -1,14 +1,18 @@
 """The files of a run, and the checks that keep one run from overwriting another."""
 
+import contextlib
 import fcntl
 import json
 import math
 import os
-from collections.abc import Iterable
+import shutil
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from thinwire.checkpoint.folder import is_complete, snapshots, write_atomically
+from thinwire.checkpoint.durable import write_atomically
+from thinwire.checkpoint.folder import has_saved_state
+from thinwire.checkpoint.weight_files import INDEX_FILE
 from thinwire.cli.families import WEIGHTS
 from thinwire.cli.options import flag
 from thinwire.data.files import expand_user
@@ -17,6 +21,8 @@ from thinwire.errors import InputError, warn
 FORMAT = "thinwire run"
 FORMAT_VERSION = 1
 IDENTITY_OPTIONS = ("model", "layers", "width", "heads", "context", "dtype", "optimizer", "seed")
+RESCUE_PREFIX = ".rescue-"  # of the folder in which a last checkpoint is written
+_LEADERS_TOTALS = ("seconds", "bytes_sent", "seconds_waited")
 
 
 class RunFolder:
@@ -27,6 +33,7 @@ class RunFolder:
         self.checkpoint = self.path / "checkpoint"
         self._lock: int | None = None
         self._log: TextIO | None = None
+        self._last_row: dict[str, Any] = {}
 
     def read_identity(self) -> dict[str, Any]:
         """The options that define the run, and so cannot change when it resumes."""
@@ -55,16 +62,32 @@ class RunFolder:
             raise InputError(f"--out {self.path} is a file, not a folder")
         if self.config.exists():
             self.require_same_run(self.read_identity(), identity)
-        resumes = self.config.exists() and any(map(is_complete, snapshots(self.checkpoint)))
-        # The metrics of a run that died before its first checkpoint are ours to start again.
-        precious = [self.weights, self.summary, *([] if self.config.exists() else [self.metrics])]
+        has_checkpoint, is_known = has_saved_state(self.checkpoint), self.config.exists()
+        precious = [self.weights, self.path / INDEX_FILE, self.summary, *([] if is_known else [self.metrics])]
         if identity["model"] is not None:
             precious += [self.path / "config.json", self.path / "tokenizer.json"]
-        for path in () if resumes else precious:
-            if path.exists():
-                raise InputError(
-                    f"{path} would be overwritten, and there is no run to resume: choose another --out"
-                )
+        if (has_checkpoint and is_known) or not (found := [path for path in precious if path.exists()]):
+            return
+        if has_checkpoint:
+            names = ", ".join(path.name for path in found)
+            raise InputError(
+                f"{self.config} is missing, so {names} may be another run's, and would be overwritten: put "
+                "it back, or move them away to resume from the checkpoint"
+            )
+        raise InputError(
+            f"{found[0]} would be overwritten, and there is no run to resume in {self.checkpoint}: "
+            "choose another --out"
+        )
+
+    def check_restart(self, save_every: int) -> None:
+        """For a run that has found no checkpoint. Metrics may show that there was one."""
+        if (step := max(self._read_rows(), default=0)) >= save_every:
+            raise InputError(
+                f"{self.metrics} goes up to step {step}, but {self.checkpoint} holds no checkpoint: put that "
+                "back, or remove the metrics to start again"
+            )
+        if step:
+            warn(f"the run in {self.path} ended at step {step}, before its first checkpoint: it starts again")
 
     def require_same_run(self, saved: dict[str, Any], identity: dict[str, Any]) -> None:
         for name, value in identity.items():
@@ -79,6 +102,8 @@ class RunFolder:
         if self._lock is None:
             self.check(identity)
             self._hold(fcntl.LOCK_EX)
+            for debris in self.checkpoint.glob(f"{RESCUE_PREFIX}*"):
+                shutil.rmtree(debris, ignore_errors=True)
 
     def share(self) -> None:
         """Every member of an elastic run holds the folder: any keeps a new run out, and none a member."""
@@ -103,45 +128,71 @@ class RunFolder:
         The file is a new one. A leader that was frozen wakes with the old one open, which nobody reads.
         """
         _write_json(self.config, {"format": FORMAT, "version": FORMAT_VERSION, "identity": identity})
-        lines = (
-            self.metrics.read_text(errors="replace").splitlines() if step and self.metrics.exists() else []
-        )
-        rows = {_step_of(line): line for line in (*map(_line_of, recent), *lines)}
+        written = self._read_rows() if step else {}
+        rows = {row["step"]: row for row in recent} | written
 
         def write(path: Path) -> None:
-            if self._log is not None:
-                self._log.close()
-            self._log = path.open("a")
-            self._log.writelines(rows[number] + "\n" for number in sorted(rows) if number <= step)
+            self._close_log()
+            self._log, self._last_row = path.open("a"), {}
+            for number in sorted(number for number in rows if number <= step):
+                self._last_row = rows[number] if number in written else self._rising(rows[number])
+                self._log.write(_line_of(self._last_row))
             self._log.flush()
 
-        write_atomically(self.metrics, write)
+        with self._writing_metrics():
+            write_atomically(self.metrics, write)
 
     def log(self, row: dict[str, Any]) -> None:
         assert self._log is not None
-        self._log.write(_line_of(row) + "\n")
-        self._log.flush()
+        self._last_row = self._rising(row)
+        with self._writing_metrics():
+            self._log.write(_line_of(self._last_row))
+            self._log.flush()
+
+    def _rising(self, row: dict[str, Any]) -> dict[str, Any]:
+        """The others never hear what a leader has added to its totals in its last step."""
+        return row | {
+            name: max(row[name], self._last_row[name])
+            for name in _LEADERS_TOTALS
+            if row.get(name) is not None and isinstance(self._last_row.get(name), int | float)
+        }
+
+    def _read_rows(self) -> dict[int, dict[str, Any]]:
+        rows = {}
+        for line in self.metrics.read_text(errors="replace").splitlines() if self.metrics.exists() else ():
+            with contextlib.suppress(ValueError, KeyError, TypeError):  # a kill cut the line short
+                row = json.loads(line)
+                rows[int(row["step"])] = row
+        return rows
+
+    @contextlib.contextmanager
+    def _writing_metrics(self) -> Iterator[None]:
+        try:
+            with _naming(self.metrics):
+                yield
+        except OSError:
+            self._close_log()
+            raise
+
+    def _close_log(self) -> None:
+        if self._log is not None:
+            with contextlib.suppress(OSError):  # for lines that a full disk has refused once already
+                self._log.close()
+            self._log = None
 
     def finish(self, summary: dict[str, Any]) -> None:
         _write_json(self.summary, summary)
 
     def has_current_results(self) -> bool:
         """The summary is written after the weights, and removed before a newer checkpoint."""
-        return self.summary.exists()
+        return self.summary.exists() and (self.weights.exists() or (self.path / INDEX_FILE).exists())
 
     def outdate_results(self) -> None:
         self.summary.unlink(missing_ok=True)
 
 
 def _line_of(row: dict[str, Any]) -> str:
-    return json.dumps(_without_nan(row))
-
-
-def _step_of(line: str) -> float:
-    try:
-        return float(json.loads(line)["step"])
-    except (ValueError, KeyError, TypeError):
-        return math.inf  # a kill cut the line short
+    return json.dumps(_without_nan(row)) + "\n"
 
 
 def _without_nan(row: dict[str, Any]) -> dict[str, Any]:
@@ -150,6 +201,15 @@ def _without_nan(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def _write_json(path: Path, value: dict[str, Any]) -> None:
-    write_atomically(
-        path, lambda temporary: temporary.write_text(json.dumps(_without_nan(value), indent=2) + "\n")
-    )
+    text = json.dumps(_without_nan(value), indent=2) + "\n"
+    with _naming(path):
+        write_atomically(path, lambda temporary: temporary.write_text(text))
+
+
+@contextlib.contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    """The error of a failed write names no file, or a temporary one."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(f"{path} could not be written: {error.strerror or error}") from error

@@ -15,6 +15,15 @@ class Totals:
     bytes_sent: int = 0
     seconds_waited: float | None = 0.0
 
+    @property
+    def traffic(self) -> tuple[int, float]:
+        return self.bytes_sent, self.seconds_waited or 0.0
+
+    def follow(self, clock: float, traffic: tuple[float, float]) -> None:
+        """Takes the leader's counts, so that the record goes on from them if this worker comes to lead."""
+        self.seconds = max(self.seconds, clock)
+        self.bytes_sent, self.seconds_waited = round(traffic[0]), traffic[1]
+
     def state_dict(self) -> dict[str, Any]:
         return asdict(self)
 

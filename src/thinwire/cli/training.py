@@ -1,7 +1,9 @@
 """The training loop of one worker."""
 
+import contextlib
 import math
 import time
+from collections.abc import Iterator
 from dataclasses import asdict
 from enum import Enum, auto
 from typing import Any
@@ -9,7 +11,7 @@ from typing import Any
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
-from thinwire.checkpoint import load, save
+from thinwire.checkpoint import DiskError, load, save
 from thinwire.cli.crew import Crew, Roll
 from thinwire.cli.defaults import fine_tuning_defaults, stored_values
 from thinwire.cli.display import Progress
@@ -27,7 +29,13 @@ from thinwire.cli.totals import Totals
 from thinwire.comm import require_equal
 from thinwire.comm.elastic import ElasticGroup
 from thinwire.console import say
-from thinwire.errors import ExchangeError, InputError, NoCheckpointError, NonFiniteError, warn
+from thinwire.errors import (
+    ExchangeError,
+    InputError,
+    NoCheckpointError,
+    NonFiniteError,
+    warn,
+)
 
 _OPTIMIZATION = ("steps", "batch_size", "accumulation", "lr", "betas", "weight_decay", "warmup", "clip")
 _ADJUSTABLE = (*_OPTIMIZATION, *LOCAL_SGD_OPTIONS, "eval_every", "eval_tokens", "save_every")
@@ -70,7 +78,9 @@ class Training:
         parts = (inputs, device, group)
         self._learner = Learner(*parts) if mesh is None else ShardedLearner(*parts, mesh)
         self._totals, self._val_loss = self._resume() if group.is_member else Totals(), math.nan
-        crew.on_leader(lambda: self._record.write_up_to(self._totals.step, crew.number))
+        # A fixed run cannot save without this disk, and so had better fail before any work.
+        write = self._record.try_writing_up_to if options.is_elastic else self._record.write_up_to
+        crew.on_leader(lambda: write(self._totals.step, crew.number))
         if isinstance(group, ElasticGroup):
             group.require(facts)
             group.track(totals=self._totals, model=self._learner.model, inputs=inputs)
@@ -129,13 +139,14 @@ class Training:
             self._record.recent.append(row)
             if not holds_folder:  # only now, so that a joiner that is refused leaves no trace
                 holds_folder = True
-                self._folder.share()
-                self._folder.outdate_results()  # which no leader would do on this host
+                with self._outliving_the_disk():
+                    self._folder.share()
+                    self._folder.outdate_results()  # which no leader would do on this host
             is_last = roll.run_stops or totals.step == options.steps
             if totals.step == options.steps:
                 self._end_round(row)
             if is_last or totals.step % options.save_every == 0:
-                self._save()
+                self._save(is_last=is_last)
             if is_last:  # a run that was stopped keeps its round in the checkpoint, and so resumes exactly
                 self._end_round(row)
             if is_last or totals.step % options.eval_every == 0:
@@ -143,7 +154,7 @@ class Training:
                 if group.is_member:
                     row["val_loss"] = self._val_loss
             if self._crew.leads:
-                self._record.write_up_to(totals.step, self._crew.number)
+                self._record.try_writing_up_to(totals.step, self._crew.number)
             self._show(row)
             if roll.worker_leaves and not is_last:
                 self._say(f"leaving after step {totals.step}: the run goes on")
@@ -157,7 +168,9 @@ class Training:
             self._inputs.corpus.training_windows(options.seed, totals.step, self._group.rank, count)
         )
         local_steps = options.sync_interval if options.optimizer == "local" else 0
-        read_roll = self._crew.call_roll(loss, self._step_seconds, local_steps, totals.seconds)
+        read_roll = self._crew.call_roll(
+            loss, self._step_seconds, local_steps, totals.seconds, totals.traffic
+        )
         # A worker that was dropped after the last step comes here once more, to learn how the run ended.
         sent, waited = self._learner.update(options.learning_rate(min(totals.step, options.steps - 1)))
         roll, options = read_roll(), self._options
@@ -169,9 +182,8 @@ class Training:
         if (applied := self._learner.applied_steps) is not None:
             totals.skipped_steps = totals.step - applied
         totals.tokens += tokens
+        totals.follow(roll.clock, roll.traffic)
         totals.bytes_sent += sent
-        if roll.clock is not None:  # or time could go back in the record, when a joiner comes to lead
-            totals.seconds = max(totals.seconds, roll.clock)
         if roll.own_batch_counts:  # the time that it took to join is not the run's
             totals.seconds += seconds
             totals.seconds_waited = None if waited is None else (totals.seconds_waited or 0.0) + waited
@@ -197,15 +209,30 @@ class Training:
                 return float(sum(loss for loss, _ in parts) / sum(count for _, count in parts))
         return math.nan
 
-    def _save(self) -> None:
+    def _save(self, *, is_last: bool) -> None:
         if not math.isfinite(self._validate(tokens=1)) and self._group.is_member:
             raise NonFiniteError(
                 f"the model has diverged by step {self._totals.step}, so it was not saved over the last "
                 "checkpoint: lower --lr"
             )
-        self._crew.on_leader(self._folder.outdate_results)
-        if self._group.is_member:
+        self._crew.on_leader(self._outliving_the_disk()(self._folder.outdate_results))
+        if not self._group.is_member:
+            return
+        try:
             save(self._folder.checkpoint, self._learner.model, self._learner.optimizer, extra=self._extra())
+        except DiskError as error:
+            if is_last or not self._options.is_elastic:
+                raise
+            warn(f"step {self._totals.step} was not saved, and the run goes on: {error}")
+
+    @contextlib.contextmanager
+    def _outliving_the_disk(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if not self._options.is_elastic:
+                raise
+            warn(f"{error}. The run goes on")
 
     def _extra(self) -> dict[str, Any]:
         return {
@@ -227,6 +254,7 @@ class Training:
         try:
             extra = load(self._folder.checkpoint, self._learner.model, self._learner.optimizer)
         except NoCheckpointError:
+            self._crew.on_leader(lambda: self._folder.check_restart(self._options.save_every))
             return self._start()
         if not isinstance(extra, dict) or "identity" not in extra:
             raise InputError(f"{self._folder.checkpoint} is not from `thinwire train`: choose another --out")
@@ -246,14 +274,16 @@ class Training:
         totals, crew = self._totals, self._crew
         summary = summarize(self._options, self._learner, self._group, totals, self._val_loss)
 
+        exporters = self._learner.exporters
+
         @naming_lost_workers()
         def write_results() -> None:
             self._inputs.family.export(self._learner.model, self._folder.path)
-            if crew.leads:
+            if self._group.rank % exporters == 0:
                 self._record.write_up_to(totals.step, crew.number)
                 self._folder.finish(summary)
 
-        crew.on_leader(write_results, workers=self._learner.exporters)
+        crew.write_results(write_results, workers=exporters)
         if not self._group.is_member:
             return False
         replicas = "identical" if summary["replicas_identical"] else "DIFFERENT"
