@@ -1,5 +1,8 @@
+import bz2
 import gzip
+import lzma
 import os
+import zipfile
 
 import numpy as np
 import pytest
@@ -8,6 +11,7 @@ import torch
 from transformers import PreTrainedTokenizerFast
 
 from thinwire.data import Columns, Corpus, write_tokens
+from thinwire.data.compression import zstd
 from thinwire.data.files import CHUNK
 from thinwire.errors import InputError, ThinwireWarning
 
@@ -32,11 +36,55 @@ def test_text_reads_the_same_however_it_was_saved(tmp_path, read, encoding, newl
     assert read(tmp_path / "text") == TEXT
 
 
-def test_windows_1252_is_read_with_a_notice_even_when_it_shows_late(tmp_path, read):
-    text = "plain\n" * CHUNK + TEXT
-    (tmp_path / "text").write_bytes(text.encode("cp1252"))
-    with pytest.warns(ThinwireWarning, match=rf"line {CHUNK + 1}\).*Windows-1252"):
-        assert read(tmp_path / "text") == text
+@pytest.mark.parametrize("compress", [gzip.compress, bz2.compress, lzma.compress, zstd.compress])
+def test_compression_shows_by_content_and_so_does_damage(save, read, compress):
+    assert read(save("a.gz", TEXT)) == read(save("a", compress(TEXT.encode()))) == TEXT
+    for damaged in (compress(TEXT.encode())[:-9], compress(TEXT.encode())[:12] + b"\xff" * 99):
+        with pytest.raises(InputError, match=r"a is a damaged \w+ file"):
+            read(save("a", damaged))
+
+
+@pytest.mark.parametrize("before", ["", "plain words\n" * 100_000], ids=["short", "late"])
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1252", TEXT),
+        ("cp1251", "Привет! Сегодня хорошая погода, и мы идём гулять.\n"),
+        ("cp1250", "Dzień dobry, proszę o książkę i szklankę wody.\n"),
+        ("gbk", "今天天气很好。我们一起去公园散步吧。\n"),
+        ("shift_jis", "今日は天気がいいですね。予定を表示します。\n"),
+        ("cp949", "오늘은 날씨가 좋아서 공원에 산책하러 갑니다.\n"),
+    ],
+    ids=lambda value: value if value.isascii() else "",
+)
+def test_code_pages_are_read_with_a_notice_that_shows_the_result(save, read, encoding, text, before):
+    with pytest.warns(ThinwireWarning, match=f"a.txt is not UTF-8.*as in '{text[:4]}"):
+        assert read(save("a.txt", (before + text).encode(encoding))) == before + text
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["\x1b[31mred\x1b[0m\n" * 9, "a page\fand the next page\n", '<meta charset="iso-8859-1">\n' + TEXT],
+    ids=["colours", "pages", "markup"],
+)
+def test_utf8_is_not_taken_for_anything_else(save, read, text):
+    assert read(save("a.txt", text)) == text
+
+
+def test_tokens_beside_their_text_are_not_text(save, tmp_path, read):
+    save("input.txt", TEXT), save("train.bin", np.arange(999, dtype="<u2").tobytes())
+    with pytest.warns(ThinwireWarning, match="train.bin is a binary file"):
+        assert read(tmp_path) == TEXT
+
+
+def test_a_decompression_bomb_is_refused_before_anything_is_written(save, tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("a.txt", TEXT)
+        archive.filelist[0].file_size = 2**30
+    for path in (save("a.txt.gz", gzip.compress(b"a\n" * CHUNK) * 5000), str(tmp_path / "a.zip")):
+        with pytest.raises(InputError, match="expands to over 512 MiB and 200 times its size"):
+            write_tokens(tmp_path / "tokens", [path], context=1)
+        assert (tmp_path / "tokens").stat().st_size == 0
 
 
 def test_a_character_across_two_chunks_is_no_error(tmp_path, read):
@@ -52,9 +100,10 @@ def test_a_character_across_two_chunks_is_no_error(tmp_path, read):
         (b"\xef\xbb\xbf \r\n", "is empty"),
         (bytes(range(256)) * 9, "binary"),
         (bytes(999), "binary"),
-        (torch.arange(999, dtype=torch.int16).numpy().tobytes(), "binary"),
+        (np.linspace(0, 1, 999).tobytes(), "binary"),
+        (b"%PDF-1.7\n" + TEXT.encode(), r"binary file \(application/pdf"),
         (b"short", "too short: 6 bytes.*needs 20"),
-        (TEXT.encode() + b"caf\xe9\n", "line 10: bytes that are not UTF-8"),
+        (TEXT.encode() * 1000 + b"caf\xe9\n", "line 9001: not valid utf-8"),
         (TEXT.encode("utf-16")[:-1], "not valid utf-16"),
         (gzip.compress(TEXT.encode())[:-9], "damaged gzip"),
     ],

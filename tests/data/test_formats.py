@@ -1,11 +1,18 @@
 """Tables as people save them."""
 
+import bz2
+import datetime
 import gzip
 import io
 import itertools
 import json
+import lzma
+import math
 import tracemalloc
+import zipfile
 
+import openpyxl
+import pandas
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -28,12 +35,35 @@ FIRST = '{"prompt": "Café, \\"hot\\";\\nor not?", "completion": "NA"}'
 SECOND = '{"prompt": "007", "completion": 1.50}'
 JSONL = f"{FIRST}\n{SECOND}\n"
 ARRAY = f"[\n{FIRST},\n{SECOND}\n]\n"
+PROSE = "One asks, and the other replies.\nSo it goes.\nFirst, second, third."
 CLEAN = {"a.csv": CSV, "a.tsv": TSV, "a.jsonl": JSONL, "a.json": ARRAY}
 
 
 def parquet(rows, **options):
     file = io.BytesIO()
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file, **options)
+    return file.getvalue()
+
+
+def workbook(*sheets):
+    """A cell is a value, or a value and its number format."""
+    book, file = openpyxl.Workbook(), io.BytesIO()
+    for number, rows in enumerate(sheets, 1):
+        sheet = book.create_sheet(str(number))
+        for y, row in enumerate(rows, 1):
+            for x, cell in enumerate(row, 1):
+                value, form = cell if isinstance(cell, tuple) else (cell, None)
+                written = sheet.cell(y, x, value)
+                written.number_format = form or written.number_format
+    book.save(file)
+    return file.getvalue()
+
+
+def archive(members):
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w") as writer:
+        for name, content in members.items():
+            writer.writestr(name, content)
     return file.getvalue()
 
 
@@ -46,7 +76,7 @@ def test_encodings_line_endings_and_gzip(rows_of, name):
     for encoding, newline in itertools.product(("utf-8", "utf-8-sig", "utf-16"), ("\n", "\r\n", "\r")):
         content = CLEAN[name].replace("\n", newline).encode(encoding)
         assert rows_of(name, content) == rows_of(f"{name}.gz", gzip.compress(content)) == ROWS
-    with pytest.warns(ThinwireWarning, match="Windows-1252"):
+    with pytest.warns(ThinwireWarning, match="is not UTF-8"):
         assert rows_of(name, CLEAN[name].encode("cp1252")) == ROWS
 
 
@@ -71,6 +101,13 @@ def test_encodings_line_endings_and_gzip(rows_of, name):
         ("pasted.json", f"```json\n// exported today\n{ARRAY}```"),
         ("indented.json", "".join(json.dumps(row, indent=2) for row in ROWS)),
         ("wrapped.json", f'{{"version": 1.5, "tags": ["a"], "data": {ARRAY}, "by": {{"a": 1}}}}'),
+        ("last-comma.json", f"[\n{FIRST},\n{SECOND},\n]"),
+        ("table.txt", CSV),
+        ("priced.csv", SEMICOLONS.replace("completion", "completion;price, net")),
+        ("a.csv.bz2", bz2.compress(CSV.encode())),
+        ("a.jsonl.xz", lzma.compress(JSONL.encode())),
+        ("a.zip", archive({"set/a.csv": CSV, "__MACOSX/set/._a.csv": "\0"})),
+        ("a.xlsx", workbook([["prompt", "completion"], *(list(row.values()) for row in ROWS)])),
         ("a.parquet", parquet(ROWS, row_group_size=1)),
         ("a.parquet.gz", gzip.compress(parquet(ROWS))),
         (
@@ -81,6 +118,48 @@ def test_encodings_line_endings_and_gzip(rows_of, name):
 )
 def test_each_form_gives_the_clean_rows(rows_of, name, content):
     assert rows_of(name, content) == ROWS
+
+
+# Past one chunk, a document is streamed by another library.
+both_sizes = pytest.mark.parametrize("padding", ["", "x" * CHUNK], ids=["small", "large"])
+
+
+@both_sizes
+@pytest.mark.parametrize("orient", ["columns", "index", "split", "table", "records", "list"])
+def test_every_layout_of_pandas_gives_the_rows(rows_of, orient, padding):
+    table = pandas.DataFrame(ROWS, index=[7, 3]).assign(notes=[padding, None], score=[math.nan, 1.5])
+    table = table.rename(columns={"prompt": "Prompt"})
+    content = json.dumps(table.to_dict("list")) if orient == "list" else table.to_json(orient=orient)
+    assert rows_of("a.json", content) == ROWS
+
+
+@both_sizes
+@pytest.mark.parametrize("form", ["```json\n// pasted\n[\n{},\n{},\n]\n```", "{}\n{}", '{{"a": [{}, {}]}}'])
+def test_json_reads_the_same_at_any_size(rows_of, form, padding):
+    first = FIRST.replace("{", f'{{\n"notes": "{padding}", "score": NaN,\n')
+    assert rows_of("a.json", form.format(first, SECOND)) == ROWS
+    with pytest.raises(InputError, match=r"a.json, line [347]: not valid JSON"):
+        rows_of("a.json", form.format(first, SECOND.replace(":", "")))
+
+
+def test_nan_in_a_large_document_is_empty_only_outside_strings(save):
+    records = [{"text": f'"a": NaN {index}', "score": math.nan} for index in range(40_000)]
+    rows = load_rows(Source((save("a.json", json.dumps(records)),)), "sft", streaming=False)
+    assert rows["text"] == [record["text"] for record in records]
+
+
+def test_a_text_that_may_be_a_table_is_text_with_a_notice(rows_of):
+    with pytest.warns(ThinwireWarning, match="a.txt is read as plain text: .* name it .csv"):
+        assert rows_of("a.txt", "Question, Answer\nWell, then") == [{"text": "Question, Answer\nWell, then"}]
+
+
+def test_a_workbook_may_have_a_title_and_other_sheets(rows_of):
+    with pytest.warns(ThinwireWarning) as notices:
+        assert rows_of(
+            "a.xlsx", workbook([["Notes"]], [["Title"], [], [None, "id", "text"], [None, 1, "a"]])
+        ) == [{"text": "a"}]
+    assert "sheet '2': the header is on row 3" in str(notices[0].message)
+    assert "without usable columns: '1'" in str(notices[1].message)
 
 
 @pytest.mark.parametrize("title", ["Text\n\n", "Sales, 2024\n,\n", "Export;;\nby me\n"])
@@ -102,6 +181,19 @@ def test_a_title_is_passed_over_with_a_notice(rows_of, title):
         ("one.json", '{"tags": [{"name": "x"}], "text": "a"}', ["a"]),
         ("typed.parquet", parquet([{"text": 7}]), ["7"]),
         ("prose.txt", "Text, they say\n", ["Text, they say"]),
+        ("heading.txt", f"Question, Answer\n\n{PROSE}", ["Question, Answer", PROSE]),
+        ("tight.txt", f"Question,Answer\n\n{PROSE}", ["Question,Answer", PROSE]),
+        ("series.json", pandas.Series(["a", "b"]).to_json(), ["a", "b"]),
+        (
+            "numbers.xlsx",
+            workbook([["text"], [(7, "000")], [(1.1, "0.00")], [(0.125, "0%")], [0.1 + 0.2], [12], [True]]),
+            ["007", "1.10", "13%", "0.3", "12", "TRUE"],
+        ),
+        (
+            "typed.xlsx",
+            workbook([["text"], [datetime.date(2024, 3, 4)], ["null"], ["a_x000D_\nb"]]),
+            ["2024-03-04", "null", "a\nb"],
+        ),
     ),
 )
 def test_cells_keep_their_text(rows_of, name, content, texts):
@@ -134,14 +226,21 @@ def test_rows_with_an_empty_cell_get_one_notice_even_from_the_cache(rows_of, nam
         ("inside.csv", 'id,body\n1,"a\ntext\nb"\n', ", line 1: no usable columns.*--text_column"),
         ("header.csv", "text\n", " has no records"),
         ("hollow.csv", "id,text\n1,\n", ", line 2: 'text' is empty"),
-        ("nul.csv", "text\na\0\n", r" is a binary file, not text \(a NUL on line 2"),
+        ("nul.csv", "text\na\0\n", " is a binary file"),
         ("cut.jsonl", JSONL + '{"prompt": "a\n' + JSONL, ", line 3: not valid JSON: a string is unclosed"),
         ("python.jsonl", "{'text': 'a'}", ", line 1: not valid JSON: expecting property name"),
-        ("cut.json", ARRAY[:-2], ", line 4: not valid JSON: expected ']' and found the end"),
+        ("cut.json", ARRAY[:-2], ", line 3: not valid JSON: it ends too early"),
         ("inner.json", f'{{"data": [\n{FIRST},\n{{"a" 1}}]}}', ", line 3: not valid JSON"),
-        ("two.json", f'{{"train": [{FIRST}],\n"test": [{SECOND}]}}', ", line 2: both 'train' and 'test'"),
-        ("number.json", "[1]", ", line 1: a record must be a JSON object"),
-        ("object.jsonl", '{"text": {"a": 1}}', ", line 1: 'text' holds an object"),
+        ("two.json", f'{{"train": [{FIRST}],\n"test": [{SECOND}]}}', ": both 'train' and 'test'"),
+        ("uneven.json", '{"prompt": ["a", "b"], "completion": ["c"]}', ": the columns .* the same rows"),
+        ("values.json", '[["a", "b"]]', ", line 1, record 1: .* which names its columns"),
+        ("cut.xlsx", workbook([["text"], ["a"]])[:-99], " is not an .xlsx workbook"),
+        ("two.xlsx", workbook([["text"], ["a"]], [["text"], ["b"]]), ": the sheets '1' and '2' both hold"),
+        ("other.xlsx", workbook([], [["body"], ["a"]]), r", sheet '2', row 1: no usable columns \(found 'b"),
+        ("cut.zip", archive({"a.csv": CSV})[:-9], " cannot be read as a zip archive"),
+        ("inner.zip", archive({"a.csv": CSV + "a,b,c"}), "/a.csv, line 5: 3 cells"),
+        ("number.json", "[1]", ", line 1, record 1: a record must be a JSON object"),
+        ("object.jsonl", '{"id": 1, "text": {"a": 1}}', ", line 1: 'text' holds an object"),
         ("twice.jsonl", '{"text": "a", "text": "b"}', ", line 1: two columns"),
         ("half.jsonl", '{"text": "\\ud83d"}', ", line 1: 'text' is not valid Unicode"),
         ("deep.json", "[" * 100_000, ", line 1: the JSON is nested too deeply"),

@@ -1,199 +1,144 @@
-"""JSON Lines and JSON, told apart by their content and decoded one record at a time."""
+"""JSON Lines and small documents through `json`, and the records that a document holds."""
 
+import itertools
 import json
 import re
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TextIO
 
-from thinwire.data.files import CHUNK
+from thinwire.data.files import CHUNK, Location
+from thinwire.data.json_stream import LargeDocument, Number
 from thinwire.data.records import MAX_RECORD, Record, cells_of, column_key, too_large
 from thinwire.data.shapes import Shapes
 from thinwire.errors import InputError
 
 _DECODER = json.JSONDecoder(
-    object_pairs_hook=cells_of, parse_int=str, parse_float=str, parse_constant=lambda _: None
+    object_pairs_hook=cells_of, parse_int=Number, parse_float=Number, parse_constant=lambda _: None
 )
-# Between records: a joined file's byte order mark, a comment, or the fence around pasted JSON.
-_BLANKS = re.compile(r"(?:[\s\ufeff\x1a]+|(?://|```).*\n|```\Z)*+")
-_ARRAY_START = re.compile(r"\[\s*(.)")
-_LOOKAHEAD = 1024  # what is decoded nearer than this to the buffer's end may have been cut short
+# Comments, Markdown fences and a last item's comma. No string holds a line break, so none is touched.
+_PASTED = re.compile(r"^[ \t]*(?://|```).*|,(?=[ \t]*\n\s*[\]}])|,(?= *\] *$)", re.MULTILINE)
+_BETWEEN = re.compile(r"(?:[\s,\ufeff\x1a]+|//.*)*+")
+
+# The keys or indices, and the values, in a member of the outer object. None is that object itself.
+Entries = Callable[[str | None], Iterable[tuple[Any, Any]]]
 
 
-class _TooLargeError(Exception):
-    pass
+def read_json(path: Location, text: TextIO, shapes: Shapes) -> Iterator[Record]:
+    start = text.read(CHUNK)
+    text.seek(0)
+    if len(start) < CHUNK:
+        yield from _decoded(path, _values(path, start, 1), shapes)
+    elif _begins_with_a_whole_value(start):
+        yield from _decoded(path, _lines(path, text), shapes)
+    else:
+        document = LargeDocument(path, text.encoding)
+        held = _held_records(path, document.outline, document.entries, shapes) if document.outline else None
+        yield from _numbered(str(path), document.values() if held is None else held)
 
 
-class _Scanner:
-    """A window on the text, from which `json` decodes whole values."""
-
-    def __init__(self, path: Path, text: TextIO) -> None:
-        self._path, self._text = path, text
-        self._buffer, self._start, self._line = "", 0, 1
-
-    @property
-    def place(self) -> str:
-        return f"{self._path}, line {self._line}"
-
-    def peek(self) -> str:
-        """The next character that is not blank, or "" at the end."""
-        while True:
-            blanks = _BLANKS.match(self._buffer, self._start)
-            assert blanks
-            self._advance(blanks.end())
-            if len(self._buffer) - self._start > _LOOKAHEAD or not self._read_more():
-                return self._buffer[self._start : self._start + 1]
-
-    def accept(self, character: str) -> bool:
-        if found := self.peek() == character:
-            self._start += 1
-        return found
-
-    def expect(self, character: str) -> None:
-        if not self.accept(character):
-            found = repr(self.peek()) if self.peek() else "the end of the file"
-            raise InputError(f"{self.place}: not valid JSON: expected {character!r} and found {found}")
-
-    def at_array_of(self, opening: str) -> bool:
-        """Whether an array comes next whose first element begins with `opening`."""
-        self.peek()
-        start = _ARRAY_START.match(self._buffer, self._start)
-        return start is not None and start[1] == opening
-
-    def value(self) -> Any:
-        self.peek()
-        while True:
-            try:
-                value, end = _DECODER.raw_decode(self._buffer, self._start)
-            except json.JSONDecodeError as error:
-                cut_short = error.msg.startswith("Unterminated") or error.pos > len(self._buffer) - _LOOKAHEAD
-                if cut_short and len(self._buffer) - self._start > MAX_RECORD:
-                    raise _TooLargeError from None
-                if not (cut_short and self._read_more()):
-                    raise self._invalid(error) from None
-            except RecursionError:
-                raise InputError(f"{self.place}: the JSON is nested too deeply") from None
-            else:
-                if end - self._start > MAX_RECORD:
-                    raise _TooLargeError
-                self._advance(end)
-                return value
-
-    def rewind(self) -> None:
-        self._text.seek(0)
-        self._buffer, self._start, self._line = "", 0, 1
-
-    def _advance(self, end: int) -> None:
-        self._line += self._buffer.count("\n", self._start, end)
-        self._start = end
-
-    def _read_more(self) -> bool:
-        more = self._text.read(max(CHUNK, len(self._buffer) - self._start))
-        if more:
-            self._buffer, self._start = self._buffer[self._start :] + more, 0
-        return bool(more)
-
-    def _invalid(self, error: json.JSONDecodeError) -> InputError:
-        line = self._line + self._buffer.count("\n", self._start, error.pos)
-        cause = error.msg.removesuffix(" at").removesuffix(" starting")
-        cause = cause.replace("Invalid control character", "a string is unclosed, or holds a bare tab")
-        where = f" on line {line}" if line != self._line else ""
-        near = self._buffer[max(self._start, error.pos - 20) : error.pos + 20]
-        return InputError(
-            f"{self.place}: not valid JSON: {cause[0].lower()}{cause[1:]}{where}, near {near!r}"
-        )
-
-
-def read_json(path: Path, text: TextIO, shapes: Shapes) -> Iterator[Record]:
-    scanner = _Scanner(path, text)
+def _begins_with_a_whole_value(start: str) -> bool:
+    line, ended, _ = _PASTED.sub("", start).lstrip().partition("\n")
     try:
-        if opening := _wrapped_opening(scanner, shapes):
-            yield from _wrapped_array(scanner, opening)
-        while first := scanner.peek():
-            if first == "[":
-                yield from _array(scanner)
-            else:
-                yield _record(scanner)
-            scanner.accept(",")
-    except _TooLargeError:
-        raise too_large(scanner.place) from None
+        return bool(ended and _DECODER.raw_decode(line))
+    except (json.JSONDecodeError, RecursionError):
+        return False
 
 
-def _wrapped_opening(scanner: _Scanner, shapes: Shapes) -> str | None:
-    """How records begin, if the file is one object around them, such as {"version": 2, "data": [...]}."""
-    if scanner.peek() != "{":
-        return None
-    try:
-        cells = scanner.value()
-        kinds = {type(value[0]) for value in cells.values() if isinstance(value, list) and value}
-        if scanner.peek():
-            opening = None
-        elif dict in kinds and not shapes.find(cells):
-            opening = "{"
-        else:  # beside other members, strings are more likely tags than texts
-            opening = '"' if str in kinds and len(cells) == 1 else None
-    except (_TooLargeError, InputError):
-        # Member by member, a wrapper may be of any size, and a fault is found on its own line.
-        opening = "{" if _reaches_array(scanner, shapes) else None
-    scanner.rewind()
-    return opening
+def _lines(path: Location, text: TextIO) -> Iterator[tuple[str, Any]]:
+    for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD + 1), ""), 1):
+        if len(line) > MAX_RECORD:
+            raise too_large(f"{path}, line {number}")
+        yield from _values(path, line, number)
 
 
-def _reaches_array(scanner: _Scanner, shapes: Shapes) -> bool:
-    scanner.rewind()
-    try:
-        for name in _members(scanner):
-            if column_key(name) in shapes.columns:
-                return False
-            if scanner.at_array_of("{"):
-                return True
-            scanner.value()
-    except (_TooLargeError, InputError):
-        pass  # reading it as a record reports this
-    return False
+def _values(path: Location, text: str, line: int) -> Iterator[tuple[str, Any]]:
+    """Each value in `text`, which begins on `line`, with its place."""
+    if not text.startswith("{") or "\n" in text[:-1]:  # spares the lines of a corpus the search
+        text = _PASTED.sub("", text)
+    start = end = 0
+    while (gap := _BETWEEN.match(text, end)) and gap.end() < len(text):
+        line, start = line + text.count("\n", start, gap.end()), gap.end()
+        try:
+            value, end = _DECODER.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            line += text.count("\n", start, min(error.pos, len(text.rstrip())))
+            raise InputError(f"{path}, line {line}: not valid JSON: {_cause(error, start)}") from None
+        except RecursionError:
+            raise InputError(f"{path}, line {line}: the JSON is nested too deeply") from None
+        yield f"{path}, line {line}", value
 
 
-def _members(scanner: _Scanner) -> Iterator[str]:
-    """Yields each name of an object, and leaves its value to the caller."""
-    scanner.expect("{")
-    while not scanner.accept("}"):
-        name = str(scanner.value())
-        scanner.expect(":")
-        yield name
-        if scanner.peek() != "}":
-            scanner.expect(",")
+def _cause(error: json.JSONDecodeError, start: int) -> str:
+    cause = error.msg.removesuffix(" at").removesuffix(" starting")
+    cause = cause.replace("Invalid control character", "a string is unclosed, or holds a bare tab")
+    if not error.doc[error.pos :].strip():
+        cause = "it ends too early"
+    return f"{cause[0].lower()}{cause[1:]}, near {error.doc[max(start, error.pos - 20) : error.pos + 20]!r}"
 
 
-def _wrapped_array(scanner: _Scanner, opening: str) -> Iterator[Record]:
-    taken = None
-    for name in _members(scanner):
-        if not scanner.at_array_of(opening):
-            scanner.value()
-        elif taken is None:
-            taken = name
-            yield from _array(scanner)
-        else:
-            raise InputError(
-                f"{scanner.place}: both {taken!r} and {name!r} hold records: save each as a file of its own"
-            )
+def _decoded(path: Location, values: Iterator[tuple[str, Any]], shapes: Shapes) -> Iterator[Record]:
+    first = list(itertools.islice(values, 1))
+    outer = first[0][1] if first else None
+    # A plain record is given before the next one is read, whatever is wrong with that.
+    if isinstance(outer, dict) and not (shapes.find(outer) and str in map(type, outer.values())):
+        first += itertools.islice(values, 1)
 
+        def entries(name: str | None) -> Iterable[tuple[Any, Any]]:
+            member = outer if name is None else outer[name]
+            return member.items() if isinstance(member, dict) else enumerate(member)
 
-def _array(scanner: _Scanner) -> Iterator[Record]:
-    scanner.expect("[")
-    while not scanner.accept("]"):
-        yield _record(scanner)
-        if not scanner.accept(","):
-            scanner.expect("]")
+        if len(first) == 1 and (held := _held_records(path, outer, entries, shapes)) is not None:
+            yield from _numbered(str(path), held)
             return
+    for place, value in itertools.chain(first, values):
+        yield from _numbered(place, value) if isinstance(value, list) else [_record(place, value)]
 
 
-def _record(scanner: _Scanner) -> Record:
-    first, place = scanner.peek(), scanner.place
-    value = scanner.value()
-    if first == '"':
+def _held_records(
+    path: Location, outer: dict[str, Any], entries: Entries, shapes: Shapes
+) -> Iterator[Any] | None:
+    """The records in a file's one object, or None if it is itself a record. The names are pandas'."""
+    keys = {name: column_key(name) for name in outer}
+    arrays = {name: type(value[0]) for name, value in outer.items() if isinstance(value, list) and value}
+    if shapes.find(keys.values()):  # "columns" or "list", unless the arrays are a record's chats
+        used = [name for name in outer if keys[name] in shapes.columns]
+        is_table = all(isinstance(value, dict | list) for value in outer.values())
+        return _zipped(path, used, entries) if is_table and dict not in map(arrays.get, used) else None
+    if arrays.get("data") is list and "columns" in arrays:  # "split"
+        names = [str(name) for _, name in entries("columns")]
+        rows = (row for _, row in entries("data"))
+        return (cells_of(zip(names, row, strict=False)) if isinstance(row, list) else row for row in rows)
+    # "table", or any other wrapper. Beside other members, strings are more likely tags than texts.
+    tables = [name for name, kind in arrays.items() if kind is dict or (kind is str and len(outer) == 1)]
+    if len(tables) > 1:
+        raise InputError(
+            f"{path}: both {tables[0]!r} and {tables[1]!r} hold records: save each as a file of its own"
+        )
+    is_index = all(name.isdigit() for name in outer) or all(
+        isinstance(value, dict) and shapes.find(list(map(column_key, value))) for value in outer.values()
+    )
+    return (value for _, value in entries(tables[0] if tables else None)) if tables or is_index else None
+
+
+def _zipped(path: Location, names: list[str], entries: Entries) -> Iterator[Any]:
+    for row in itertools.zip_longest(*map(entries, names), fillvalue=(None, None)):
+        if len({index for index, _ in row}) > 1:
+            raise InputError(f"{path}: the columns {', '.join(map(repr, names))} do not list the same rows")
+        yield cells_of(zip(names, (value for _, value in row), strict=True))
+
+
+def _numbered(place: str, values: Iterable[Any]) -> Iterator[Record]:
+    for number, value in enumerate(values, 1):
+        cells = cells_of(value.items()) if isinstance(value, dict) else value
+        yield _record(f"{place}, record {number}", cells)
+
+
+def _record(place: str, value: Any) -> Record:
+    if type(value) is str:
         return Record(place, {"text": value})
-    if value is None:
-        return Record(place, {})
-    if first != "{":
-        raise InputError(f'{place}: a record must be a JSON object, such as {{"text": "..."}}, or a string')
-    return Record(place, value)
+    if isinstance(value, dict | None):
+        return Record(place, value or {})
+    raise InputError(
+        f'{place}: a record must be a JSON object, which names its columns as in {{"text": "..."}}, or a '
+        "string"
+    )

@@ -1,10 +1,9 @@
 """Parquet, a few rows at a time."""
 
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-from thinwire.data.files import CHUNK, open_bytes
+from thinwire.data.files import CHUNK, Location
 from thinwire.data.records import MAX_RECORD, Record, cells_of, missing_extra, too_large
 from thinwire.data.shapes import Shapes
 from thinwire.errors import InputError
@@ -13,21 +12,20 @@ _MAX_BATCH = 256
 _MAX_RECORD_BYTES = 4 * MAX_RECORD
 
 
-def read_parquet(path: Path, shapes: Shapes) -> Iterator[Record]:
+def read_parquet(path: Location, file: IO[bytes], shapes: Shapes) -> Iterator[Record]:
     try:
         import pyarrow
         import pyarrow.parquet
     except ImportError as error:
         raise missing_extra(f"{path} is Parquet, which") from error
     try:
-        with open_bytes(path) as file:
-            table = pyarrow.parquet.ParquetFile(file, buffer_size=CHUNK, pre_buffer=False)
-            yield from _records(path, table, shapes.select(str(path), table.schema_arrow.names))
+        table = pyarrow.parquet.ParquetFile(file, buffer_size=CHUNK, pre_buffer=False)
+        yield from _records(path, table, shapes.select(str(path), table.schema_arrow.names))
     except (pyarrow.ArrowException, OSError, EOFError, UnicodeDecodeError) as error:
         raise InputError(f"{path} is not a valid Parquet file: {' '.join(str(error).split())}") from error
 
 
-def _records(path: Path, table: Any, names: list[str]) -> Iterator[Record]:
+def _records(path: Location, table: Any, names: list[str]) -> Iterator[Record]:
     row = 1
     for index in range(table.num_row_groups):
         group = table.metadata.row_group(index)

@@ -2,28 +2,28 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from typing import TextIO
 
+from thinwire.data.files import Location
 from thinwire.data.records import MAX_RECORD, too_large
 from thinwire.data.templates import Row
 
 MAX_PIECE = 2**16  # characters
 _UP_TO_LAST_GAP = re.compile(r".*\S(?=\s)", re.DOTALL)
 
-Cutter = Callable[[Path, TextIO], Iterator[Row]]
+Cutter = Callable[[Location, TextIO], Iterator[Row]]
 
 
-def lines(path: Path, text: TextIO, *, keep_linebreaks: bool = True) -> Iterator[Row]:
+def lines(path: Location, text: TextIO, *, keep_linebreaks: bool = True) -> Iterator[Row]:
     pieces = _pieces(text.readline)
     return _one_document(pieces if keep_linebreaks else (piece.replace("\n", " ") for piece in pieces))
 
 
-def blocks(path: Path, text: TextIO) -> Iterator[Row]:
+def blocks(path: Location, text: TextIO) -> Iterator[Row]:
     return _one_document(_pieces(text.read))
 
 
-def paragraphs(path: Path, text: TextIO) -> Iterator[Row]:
+def paragraphs(path: Location, text: TextIO) -> Iterator[Row]:
     held: list[str] = []
     number = size = 0
     while line := text.readline(MAX_RECORD + 1):

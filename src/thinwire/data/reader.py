@@ -1,35 +1,25 @@
 """One pass over files of any format, giving a task's rows and an account of what was left out."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from pathlib import Path
-from typing import TextIO
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import TypeVar
 
-from thinwire.data.csv_records import find_header, read_csv, read_head
-from thinwire.data.files import DataFile, NoTextError, Notify, open_bytes, open_text
-from thinwire.data.json_records import read_json
-from thinwire.data.parquet_records import read_parquet
+from thinwire.data.compression import open_archive
+from thinwire.data.files import DataFile, Location, NoTextError, Notify
+from thinwire.data.formats import ENCODING_SCAN, PlainText, open_content, table_format
 from thinwire.data.plain import Cutter
-from thinwire.data.records import MAX_RECORD, Record, column_key, too_large
+from thinwire.data.records import MAX_RECORD, Record, too_large
 from thinwire.data.shapes import Shape, Shapes
 from thinwire.data.templates import CellError, EmptyCellError, Row, make_row
 from thinwire.errors import InputError, warn
 
-ENCODING_SCAN = 2**26  # bytes: reading a whole corpus first would stall a stream, and delay a refusal
 MAX_SHAPELESS = 100  # records at the start of a file
-_FORMATS = {
-    **dict.fromkeys((".json", ".jsonl", ".ndjson", ".jsonlines"), "json"),
-    **dict.fromkeys((".csv", ".tsv", ".tab"), "csv"),
-    **dict.fromkeys((".parquet", ".pq"), "parquet"),
-}
-_JSON_START, _JSON_KEY = re.compile(r'\s*(\[\s*)?\{\s*"'), re.compile(r'"([^"]{1,100})"\s*:')
 _DOCUMENTATION = re.compile(
     r"(^|[._-])(readme|licen[cs]e|copying|notice|changelog|citation|authors)([._-]|$)", re.I
 )
 
 
-def table_format(path: Path) -> str | None:
-    return _FORMATS.get(Path(re.sub(r"\.gz(ip)?$", "", path.name.lower())).suffix)
+T = TypeVar("T")
 
 
 def row_size(row: Row) -> int:
@@ -58,21 +48,33 @@ class Reader:
         self._first: tuple[str, str] | None = None  # the place and kind of the first row
 
     def read_files(self, files: Sequence[DataFile], name: str) -> Iterator[Row]:
+        yield from self._each(files, self._read_file)
+        self._finish(name)
+
+    def records_in(self, tables: Sequence[DataFile]) -> Iterator[Record]:
+        """For a caller that picks among them, and passes its choice to `read_records`."""
+        return self._each(tables, self._read_table)
+
+    def read_records(self, records: Iterable[Record], name: str) -> Iterator[Row]:
+        yield from self._convert(records, name)
+        self._finish(name)
+
+    def _each(self, files: Sequence[DataFile], read: Callable[[Location], Iterator[T]]) -> Iterator[T]:
         self._omitted_files.notice = f"passed over {{}} of {len(files)} files, the first because {{}}"
         for file in self._data_among(files):
             try:
-                yield from self._read_file(file.path)
+                # An archive that merely lies in a folder is likely to have been unpacked there.
+                if file.named and file.path.name.lower().endswith(".zip"):
+                    with open_archive(file.path) as members:
+                        yield from self._each(members, read)
+                else:
+                    yield from read(file.path)
             except NoTextError as error:
                 if file.named:
                     raise
                 self._omit(self._omitted_files, str(error))
             except OSError as error:
                 raise InputError(f"{file.path} cannot be read: {error.strerror or error}") from error
-        self._finish(name)
-
-    def read_records(self, records: Iterable[Record], name: str) -> Iterator[Row]:
-        yield from self._convert(records, name)
-        self._finish(name)
 
     def _data_among(self, files: Sequence[DataFile]) -> list[DataFile]:
         """Leaves out what merely lies beside the tables."""
@@ -92,35 +94,19 @@ class Reader:
             self._notify(f"reading {_listed(found)} as plain text, together with the tables")
         return [file for file in files if file not in left_out]
 
-    def _read_file(self, path: Path) -> Iterator[Row]:
-        with open_bytes(path) as file:
-            is_parquet = file.read(5) == b"PAR1\x15"
-        form = table_format(path)
-        if is_parquet or form == "parquet":
-            yield from self._convert(read_parquet(path, self._shapes), str(path))
-            return
-        with open_text(path, self._notify, ENCODING_SCAN if form else self._plain_scan) as text:
-            form = form or self._guess_format(text)
-            if form == "json":
-                yield from self._convert(read_json(path, text, self._shapes), str(path))
-            elif form == "csv":
-                yield from self._convert(read_csv(path, text, self._shapes, self._notify), str(path))
-            else:
-                for row in self._cut(path, text):
+    def _read_file(self, path: Location) -> Iterator[Row]:
+        with open_content(path, self._shapes, self._notify, self._plain_scan) as content:
+            if isinstance(content, PlainText):
+                for row in self._cut(path, content.text):
                     yield self._checked(row, str(path))
+            else:
+                yield from self._convert(content, str(path))
 
-    def _guess_format(self, text: TextIO) -> str | None:
-        """Tables are saved as .txt too: Excel's "Unicode Text" is TSV."""
-        needs_table = bool(self._shapes.named) or self._shapes.task == "preference"
-        head = read_head(text)
-        start = "".join(head[:20])
-        if _JSON_START.match(start):
-            keys = {column_key(key) for key in _JSON_KEY.findall(start)}
-            return "json" if needs_table or self._shapes.find(keys) else None
-        header = find_header(head[:1], self._shapes)
-        # Prose may begin "Text, as ...", so it takes two familiar names, or one and a tab.
-        is_table = header and (header.familiar > 1 or header.separator == "\t")
-        return "csv" if needs_table or is_table else None
+    def _read_table(self, path: Location) -> Iterator[Record]:
+        with open_content(path, self._shapes, self._notify, self._plain_scan) as content:
+            if isinstance(content, PlainText):
+                raise NoTextError(f"{path} is not a table")
+            yield from content
 
     def _convert(self, records: Iterable[Record], name: str) -> Iterator[Row]:
         shape: Shape | None = None

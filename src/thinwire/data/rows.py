@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from thinwire.data import plain
-from thinwire.data.files import DataFile, expand_user, find_files
+from thinwire.data.files import DataFile, find_files
 from thinwire.data.reader import Reader, row_size
 from thinwire.data.records import missing_extra
 from thinwire.data.shapes import Shapes
@@ -66,14 +66,15 @@ def load_rows(
         else plain.paragraphs
     )
 
-    if patterns := source.files or hub.text_files(source):
-        files = find_files(patterns, Path(source.exclude) if source.exclude else None)
-        rows: Rows = functools.partial(_file_rows, files, source.hub or ", ".join(patterns), shapes, cut)
-        content: list[Any] = (
-            [] if streaming else [(str(file.path), file.named, _stamp(file.path)) for file in files]
-        )
+    if source.files:
+        files = find_files(source.files, Path(source.exclude) if source.exclude else None)
+        rows: Rows = functools.partial(_file_rows, files, ", ".join(source.files), shapes, cut)
+        content: list[Any] = [] if streaming else _stamps(files)
+    elif splits := hub.text_files(source, listed := hub.listing(source), streaming=streaming):
+        rows = functools.partial(_split_rows, splits, source, shapes, cut)
+        content = [] if streaming else [source.split, *map(_stamps, splits.values())]
     else:
-        dataset = hub.load(source, streaming=streaming)
+        dataset = hub.load(source, streaming=streaming, form=listed.form)
         rows = functools.partial(_hub_rows, dataset, source, shapes, cut)
         content = (
             []
@@ -86,8 +87,7 @@ def load_rows(
         return datasets.IterableDataset.from_generator(functools.partial(rows, streaming=True), features)
     code = [_stamp(path) for path in sorted(Path(__file__).parent.glob("*.py"))]
     key = hash_json([code, content, task, keep_linebreaks, dataclasses.asdict(source.columns)])
-    folder = expand_user(source.cache_dir or str(datasets.config.HF_DATASETS_CACHE))
-    return _cached(rows, folder / "thinwire" / f"{key:016x}", overwrite_cache)
+    return _cached(rows, hub.cache_folder(source) / f"{key:016x}", overwrite_cache)
 
 
 def _file_rows(
@@ -96,11 +96,31 @@ def _file_rows(
     yield from Reader(shapes, cut, **options).read_files(files, name)
 
 
+def _split_rows(
+    splits: dict[str, list[DataFile]], source: Source, shapes: Shapes, cut: plain.Cutter, **options: Any
+) -> Iterator[Row]:
+    reader = Reader(shapes, cut, **options)
+    if source.split in splits:
+        yield from reader.read_files(splits[source.split], str(source.hub))
+        return
+    counter = Reader(shapes, cut, notify=lambda _: None)
+    sizes = {name: sum(1 for _ in counter.records_in(files)) for name, files in splits.items()}
+    slices = (
+        itertools.islice(reader.records_in(splits[name]), start, end)
+        for name, start, end in hub.slices(source, sizes)
+    )
+    yield from reader.read_records(itertools.chain.from_iterable(slices), f"{source.hub} ({source.split})")
+
+
 def _hub_rows(
     dataset: Any, source: Source, shapes: Shapes, cut: plain.Cutter, **options: Any
 ) -> Iterator[Row]:
     records = hub.read_dataset(dataset, source, shapes)
     yield from Reader(shapes, cut, **options).read_records(records, str(source.hub))
+
+
+def _stamps(files: list[DataFile]) -> list[Any]:
+    return [(str(file.path), file.named, _stamp(Path(str(file.path)))) for file in files]
 
 
 def _stamp(path: Path) -> str:
