@@ -5,6 +5,7 @@ import importlib
 import json
 import math
 import shlex
+import shutil
 import subprocess
 import sys
 import warnings
@@ -18,7 +19,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tests.hf import tiny
 from tests.ranks import raw_bytes
 from thinwire.cli.main import main
-from thinwire.errors import InputError, ThinwireWarning
+from thinwire.errors import CheckpointError, InputError, ThinwireWarning
 from thinwire.recipes import lora
 
 # The commands of the project that these recipes replace, word for word.
@@ -321,9 +322,10 @@ def test_a_finished_run_takes_no_more_steps_and_another_run_cannot_take_its_fold
     _, notices = cook("sft_llama2", f"{flags} --learning_rate 0.5")
     assert "has taken all its steps" in notices and "--learning_rate has no effect" in notices
     assert "passed over" not in notices  # the results inside the data's folder are not data
+    tiny.save_jsonl(tiny.QUESTIONS[::-1], tmp_path / ".changed.jsonl")
     for recipe, others, match in [
         ("sft_llama2", f"{flags} --lora_r 4", "with --lora_r 8, not 4"),
-        ("sft_llama2", f"{flags} --train_file {questions}", "with --train_file"),
+        ("sft_llama2", f"{flags} --train_file {tmp_path}/.changed.jsonl", "other content"),
         ("sft_llama2", f"{flags} --resume_from_checkpoint {out}/checkpoint-3", "checkpoint-6 is later"),
         ("sft_llama2", f"{flags} --model_name {out}/checkpoint-3 --overwrite_output_dir", "its own model"),
         ("sft_llama2", f"{flags} --max_length 16 --seq_length 32", "disagree"),
@@ -340,6 +342,50 @@ def test_a_finished_run_takes_no_more_steps_and_another_run_cannot_take_its_fold
         f"{flags} --resume_from_checkpoint {out}/checkpoint-3 --max_steps 4 --overwrite_output_dir",
     )
     assert sorted(path.name for path in out.glob("checkpoint-*")) == ["checkpoint-3", "checkpoint-4"]
+
+
+@pytest.mark.parametrize("more", ["", "--lion --async_grad --streaming"])
+def test_a_resume_knows_its_data_by_content_and_verifies_its_weights(gpt2, text, tmp_path, more):
+    out, moved = tmp_path / "out", tmp_path / "moved.txt"
+    flags = f"{QUICK} --model_name_or_path {gpt2} --do_train --output_dir {out} {more}"
+    cook("run_clm", f"{flags} --train_file {text} --max_steps 1")
+    shutil.copy(text, moved)
+    text.write_text(TEXT.replace("299 and", "298 and"))
+    with pytest.raises(InputError, match="other content"):
+        cook("run_clm", f"{flags} --train_file {text}")
+    flags += f" --train_file {moved} --max_steps 2 --save_total_limit 1"
+    assert "resuming from" in cook("run_clm", flags)[1]
+
+    record = json.loads((out / "recipe.json").read_text())
+    del record["data"]  # as the first release wrote it
+    (out / "recipe.json").write_text(json.dumps(record))
+    with pytest.raises(InputError, match="with --train_file"):
+        cook("run_clm", f"{flags} --train_file {text}")
+    weights = out / "checkpoint-2/model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-64] + bytes(64))
+    with pytest.raises(CheckpointError, match="model.safetensors is damaged"):
+        cook("run_clm", flags)
+    (out / "checkpoint-2/trainer_state.json").unlink()
+    with pytest.raises(CheckpointError, match="unfinished copy"):
+        cook("run_clm", flags)
+    assert weights.exists()
+
+
+@pytest.mark.parametrize(
+    ("recipe", "stored", "more", "written"),
+    [
+        ("run_clm", torch.bfloat16, "--lion", torch.bfloat16),
+        ("run_clm", torch.bfloat16, "", torch.float32),  # AdamW's small steps would round away
+        ("sft_llama2", torch.float16, "--load_in_4bit False", torch.float16),
+    ],
+)
+def test_the_models_dtype_is_kept_or_widened(questions, tmp_path, recipe, stored, more, written):
+    base, out = tiny.save_model("gpt2", tmp_path / "base"), tmp_path / "out"
+    tiny.model().to(stored).save_pretrained(base)
+    flags = f"{QUICK} --model_name_or_path {base} --train_file {questions} --do_train --bf16 --max_steps 1"
+    cook(recipe, f"{flags} --output_dir {out} {more}")
+    weights = load_file(out / ("" if recipe == "run_clm" else lora.MERGED) / "model.safetensors")
+    assert {weight.dtype for weight in weights.values()} == {written}
 
 
 def test_run_clm_only_evaluates_and_joins_lines_with_spaces_on_request(gpt2, tmp_path):

@@ -338,9 +338,11 @@ def test_the_arguments_are_the_parents_and_every_hook_exists_there(kind):
     *inherited, group = inspect.signature(ours).parameters.values()
     assert inherited == list(inspect.signature(parent).parameters.values()) and group.name == "group"
     own = {"_check_optimizer", "_meet_the_others", "_sync_buffers", "_begin_counting", "_gathering_nothing"}
-    own |= {"_merged_tokens", "_count_from", "_data_position", "_resume_data", "_write"}
+    own |= {"_merged_tokens", "_count_from", "_count_step", "_own_counts", "_share_counts", "_add_up"}
     own |= {"_own_weights", "_end_the_round", "_completed", "_check_overlap"}
-    own |= {"_own_counts", "_share_counts", "_add_up", "_is_finished"}
+    own |= {"_writing", "_write_checkpoint", "_write_files", "_write_worker_state", "_write_trainer_state"}
+    own |= {"_record", "_saved_position", "_pass", "_is_finished", "_without_unused_columns"}
+    own |= {"_find_best", "_logged_metrics"}
     mixins = [base for base in ours.__mro__ if base.__module__.startswith("thinwire")]
     hooks = {name for base in mixins for name, value in vars(base).items() if callable(value)}
     assert {name for name in hooks if not hasattr(parent, name)} == {*own, "_merge_metrics"}

@@ -1,173 +1,178 @@
-"""Trainer checkpoints that keep every worker's own state."""
+"""Checkpoints and models that are whole at every instant, and verified before a resume reads them."""
 
 import contextlib
-import json
-import re
-import uuid
+import functools
+import logging
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from torch import nn
-from transformers.trainer_utils import rotate_checkpoints
 
-from thinwire.checkpoint import folder, load, save, state
+from thinwire.checkpoint import DiskError, durable
+from thinwire.checkpoint.publishing import replacing_model
 from thinwire.comm import Group, resolve_group, run_on_all
 from thinwire.errors import CheckpointError, NoCheckpointError, warn
-from thinwire.hf.mixin_base import TrainerMixin
+from thinwire.hf import folders
+from thinwire.hf.elastic.seat import Seat
+from thinwire.hf.mixin_base import TrainerMixin, overriding
 from thinwire.hf.models import saving_on_any_rank
-from thinwire.optim import LocalSGD
-from thinwire.optim.base import unwrap_optimizer
+from thinwire.hf.writing import (
+    TOPIC,
+    is_first_on_its_disk,
+    problem_of,
+    report_problems,
+    until_none_is_lost,
+    write_on_each_disk,
+)
 
-SUBFOLDER = "thinwire"
-_TOPIC = "Trainer's checkpoint"
-
-
-def checkpoints_in(output_dir: str) -> dict[int, Path]:
-    """By step, complete or not."""
-    paths = [p for p in Path(output_dir).glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", p.name)]
-    return {int(path.name.partition("-")[2]): path for path in paths}
-
-
-def newest_checkpoint(output_dir: str, group: Group | None = None) -> str | None:
-    """The newest `checkpoint-N` that is complete on every worker. Every worker must call it."""
-    steps = checkpoints_in(output_dir)
-    own = [step for step, path in steps.items() if _is_complete(path)]
-    complete = resolve_group(group).share(_TOPIC, own)
-    newest = max(set(complete[0]).intersection(*complete), default=None)
-    if newest is None and any(complete):
-        raise CheckpointError(
-            f"no checkpoint in {output_dir} is on all hosts: copy one to those that lack it"
-        )
-    if passed_over := [path.name for step, path in sorted(steps.items()) if step > (newest or -1)]:
-        warn(f"{', '.join(passed_over)} in {output_dir}: not complete on all workers, and so passed over")
-    return None if newest is None else str(steps[newest])
-
-
-def _is_complete(checkpoint: Path) -> bool:
-    """The Trainer writes its state last. Whether ours is whole is for `load` to say, loudly."""
-    try:
-        json.loads((checkpoint / "trainer_state.json").read_bytes())
-    except (OSError, ValueError):
-        return False
-    return True
-
-
-def _share_a_disk(group: Group, output_dir: str) -> bool:
-    """Whether every worker sees a file that the first one writes."""
-    marker = Path(output_dir, group.share(_TOPIC, f".thinwire-{uuid.uuid4().hex}")[0])
-    run_on_all(group, _TOPIC, marker.touch if group.rank == 0 else lambda: None, CheckpointError)
-    seen = all(group.share(_TOPIC, marker.exists()))
-    if group.rank == 0:
-        marker.unlink()
-    return seen
-
-
-@contextlib.contextmanager
-def _keeping_parameters(model: nn.Module) -> Iterator[None]:
-    """Makes a load change only values.
-
-    PEFT loads adapters into new parameters, which a given optimizer does not hold, and as fp32, with
-    which a bf16 run would go another way.
-    """
-    before = {name: (param, param.dtype) for name, param in model.named_parameters(remove_duplicate=False)}
-    yield
-    for name, (param, dtype) in before.items():
-        loaded = model.get_parameter(name)
-        if loaded is not param or loaded.dtype != dtype:
-            param.data = loaded.data.to(dtype)
-            owner, _, attribute = name.rpartition(".")
-            setattr(model.get_submodule(owner), attribute, param)
+logger = logging.getLogger(__name__)
 
 
 class CheckpointMixin(TrainerMixin):
-    """Replaces optimizer.pt, which holds the first worker's momentum alone, and the other pickles.
+    """The first worker on each disk writes a hidden draft, which becomes `checkpoint-N` once it is whole.
 
-    The weights stay in the Trainer's own files, so a checkpoint still opens with `from_pretrained`.
+    It works with any optimizer. If an elastic group loses a member meanwhile, the writing starts again.
     """
 
+    _draft: Path | None = None  # while a checkpoint is being written: what stands in for the output folder
+
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
-        if resume_from_checkpoint is True:
-            resume_from_checkpoint = newest_checkpoint(self.args.output_dir, self.group)
-            if resume_from_checkpoint is None:
-                raise NoCheckpointError(f"there is no complete checkpoint in {self.args.output_dir}")
+        group, root, checkpoint = resolve_group(self.group), self.args.output_dir, resume_from_checkpoint
+        if checkpoint and not group.is_member:
+            logger.warning("this worker joins a run and takes its state, so it reads no checkpoint")
+            checkpoint = None
+        if checkpoint is True and (checkpoint := folders.newest_checkpoint(root, group)) is None:
+            raise NoCheckpointError(f"there is no complete checkpoint in {root}")
+        path = self._resumed_from = Path(checkpoint) if checkpoint else None
+        if path is not None:
+            durable.restore_folders(path.parent)
+            run_on_all(group, "Trainer's resume", lambda: folders.verify(path), CheckpointError)
         has_one_writer = self.group is None and not self.args.save_on_each_node
-        if has_one_writer and not _share_a_disk(resolve_group(None), self.args.output_dir):
+        if has_one_writer and sum(group.share(TOPIC, is_first_on_its_disk(group, Path(root)))) > 1:
             warn("the hosts share no disk, so save_on_each_node=True is set: each can then resume")
             self.args.save_on_each_node = True
-        return super().train(resume_from_checkpoint, *args, **kwargs)
+        return super().train(checkpoint or None, *args, **kwargs)
 
-    def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        with _keeping_parameters(self.model):
-            super()._load_from_checkpoint(*args, **kwargs)
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        save = functools.partial(super().save_model, output_dir, _internal_call)
+        if self.group is None or self._draft is not None:
+            save()
+            return
 
-    def _load_best_model(self) -> None:
-        with _keeping_parameters(self.model):
-            super()._load_best_model()
+        def write() -> None:
+            with self._writing(is_writer=True):
+                save()
 
-    def _save(self, *args: Any, **kwargs: Any) -> None:
-        with saving_on_any_rank(self.model):
-            super()._save(*args, **kwargs)
+        write_on_each_disk(self.group, Path(output_dir or self.args.output_dir), write)
+        if not self.group.is_member:
+            logger.warning("the model was not saved here, since this worker is not a member")
+
+    def _save(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        folder = Path(output_dir or self.args.output_dir)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(saving_on_any_rank(self.model))
+            if self.args.should_save and self._draft is None:
+                card, folder = folder / "README.md", stack.enter_context(replacing_model(folder))
+                if card.is_file():  # PEFT adds to the model card that it finds
+                    shutil.copyfile(card, folder / card.name)
+            super()._save(str(folder), *args, **kwargs)
+
+    def _get_output_dir(self, trial: Any) -> str:
+        return str(self._draft or super()._get_output_dir(trial))
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        if self._draft is None:
+            super()._push_from_checkpoint(checkpoint_folder)
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
-        # The Trainer would remove old checkpoints without waiting for the other hosts to finish this one.
-        limit, self.args.save_total_limit = self.args.save_total_limit, None
-        try:
-            super()._save_checkpoint(model, trial)
-        finally:
-            self.args.save_total_limit = limit
-        resolve_group(self.group).share(_TOPIC, None)
-        if self.args.should_save:
-            best = self.state.best_model_checkpoint
-            rotate_checkpoints(self._get_output_dir(trial), limit, best_model_checkpoint=best, use_mtime=True)
-
-    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        scaler = self.accelerator.scaler
-        extra = {"scheduler": self.lr_scheduler.state_dict(), "scaler": scaler and scaler.state_dict()}
-        if (position := self._data_position()) is not None:
-            extra["data"] = position
-        save(Path(output_dir, SUBFOLDER), self._own_weights(), self.optimizer, extra=extra)
-
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        if checkpoint is None:
+        group, root, state = resolve_group(self.group), Path(self._get_output_dir(trial)), self.state
+        checkpoint, earlier_best = root / f"checkpoint-{state.global_step}", state.best_model_checkpoint
+        if state.best_global_step == state.global_step:
+            state.best_model_checkpoint = str(checkpoint)
+        outcome = until_none_is_lost(group, lambda: self._write_checkpoint(group, checkpoint, model, trial))
+        if outcome is None:
             return
+        has_written, problems = outcome
         try:
-            extra = load(Path(checkpoint, SUBFOLDER), self._own_weights(), self.optimizer)
-        except NoCheckpointError as error:
-            raise CheckpointError(
-                f"{Path(checkpoint, SUBFOLDER)} has no {folder.MANIFEST}, so there is no momentum to resume "
-                "with. To start from the weights alone, load them with from_pretrained into a new run."
-            ) from error
-        self.lr_scheduler.load_state_dict(extra["scheduler"])
-        self._resume_data(extra.get("data"))
-        if self.accelerator.scaler and extra["scaler"]:
-            self.accelerator.scaler.load_state_dict(extra["scaler"])
-        # The Trainer wants random state back later, once it has skipped the batches already seen.
-        self._resumed_random_state = state.capture_random()
+            report_problems(group, problems)
+        except DiskError as error:
+            state.best_model_checkpoint = earlier_best
+            if self.group is None or self.control.should_training_stop:
+                raise
+            warn(f"{error}. No worker has saved this step, and the run goes on")
+        if has_written and self.args.push_to_hub:
+            self._push_from_checkpoint(str(checkpoint))
+        if has_written:
+            folders.rotate(root, self.args.save_total_limit, state.global_step, state.best_model_checkpoint)
+        group.share(TOPIC, None)  # so that callbacks on any worker find the folders as they stay
 
-    def _own_weights(self) -> nn.Module:
-        """Within a round of local SGD each worker has its own, and the Trainer saves only the first one's."""
-        if not isinstance(optimizer := unwrap_optimizer(self.optimizer), LocalSGD):
-            return nn.Module()
-        return nn.ParameterList(
-            p for group in optimizer.param_groups for p in group["params"] if p.requires_grad
-        )
+    def _write_checkpoint(
+        self, group: Group, checkpoint: Path, model: nn.Module, trial: Any
+    ) -> tuple[bool, list[str | None]]:
+        """Returns whether this worker has completed it, and what went wrong on each disk."""
+        root, drafts = checkpoint.parent, []
+        is_writer = is_first_on_its_disk(group, root)
+        with contextlib.ExitStack() as stack:
 
-    def _data_position(self) -> dict[str, int] | None:
-        """None where the Trainer finds its place in the data from the count of steps."""
+            def begin() -> None:
+                drafts.append(stack.enter_context(durable.draft_in(root)).name)
+
+            problem = problem_of(checkpoint, begin) if is_writer else None
+            names = [name for theirs in group.share(TOPIC, drafts) for name in theirs]
+            draft = next((root / name for name in names if (root / name).is_dir()), None)
+            if draft is None:  # it still takes part in the collectives
+                problem = problem or f"{checkpoint.absolute()} could not be written"
+                draft = root / ".unsaved"
+                stack.callback(shutil.rmtree, draft, ignore_errors=True)
+            folder = draft / checkpoint.name
+            with overriding(self, _draft=draft), self._writing(is_writer=is_writer and not problem):
+                problem = problem_of(checkpoint, lambda: self._write_files(model, trial)) or problem
+                problem = self._write_worker_state(folder, checkpoint) or problem
+            reports = group.share(TOPIC, [draft.name, problem])
+            matters = (theirs for name, theirs in reports if self.group is None or name == draft.name)
+            problem = problem or next(filter(None, matters), None)
+
+            def finish() -> None:
+                self._write_trainer_state(folder)
+                folders.seal(folder)
+                durable.replace_folder(folder, checkpoint)
+
+            is_writer = is_writer and group.is_member
+            if is_writer and not problem:
+                problem = problem_of(checkpoint, finish)
+        outcomes = group.share(TOPIC, [problem] if is_writer else [])
+        return is_writer and not problem, [theirs for outcome in outcomes for theirs in outcome]
+
+    def _write_files(self, model: nn.Module, trial: Any) -> None:
+        """The Trainer's own save. Without a best step it has no barrier, which a failed writer would miss."""
+        with overriding(self.args, save_total_limit=None), overriding(self.state, best_global_step=None):
+            super()._save_checkpoint(model, trial)
+
+    def _write_worker_state(self, draft: Path, checkpoint: Path) -> str | None:
+        """For what all workers write together. Returns this worker's problem, if it had one."""
         return None
 
-    def _resume_data(self, position: dict[str, int] | None) -> None:
-        """Takes what `_data_position` gave."""
+    def _write_trainer_state(self, folder: Path) -> None:
+        callbacks = {**self.state.stateful_callbacks, folders.RECORD: self._record()}
+        with overriding(self.state, stateful_callbacks=callbacks):
+            self.state.save_to_json(str(folder / folders.STATE))
 
-    def _load_rng_state(self, checkpoint: str | None) -> None:
-        state.restore_random(self._resumed_random_state)
+    def _record(self) -> dict[str, Any]:
+        """What trainer_state.json holds for thinwire."""
+        return {}
 
-    def _save_rng_state(self, output_dir: str) -> None:
-        """Saved with the optimizer."""
+    def _load_callback_state(self) -> None:
+        self.state.stateful_callbacks.pop(folders.RECORD, None)
+        super()._load_callback_state()
 
-    def _save_scaler(self, output_dir: str) -> None:
-        """Saved with the optimizer."""
-
-    def _load_scaler(self, checkpoint: str | None) -> None:
-        """Loaded with the optimizer."""
+    @contextlib.contextmanager
+    def _writing(self, *, is_writer: bool) -> Iterator[None]:
+        """Sets `args.should_save`, which the Trainer derives from the worker's place on its host."""
+        seat = self.args.distributed_state
+        place = (
+            {"writes": is_writer} if isinstance(seat, Seat) else {"local_process_index": int(not is_writer)}
+        )
+        with overriding(seat, **place), overriding(self.args, save_on_each_node=True):
+            yield

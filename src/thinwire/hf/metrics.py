@@ -3,6 +3,7 @@
 import contextlib
 import json
 import statistics
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,12 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from thinwire.comm import resolve_group
-from thinwire.hf.mixin_base import TrainerMixin
+from thinwire.hf.mixin_base import TrainerMixin, overriding
+from thinwire.hf.tally import Tally
 from thinwire.optim import Lion, LocalSGD
 from thinwire.optim.base import unwrap_optimizer
 
 _TOPIC = "Trainer's logging"
-_NOTE_BYTES = 2048  # room for about 40 metrics
+_NOTE_BYTES = 4096  # room for the loss of about 100 steps
 
 
 class MetricsMixin(TrainerMixin):
@@ -25,7 +27,9 @@ class MetricsMixin(TrainerMixin):
     _globalstep_last_logged: int
     _total_loss_scalar: float
     _unmerged_input_tokens = 0
-    _first_counted_step = 0  # on a joiner, until the next merge: its loss covers only the steps since
+    _tallies: dict[str, Tally]  # of the figures that are means over tokens
+    _weight: Any = 1  # of the step in progress
+    _counted_loss = 0.0  # the part of `_tr_loss` that is in the tally
     _traffic_when_logged = (0, 0)  # bytes and steps
 
     def _maybe_log_save_evaluate(
@@ -44,6 +48,7 @@ class MetricsMixin(TrainerMixin):
         if self.control.should_log and steps > 0:
             loss = tr_loss.item()
             tr_loss -= tr_loss
+            self._tallies, self._counted_loss = defaultdict(Tally), 0.0
             self._total_loss_scalar += loss
             self._globalstep_last_logged = self.state.global_step
             logs = {"loss": loss / steps}
@@ -54,6 +59,35 @@ class MetricsMixin(TrainerMixin):
         super()._maybe_log_save_evaluate(
             tr_loss, grad_norm, model, trial, epoch, ignore_keys_for_eval, start_time, learning_rate
         )
+
+    def _init_training_state(self, *args: Any, **kwargs: Any) -> Any:
+        self._tallies, self._counted_loss, self._is_counted = defaultdict(Tally), 0.0, True
+        return super()._init_training_state(*args, **kwargs)
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        """Scaling a worker's loss does not change its signs, so the tokens of all matter only to a log."""
+        with overriding(self.args, average_tokens_across_devices=False):
+            batches, items = super().get_batch_samples(*args, **kwargs)
+        if not isinstance(items, Tensor):
+            return batches, items
+        if batches and self.args.average_tokens_across_devices:
+            self._weight = items.sum()
+        return batches, items.clamp(min=1)  # with no labelled token the loss is 0, and not 0 / 0
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        self._is_counted = False
+        with overriding(self.args, average_tokens_across_devices=False):
+            return super().training_step(*args, **kwargs)
+
+    def _count_step(self) -> None:
+        """Runs on every worker after a step."""
+        if not self._is_counted:
+            total = self._tr_loss.item()
+            self._tallies["loss"].add(str(self.state.global_step), total - self._counted_loss, self._weight)
+            self._counted_loss = total
+        else:  # a joiner's first step, or no step
+            self._tr_loss.fill_(self._counted_loss)
+        self._is_counted, self._weight = True, 1
 
     def store_flos(self) -> None:
         """They are merged with the other counts."""
@@ -68,7 +102,9 @@ class MetricsMixin(TrainerMixin):
                 trained = sum(
                     p.numel() for g in optimizer.param_groups for p in g["params"] if p.requires_grad
                 )
-                logs["bits_per_param_step"] = 8 * (optimizer.stats.bytes_sent - sent) / trained / steps
+                logs["bits_per_param_step"] = (
+                    8 * (optimizer.stats.bytes_sent - sent) / max(trained, 1) / steps
+                )
                 self._traffic_when_logged = (optimizer.stats.bytes_sent, self.state.global_step)
         super().log(logs, *args, **kwargs)
 
@@ -116,8 +152,7 @@ class MetricsMixin(TrainerMixin):
 
     def _own_counts(self) -> dict[str, Any]:
         return {
-            "loss": self._tr_loss.item(),
-            "steps": self.state.global_step - max(self._globalstep_last_logged, self._first_counted_step),
+            "tallies": {name: tally.own() for name, tally in self._tallies.items()},
             "flos": self.current_flos,
             "input": self._unmerged_input_tokens,
         }
@@ -125,10 +160,12 @@ class MetricsMixin(TrainerMixin):
     def _add_up(self, counts: dict[str, list[Any]]) -> None:
         """Takes every worker's `_own_counts`, by name."""
         steps = self.state.global_step - self._globalstep_last_logged
-        self._tr_loss.fill_(sum(counts["loss"]) / max(sum(counts["steps"]), 1) * steps)
+        for name in dict.fromkeys(name for theirs in counts["tallies"] for name in theirs):
+            self._tallies[name].merge([theirs[name] for theirs in counts["tallies"] if name in theirs])
+        self._counted_loss = self._tr_loss.fill_(self._tallies["loss"].total(steps)).item()
         self.state.total_flos += sum(counts["flos"])
         self.state.num_input_tokens_seen += sum(counts["input"]) - self._unmerged_input_tokens
-        self._first_counted_step = self.current_flos = self._unmerged_input_tokens = 0
+        self.current_flos = self._unmerged_input_tokens = 0
 
     def _merged_tokens(self) -> dict[str, int]:
         """The counts that are the same on all members."""
@@ -137,7 +174,8 @@ class MetricsMixin(TrainerMixin):
     def _count_from(self, tokens: dict[str, int]) -> None:
         """For a joiner, inside its first step: what it has measured so far belongs to other weights."""
         self.state.num_input_tokens_seen, self._unmerged_input_tokens = tokens["input"], 0
-        self._first_counted_step, self.current_flos = self.state.global_step + 1, 0
+        self._tallies, self._counted_loss, self._is_counted = defaultdict(Tally), 0.0, True
+        self.current_flos = 0
         self._tr_loss.zero_()
         self._begin_counting()
 
@@ -146,14 +184,21 @@ class TRLMetricsMixin(MetricsMixin):
     """TRL gathers each of its metrics in every forward pass: up to 15 collectives a micro-batch."""
 
     _unmerged_train_tokens = 0
+    _last_batch = (-1, 0)  # the step, and the place in it
 
-    def compute_loss(self, *args: Any, **kwargs: Any) -> Any:
+    def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         if not self.model.training:
-            return super().compute_loss(*args, **kwargs)
-        before = self._total_train_tokens
+            return super().compute_loss(model, inputs, *args, **kwargs)
+        before, weights = self._total_train_tokens, _tokens_behind_metrics(inputs)
         with self._gathering_nothing():
-            result = super().compute_loss(*args, **kwargs)
+            result = super().compute_loss(model, inputs, *args, **kwargs)
         self._unmerged_train_tokens += self._total_train_tokens - before
+        if self.is_in_train:
+            step, batch = self._last_batch
+            self._last_batch = self.state.global_step, batch + 1 if step == self.state.global_step else 0
+            for name, weight in weights.items():
+                if values := self._metrics["train"].get(name):
+                    self._tallies[name].add("{}.{}".format(*self._last_batch), values[-1], weight)
         return result
 
     def _own_counts(self) -> dict[str, Any]:
@@ -167,6 +212,8 @@ class TRLMetricsMixin(MetricsMixin):
         metrics, everyones = self._metrics["train"], counts["means"]
         for name in dict.fromkeys(name for theirs in everyones for name in theirs):
             mean = statistics.fmean(theirs[name] for theirs in everyones if name in theirs)
+            if name in self._tallies:
+                mean = self._tallies[name].total(1)
             # The length is kept, so that these steps keep their weight if more come before the log.
             length = len(metrics[name]) or 1  # a joiner may have none yet
             metrics[name] = [self._total_train_tokens] if name == "num_tokens" else [mean] * length
@@ -178,3 +225,15 @@ class TRLMetricsMixin(MetricsMixin):
         super()._count_from(tokens)
         self._total_train_tokens, self._unmerged_train_tokens = tokens["train"], 0
         self._metrics["train"].clear()
+
+
+def _tokens_behind_metrics(inputs: dict[str, Any]) -> dict[str, Tensor]:
+    """TRL's other metrics are means over rows, of which all workers have as many."""
+    if "completion_mask" in inputs and "labels" not in inputs:  # DPO
+        chosen, rejected = (half.sum() for half in inputs["completion_mask"][..., 1:].chunk(2))
+        halves = {"logits/chosen": chosen, "logits/rejected": rejected, "mean_token_accuracy": chosen}
+        return {"entropy": chosen + rejected, **halves}
+    if "shift_labels" not in inputs and "labels" not in inputs:
+        return {}
+    labels = inputs["shift_labels"] if "shift_labels" in inputs else inputs["labels"][..., 1:]
+    return dict.fromkeys(("entropy", "mean_token_accuracy"), labels.ne(-100).sum())

@@ -3,7 +3,10 @@
 So a mixin can stand before any Trainer class, and `super()` reaches that class.
 """
 
-from typing import TYPE_CHECKING
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from thinwire.comm.elastic import ElasticGroup
 
@@ -15,3 +18,17 @@ else:
 
 class TrainerMixin(_Base):
     group: ElasticGroup | None = None  # None means torch's default process group
+    _resumed_from: Path | None = None
+
+
+@contextlib.contextmanager
+def overriding(owner: Any, **values: Any) -> Iterator[None]:
+    """Gives attributes other values for the length of a block."""
+    before = {name: getattr(owner, name) for name in values}
+    try:
+        for name, value in values.items():
+            setattr(owner, name, value)
+        yield
+    finally:
+        for name, value in before.items():
+            setattr(owner, name, value)

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import model_info, try_to_load_from_cache
-from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled
+import torch
+from huggingface_hub import hf_hub_download, is_offline_mode, model_info, try_to_load_from_cache
+from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError, OfflineModeIsEnabled
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
@@ -15,6 +16,16 @@ from thinwire.data.files import expand_user
 from thinwire.errors import InputError, first_line, warn
 
 _HUB_SECONDS = 10
+# transformers goes on without these, also when it is the hub that has failed.
+_OPTIONAL_FILES = {
+    "configuration of": ("config.json",),
+    "tokenizer of": (
+        *("tokenizer_config.json", "tokenizer.json", "special_tokens_map.json", "added_tokens.json"),
+        "chat_template.jinja",
+    ),
+    "model": ("generation_config.json", "model.safetensors.index.json", "model.safetensors"),
+}
+_LENGTH_NAMES = ("max_position_embeddings", "max_seq_len", "max_sequence_length", "seq_length")
 
 
 def locate(name: str) -> str:
@@ -28,7 +39,7 @@ def locate(name: str) -> str:
 
 
 def readable(name: str, *, revision: str | None = None, cache_dir: str | None = None, **_: Any) -> str:
-    """`locate`, but the model's folder in the cache if the hub cannot be reached.
+    """`locate`, but the model's folder in the cache if the hub cannot be reached, or fails.
 
     transformers retries for half a minute on each file that the model may have, even with `local_files_only`.
     """
@@ -45,12 +56,36 @@ def _name_or_cached_folder(name: str, revision: str | None, cache_dir: str | Non
     ):
         try:
             model_info(name, timeout=_HUB_SECONDS, expand=["sha"])
-        except (HfHubHTTPError, OfflineModeIsEnabled):  # an answer, or no question
-            pass
         except Exception as error:  # of whichever HTTP library the hub's client uses
-            warn(f"the hub cannot be reached ({first_line(error)}), so {name} is read from the cache")
-            return str(Path(config).parent)
+            if not isinstance(error, OfflineModeIsEnabled) and not _is_an_answer(error):
+                warn(f"the hub cannot be reached ({first_line(error)}), so {name} is read from the cache")
+                if try_to_load_from_cache(name, "generation_config.json", cache_dir, revision) is None:
+                    warn(f"{name} may have a generation_config.json, which is not in the cache")
+                return str(Path(config).parent)
     return name
+
+
+def _is_an_answer(error: BaseException) -> bool:
+    """Whether the hub has said something about the model, and not only about itself."""
+    status = error.response.status_code if isinstance(error, HfHubHTTPError) else 500
+    return status < 500 and status not in (408, 429)
+
+
+def _fetched(what: str, name: str, options: dict[str, Any]) -> str:
+    """`readable`, once each optional file is in the cache or known not to exist."""
+    place, revision, cache_dir = readable(name, **options), options.get("revision"), options.get("cache_dir")
+    for file in () if Path(place).is_absolute() or is_offline_mode() else _OPTIONAL_FILES[what]:
+        if try_to_load_from_cache(name, file, cache_dir, revision) is None:
+            try:
+                hf_hub_download(name, file, revision=revision, cache_dir=cache_dir)
+            except (HfHubHTTPError, LocalEntryNotFoundError) as error:
+                cause = error if isinstance(error, HfHubHTTPError) else error.__cause__ or error
+                if not _is_an_answer(cause):
+                    raise InputError(
+                        f"cannot load the {what} {name}: the hub failed to give {file} "
+                        f"({first_line(cause)}), and it is not in the cache. Try again later"
+                    ) from error
+    return place
 
 
 @contextlib.contextmanager
@@ -71,12 +106,12 @@ def load_config(name: str, **options: Any) -> Any:
     ).exists():
         raise InputError(f"{name} is only an adapter: give a whole model, such as final_merged_checkpoint")
     with loading("configuration of", name):
-        return AutoConfig.from_pretrained(readable(name, **options), **options)
+        return AutoConfig.from_pretrained(_fetched("configuration of", name, options), **options)
 
 
 def load_tokenizer(name: str, **options: Any) -> Any:
     with loading("tokenizer of", name):
-        tokenizer = AutoTokenizer.from_pretrained(readable(name, **options), **options)
+        tokenizer = AutoTokenizer.from_pretrained(_fetched("tokenizer of", name, options), **options)
     tokenizer.name_or_path = locate(name)
     # For a folder without tokenizer files, transformers builds an empty one and says nothing.
     if not tokenizer("a", add_special_tokens=False)["input_ids"] or len(tokenizer) <= len(
@@ -90,7 +125,7 @@ def load_tokenizer(name: str, **options: Any) -> Any:
 
 def load_model(name: str, **options: Any) -> Any:
     with loading("model", name):
-        model = AutoModelForCausalLM.from_pretrained(readable(name, **options), **options)
+        model = AutoModelForCausalLM.from_pretrained(_fetched("model", name, options), **options)
     model.name_or_path = model.config.name_or_path = locate(name)
     return model
 
@@ -105,6 +140,13 @@ def saving_on_any_rank(model: Any) -> Iterator[None]:
         del model.should_save_on_this_rank
 
 
+def cast_weights(model: torch.nn.Module, dtype: torch.dtype) -> None:
+    """Buffers of modules with no weights, such as rotary tables, keep their precision."""
+    for module in model.modules():
+        if any(True for _ in module.parameters(recurse=False)):
+            module._apply(lambda t: t.to(dtype) if t.is_floating_point() else t, recurse=False)
+
+
 def require_vocabulary(tokenizer: Any, config: Any) -> None:
     if len(tokenizer) > (rows := getattr(config.get_text_config(), "vocab_size", len(tokenizer))):
         raise InputError(
@@ -113,8 +155,8 @@ def require_vocabulary(tokenizer: Any, config: Any) -> None:
 
 
 def max_positions(config: Any) -> int | None:
-    positions: int | None = getattr(config.get_text_config(), "max_position_embeddings", None)
-    return positions
+    lengths = (getattr(config.get_text_config(), name, None) for name in _LENGTH_NAMES)
+    return next((length for length in lengths if isinstance(length, int) and length > 0), None)
 
 
 def fit_length(flag: str, wanted: int | None, config: Any, *, default: int) -> int:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 from transformers import Trainer
@@ -12,14 +13,16 @@ from thinwire.exchange import Intent
 from thinwire.hf.arguments import adapt_to_voting
 from thinwire.hf.elastic.loop import ElasticLoopMixin
 from thinwire.hf.elastic.options import elastic_group_of, taking_a_group
-from thinwire.hf.elastic.saving import ElasticSavingMixin
+from thinwire.hf.mixin_base import overriding
+from thinwire.hf.models import cast_weights
 from thinwire.hf.optimizers import OptimizerMixin
 from thinwire.hf.thrift import ThriftMixin
+from thinwire.hf.worker_state import WorkerStateMixin
 from thinwire.optim import Lion, LocalSGD
 from thinwire.optim.base import unwrap_optimizer
 
 
-class VotingMixin(OptimizerMixin, ThriftMixin, ElasticSavingMixin, ElasticLoopMixin):
+class VotingMixin(OptimizerMixin, ThriftMixin, ElasticLoopMixin, WorkerStateMixin):
     """Put it before a Trainer class: gradients then stay on each worker, and the optimizer alone talks."""
 
     def create_accelerator_and_postprocess(self) -> None:
@@ -37,6 +40,11 @@ class VotingMixin(OptimizerMixin, ThriftMixin, ElasticSavingMixin, ElasticLoopMi
             self._check_optimizer()
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Optimizer:
+        if not any(param.requires_grad for param in self.model.parameters()):
+            raise InputError(
+                "the model has no trainable parameter: all are frozen. Set requires_grad=True on some, or "
+                "load an adapter with is_trainable=True"
+            )
         optimizer: Optimizer = super().create_optimizer(*args, **kwargs)
         self._check_optimizer()
         self._begin_counting()
@@ -77,25 +85,23 @@ class VotingMixin(OptimizerMixin, ThriftMixin, ElasticSavingMixin, ElasticLoopMi
                 sync_model(module, self.group)
         return wrapped
 
-    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
-        # The Trainer looks for the end only after a step, and so a finished run would resume with one more.
-        if 0 < self.state.global_step == self._initial_global_step and self._is_finished():
-            self.control.should_training_stop = True
-        else:
-            super()._run_epoch(*args, **kwargs)
-
-    def _is_finished(self) -> bool:
-        if self.group is not None and self._plan.counts_epochs:
-            return self._plan.has_dealt_all
-        return bool(self.state.global_step >= self.state.max_steps)
-
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
         control = self.control
-        if control.should_training_stop:  # so that the last evaluation and checkpoint are of the final model
+        self._count_step()
+        # The last evaluation and checkpoint are of the final model, and a best model must be one model.
+        if control.should_training_stop or (control.should_evaluate and self.args.metric_for_best_model):
             self._end_the_round()
         if control.should_log or control.should_evaluate or control.should_save:
             self._merge_metrics()
         super()._maybe_log_save_evaluate(*args, **kwargs)
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        """The Trainer's own cast for `bf16_full_eval` would round the rotary tables."""
+        dtype = torch.float16 if self.args.fp16_full_eval else torch.bfloat16
+        if (self.args.fp16_full_eval or self.args.bf16_full_eval) and not self.is_in_train:
+            cast_weights(self.model.to(self.args.device), dtype)
+        with overriding(self.args, fp16_full_eval=False, bf16_full_eval=False):
+            return super().evaluation_loop(*args, **kwargs)
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         self._sync_buffers()

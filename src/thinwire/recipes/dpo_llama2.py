@@ -84,7 +84,7 @@ def main(argv: Sequence[str]) -> Any:
     collator = _take_over_truncation(flags, config, model)
     if flags.sanity_check:
         flags.max_train_samples = min(flags.max_train_samples or _SANITY_CHECK_ROWS, _SANITY_CHECK_ROWS)
-    training, validation = lora.load_splits(flags, config, "preference", "data/rl", "data/evaluation")
+    training, validation = lora.load_splits(flags, config, output, "preference", "data/rl", "data/evaluation")
     model.prepare_for(validation)
     policy = model.load()
     if flags.async_grad:

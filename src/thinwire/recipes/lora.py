@@ -12,12 +12,14 @@ from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as USU
 from transformers import BitsAndBytesConfig
 from transformers.pytorch_utils import Conv1D
 
+from thinwire.checkpoint.publishing import replacing_model
 from thinwire.data import Source, Task
 from thinwire.data.rows import load_rows
 from thinwire.errors import InputError, warn
 from thinwire.hf import models
 from thinwire.recipes import running, splits
 from thinwire.recipes.flags import RecipeFlags, flag
+from thinwire.recipes.output import Output
 
 STACK_EXCHANGE = "lvwerra/stack-exchange-paired"
 ADAPTER, MERGED = "final_checkpoint", "final_merged_checkpoint"
@@ -47,12 +49,17 @@ class LoraFlags(RecipeFlags):
 
 def default_precision(keywords: dict[str, Any]) -> dict[str, Any]:
     """TRL turns bf16 on everywhere, which on most CPUs is many times slower than fp32."""
-    has_bf16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+    has_bf16 = running.has_bf16()
     return {"bf16": has_bf16 and not keywords.get("fp16") and not keywords.get("use_cpu"), **keywords}
 
 
 def load_splits(
-    flags: LoraFlags, config: Any, task: Task, subset: str, validation_subset: str | None = None
+    flags: LoraFlags,
+    config: Any,
+    output: Output,
+    task: Task,
+    subset: str,
+    validation_subset: str | None = None,
 ) -> tuple[splits.Rows, Dataset]:
     """The two subsets are folders of the default data set."""
     is_default = flags.dataset_name == STACK_EXCHANGE and not flags.train_file
@@ -64,7 +71,9 @@ def load_splits(
         return load_rows(source, task, streaming=streaming, overwrite_cache=flags.overwrite_cache)
 
     data_dir = flags.subset or (subset if is_default else None)
-    training = read(flags.source(flags.train_file, split=flags.split, data_dir=data_dir), streaming)
+    source = flags.source(flags.train_file, split=flags.split, data_dir=data_dir)
+    training = read(source, streaming)
+    output.check_data(splits.fingerprint(source, training))
     if flags.validation_file:
         flags.no_effect(["size_valid_set"], "there is a --validation_file")
         validation = read(flags.source(flags.validation_file), streaming=False)
@@ -137,17 +146,20 @@ class LoraModel:
     def finish(self, trainer: Any) -> None:
         """Writes the adapter, and the adapter merged into a base that was never quantized. Then evaluates."""
         output = Path(self._config.output_dir)
+        # That bf16 is the default for computing is no reason to round the weights of an fp32 or fp16 model.
+        dtype = self._flags.dtype or ("auto" if self._config.bf16 else "float32")
 
         def write() -> None:
-            trainer.model.save_pretrained(output / ADAPTER, selected_adapters=["default"])
-            self.tokenizer.save_pretrained(output / ADAPTER)
-            base = models.load_model(self._base, dtype=self._dtype, **self._flags.hub_options)
+            with replacing_model(output / ADAPTER) as draft:
+                trainer.model.save_pretrained(draft, selected_adapters=["default"])
+                self.tokenizer.save_pretrained(draft)
+            base = models.load_model(self._base, dtype=dtype, **self._flags.hub_options)
             merged = PeftModel.from_pretrained(base, output / ADAPTER, torch_device="cpu").merge_and_unload()
-            with models.saving_on_any_rank(merged):
-                merged.save_pretrained(output / MERGED)
-            self.tokenizer.save_pretrained(output / MERGED)
+            with models.saving_on_any_rank(merged), replacing_model(output / MERGED) as draft:
+                merged.save_pretrained(draft)
+                self.tokenizer.save_pretrained(draft)
 
-        running.on_writers(self._flags, write, is_writer=self._config.should_save)
+        running.on_each_disk(self._flags, output, write)
         running.report(trainer, "eval", trainer.evaluate())
         if self._config.push_to_hub:
             trainer.push_to_hub()

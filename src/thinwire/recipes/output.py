@@ -2,26 +2,25 @@
 
 import json
 import os
-import shutil
 from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from thinwire.checkpoint.folder import write_atomically
+from thinwire.checkpoint.durable import write_atomically
 from thinwire.comm import resolve_group
 from thinwire.data.files import expand_user
 from thinwire.errors import InputError, warn
-from thinwire.hf.checkpoints import SUBFOLDER, checkpoints_in, newest_checkpoint
+from thinwire.hf.folders import STATE, SUBFOLDER, checkpoints_in, newest_checkpoint, remove
 from thinwire.recipes.flags import RecipeFlags
-from thinwire.recipes.running import on_all, on_first, on_writers, report
+from thinwire.recipes.running import on_all, on_each_disk, on_first, report
 
 RECORD, FORMAT_VERSION = "recipe.json", 1
 _MAY_CHANGE = {
     *("given", "output_dir", "overwrite_output_dir", "cache_dir", "overwrite_cache", "ignore_bias_buffers"),
     *("num_workers", "preprocessing_num_workers", "validation_file", "max_eval_samples", "elastic", "group"),
 }
-_LATER_FLAGS = {"--muon": False, "--local_sgd": None}  # what a record means that lacks them
+_NAMES_OF_DATA = ("--train_file", "--dataset_name", "--dataset_config_name", "--subset", "--split")
 _KEPT_BY_CHECKPOINTS = ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2")
 _AGAIN = "add --overwrite_output_dir, or choose another --output_dir"
 
@@ -51,30 +50,39 @@ class Output:
         start = expand_user(model or "")
         if model and start.is_dir() and self._would_write(start, results):
             raise InputError(f"the run would overwrite its own model, {model}: choose another --output_dir")
-        self._checkpoint: Path | None = None
+        self.checkpoint: Path | None = None
+        self._saved_data: str | None = None
         if flags.group is not None and not flags.group.is_member:
             return  # a joiner takes its state from the members, and what the folder holds is theirs
-        self._checkpoint = self._find_checkpoint()
-        if self._checkpoint is not None:
+        self.checkpoint = self._find_checkpoint()
+        if self.checkpoint is not None:
             on_all(flags, self._check_same_run, InputError)
         elif not flags.overwrite_output_dir:
             has_results = any((self._path / name).exists() for name in results)
             if any(resolve_group(flags.group).share("the recipe", has_results)):
                 raise InputError(f"{self._path} holds results, and no checkpoint to resume: {_AGAIN}")
 
+    def check_data(self, fingerprint: str) -> None:
+        """Every worker calls it, with what `splits.fingerprint` gives for the training data."""
+
+        def check() -> None:
+            if self._saved_data not in (None, fingerprint):
+                raise InputError(
+                    f"{self.checkpoint} is from a run whose training data had other content: {_AGAIN}"
+                )
+
+        self._record["data"] = fingerprint
+        if self.checkpoint is not None:
+            on_all(self._flags, check, InputError)
+
     def train(self, trainer: Any) -> None:
-        on_writers(self._flags, self._begin, is_writer=trainer.is_local_process_zero())
-        if self._checkpoint is not None and self._is_finished(
-            state := _read(self._checkpoint / "trainer_state.json")
-        ):
-            # Resumed at its last step, the Trainer would take one more.
+        on_each_disk(self._flags, self._path, self._begin)
+        if self.checkpoint is not None:
+            warn(f"resuming from {self.checkpoint}")
+        result = trainer.train(resume_from_checkpoint=self.checkpoint and str(self.checkpoint))
+        if self.checkpoint is not None and result.global_step == trainer._initial_global_step:
             warn(f"the run in {self._path} has taken all its steps, so its results are only written again")
-            best = self._config.load_best_model_at_end and state["best_model_checkpoint"]
-            trainer._load_from_checkpoint(best or str(self._checkpoint))
             return
-        if self._checkpoint is not None:
-            warn(f"resuming from {self._checkpoint}")
-        result = trainer.train(resume_from_checkpoint=self._checkpoint and str(self._checkpoint))
         report(trainer, "train", result.metrics)
         on_first(trainer, trainer.save_state)
 
@@ -88,7 +96,7 @@ class Output:
 
     def _find_checkpoint(self) -> Path | None:
         if chosen := self._config.resume_from_checkpoint:
-            if not Path(chosen, "trainer_state.json").is_file():
+            if not Path(chosen, STATE).is_file():
                 raise InputError(f"--resume_from_checkpoint {chosen} is not a checkpoint's folder")
         elif not self._flags.overwrite_output_dir:
             chosen = newest_checkpoint(self._config.output_dir, self._flags.group)
@@ -96,11 +104,11 @@ class Output:
 
     def _abandoned(self) -> list[Path]:
         """The checkpoints past where this run starts, which a later resume would wrongly pick."""
-        step = _read(self._checkpoint / "trainer_state.json")["global_step"] if self._checkpoint else -1
+        step = _read(self.checkpoint / STATE)["global_step"] if self.checkpoint else -1
         return [path for number, path in checkpoints_in(str(self._path)).items() if number > step]
 
     def _check_same_run(self) -> None:
-        checkpoint, flags = self._checkpoint, self._flags
+        checkpoint, flags = self.checkpoint, self._flags
         assert checkpoint is not None
         if (
             self._config.resume_from_checkpoint
@@ -112,7 +120,10 @@ class Output:
             saved = _read(checkpoint.parent / RECORD)
             if saved.get("version") != FORMAT_VERSION:
                 raise InputError(f"{checkpoint.parent / RECORD} has another format version: upgrade thinwire")
-            for name, value in {**_LATER_FLAGS, **saved["identity"]}.items():
+            self._saved_data = saved.get("data")  # a record without it knows the data by name alone
+            for name, value in saved["identity"].items():
+                if self._saved_data and name in _NAMES_OF_DATA:
+                    continue
                 if (ours := self._record["identity"].get(name)) != value:
                     raise InputError(f"{checkpoint} is from a run with {name} {value}, not {ours}: {_AGAIN}")
             for name, value in saved["optimizer"].items():
@@ -122,15 +133,9 @@ class Output:
         if not (checkpoint / (SUBFOLDER if flags.async_grad else "optimizer.pt")).exists():
             raise InputError(f"{checkpoint} has no state of this optimizer to resume with: {_AGAIN}")
 
-    def _is_finished(self, state: dict[str, Any]) -> bool:
-        if self._config.max_steps > 0:
-            return bool(state["global_step"] >= self._config.max_steps)
-        return bool(state["epoch"] >= self._config.num_train_epochs)
-
     def _begin(self) -> None:
         """Only now, when the model and the data are known to be good, is anything removed."""
-        for path in self._abandoned() if self._flags.overwrite_output_dir else ():
-            shutil.rmtree(path, ignore_errors=True)  # hosts that share a disk race for them
+        remove(self._abandoned() if self._flags.overwrite_output_dir else ())
         self._path.mkdir(parents=True, exist_ok=True)
         write_atomically(
             self._path / RECORD, lambda path: path.write_text(json.dumps(self._record, indent=2))

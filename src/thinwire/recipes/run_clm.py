@@ -61,13 +61,16 @@ def main(argv: Sequence[str]) -> Any:
         raise InputError("give --model_name_or_path, or for a new model --tokenizer_name")
     tokenizer, model_config = models.load_tokenizer(tokenizer_name, **flags.hub_options), _model_config(flags)
     block_size = models.fit_length("--block_size", flags.block_size, model_config, default=1024)
+    fingerprints: list[str] = []
     with config.main_process_first(desc="tokenizing"):
-        training, validation = _blocks(flags, config, tokenizer, block_size)
+        training, validation = _blocks(flags, config, tokenizer, block_size, fingerprints)
+    if output:  # not inside the block above, where workers take turns
+        output.check_data(fingerprints[0])
     trainer = running.build_trainer(
         flags,
         Trainer,
         AsyncTrainer,
-        model=_model(flags, model_config, len(tokenizer)),
+        model=_model(flags, model_config, _dtype(flags, config, model_config, output), len(tokenizer)),
         args=config,
         train_dataset=training,
         eval_dataset=validation,
@@ -105,8 +108,18 @@ def _model_config(flags: Flags) -> Any:
     return config
 
 
-def _model(flags: Flags, config: Any, vocabulary: int) -> Any:
-    dtype = flags.dtype or "float32"
+def _dtype(flags: Flags, config: Any, model_config: Any, output: Output | None) -> Any:
+    """A bf16 model stays so where it computes in bf16 and small steps add up. Others become fp32."""
+    if flags.dtype:
+        return flags.dtype
+    if output and output.checkpoint:
+        return models.load_config(str(output.checkpoint)).dtype or "float32"
+    is_bf16 = flags.model_name_or_path and model_config.dtype == torch.bfloat16
+    computes_so = config.bf16 or (config.device.type == "cuda" and running.has_bf16() and not config.fp16)
+    return "bfloat16" if is_bf16 and computes_so and (flags.lion or flags.async_grad) else "float32"
+
+
+def _model(flags: Flags, config: Any, dtype: Any, vocabulary: int) -> Any:
     if flags.model_name_or_path:
         model = models.load_model(flags.model_name_or_path, config=config, dtype=dtype, **flags.hub_options)
     else:
@@ -120,9 +133,18 @@ def _model(flags: Flags, config: Any, vocabulary: int) -> Any:
     return model
 
 
-def _blocks(flags: Flags, config: Any, tokenizer: Any, block_size: int) -> tuple[Any, Dataset | None]:
+def _blocks(
+    flags: Flags, config: Any, tokenizer: Any, block_size: int, fingerprints: list[str]
+) -> tuple[Any, Dataset | None]:
+    """Adds the fingerprint of the training text to `fingerprints`."""
+
     def read(files: list[str] | None, split: str = "train") -> splits.Rows:
-        return _read_blocks(flags, flags.source(files, split=split), tokenizer, block_size)
+        source = flags.source(files, split=split)
+        options = {"keep_linebreaks": flags.keep_linebreaks, "overwrite_cache": flags.overwrite_cache}
+        text = load_rows(source, "text", streaming=flags.streaming, **options)
+        if split == "train" and config.do_train:
+            fingerprints.append(splits.fingerprint(source, text))
+        return _as_blocks(flags, source, text, tokenizer, block_size)
 
     if flags.streaming:
         flags.no_effect(
@@ -154,10 +176,11 @@ def _blocks(flags: Flags, config: Any, tokenizer: Any, block_size: int) -> tuple
     ), validation
 
 
-def _read_blocks(flags: Flags, source: Source, tokenizer: Any, block_size: int) -> splits.Rows:
-    options = {"keep_linebreaks": flags.keep_linebreaks, "overwrite_cache": flags.overwrite_cache}
+def _as_blocks(
+    flags: Flags, source: Source, text: splits.Rows, tokenizer: Any, block_size: int
+) -> splits.Rows:
     on_disk = {"num_proc": flags.preprocessing_num_workers, "load_from_cache_file": not flags.overwrite_cache}
-    blocks = load_rows(source, "text", streaming=flags.streaming, **options).map(
+    blocks = text.map(
         _cut_into_blocks,
         batched=True,
         fn_kwargs={"tokenizer": tokenizer, "block_size": block_size},

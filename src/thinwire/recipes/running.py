@@ -1,25 +1,28 @@
 """What every recipe does around its own model and data: join, build the trainer, report."""
 
 import contextlib
+import functools
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence, Sized
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
-import torch.distributed as dist
 from transformers import set_seed
 from transformers.integrations import get_available_reporting_integrations
 from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK
 
 from thinwire.comm import require_equal, resolve_group, run_on_all
 from thinwire.comm.elastic import ElasticGroup
+from thinwire.comm.job import job_scope, join_job, own_device
 from thinwire.console import complain, route_notices
 from thinwire.errors import InputError, ThinwireError, warn
 from thinwire.hf.arguments import apply_timeout
 from thinwire.hf.elastic.seat import take_seat
-from thinwire.hf.elastic.writing import until_none_is_lost, write_on_each_disk
 from thinwire.hf.optimizers import lion_settings, read_optim_args
+from thinwire.hf.resuming import ResumingMixin
+from thinwire.hf.writing import problem_of, until_none_is_lost, write_on_each_disk
 from thinwire.optim import FusedLion
 from thinwire.processes import is_first_on_host
 from thinwire.recipes.flags import RecipeFlags
@@ -37,12 +40,11 @@ def run(main: Callable[[Sequence[str]], object]) -> NoReturn:
     """Runs a recipe as a program, with one line for each expected failure."""
     route_notices(show=is_first_on_host())
     try:
-        main(sys.argv[1:])
+        with job_scope():
+            main(sys.argv[1:])
     except (InputError, ThinwireError, OSError, ImportError) as error:
         complain(f"error: {error}")  # on every worker: torchrun ends the rest as soon as one exits
         sys.exit(2 if isinstance(error, InputError) else 1)
-    if dist.is_initialized():
-        dist.destroy_process_group()
     sys.exit(0)
 
 
@@ -64,6 +66,9 @@ def build_config(config_class: type, flags: RecipeFlags, keywords: dict[str, Any
     for name, least in _LEAST.items():
         if not keywords.get(name, least) >= least:
             raise InputError(f"--{name} must be at least {least}, not {keywords[name]}")
+    chooses_backend = any(keywords.get(name) for name in ("ddp_backend", "deepspeed"))
+    if torch.cuda.is_available() and not (on_cpu or flags.elastic or chooses_backend):
+        join_job(own_device(None))  # the config would take NCCL, even for workers that share a GPU
     with _blaming_the_flags(), _as_one_process() if flags.elastic else contextlib.nullcontext():
         config = config_class(**keywords)
     if flags.elastic:
@@ -75,6 +80,10 @@ def build_config(config_class: type, flags: RecipeFlags, keywords: dict[str, Any
     apply_timeout(config)
     set_seed(config.seed)
     return config
+
+
+def has_bf16() -> bool:
+    return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 @contextlib.contextmanager
@@ -110,7 +119,7 @@ def build_trainer(flags: RecipeFlags, plain_class: type, voting_class: type, **a
     if flags.group is not None:
         arguments["group"] = flags.group
     with _blaming_the_flags():
-        trainer = (voting_class if flags.async_grad else plain_class)(**arguments)
+        trainer = (voting_class if flags.async_grad else _resuming_safely(plain_class))(**arguments)
         if flags.lion and not flags.async_grad:
             method, options = read_optim_args(trainer.args)
             names = {*options, *([] if method == "lion" else ["optimizer"])}
@@ -120,6 +129,12 @@ def build_trainer(flags: RecipeFlags, plain_class: type, voting_class: type, **a
         if flags.lion or flags.async_grad:
             trainer.create_optimizer()  # so that a bad option shows before anything is removed
     return trainer
+
+
+@functools.cache
+def _resuming_safely(plain_class: type) -> type:
+    """DDP as it is, with the Async trainers' checkpoints and place in the data."""
+    return type(plain_class.__name__, (ResumingMixin, plain_class), {})
 
 
 @contextlib.contextmanager
@@ -138,11 +153,12 @@ def report(trainer: Any, split: str, metrics: dict[str, float]) -> None:
 
 def on_first(trainer: Any, save: Callable[[], None]) -> None:
     """For the Trainer's methods that write on the first worker alone, which in an elastic run may die."""
-    group = getattr(trainer, "group", None)
-    if group is None:
+    if trainer.group is None:
         save()
-    else:
-        until_none_is_lost(group, save)
+    elif problem := until_none_is_lost(
+        trainer.group, lambda: problem_of(Path(trainer.args.output_dir), save)
+    ):
+        warn(f"{problem}. The run goes on without that file of metrics")
 
 
 def on_all(
@@ -152,13 +168,6 @@ def on_all(
     run_on_all(resolve_group(flags.group), _TOPIC, action, error_type)
 
 
-def on_writers(flags: RecipeFlags, write: Callable[[], None], *, is_writer: bool) -> None:
-    """`is_writer` is for a fixed group. An elastic one picks a member for each disk, and again if it dies."""
-
-    def attempt(writes: bool) -> None:
-        on_all(flags, write if writes else lambda: None)
-
-    if flags.group is None:
-        attempt(is_writer)
-    else:
-        write_on_each_disk(flags.group, flags.output_dir, attempt)
+def on_each_disk(flags: RecipeFlags, folder: Path, write: Callable[[], None]) -> None:
+    """An elastic run goes on if some disks fail, and writes again if a writer dies."""
+    write_on_each_disk(resolve_group(flags.group), folder, write)

@@ -43,7 +43,7 @@ def main(argv: Sequence[str]) -> Any:
     output = Output("sft_llama2", flags, config, [lora.ADAPTER, lora.MERGED], flags.model_name)
     model = lora.LoraModel(flags.model_name, flags, config)
     config.max_length = models.fit_length("--seq_length", flags.seq_length, model.base_config, default=1024)
-    training, validation = lora.load_splits(flags, config, "sft", subset="data/finetune")
+    training, validation = lora.load_splits(flags, config, output, "sft", subset="data/finetune")
     model.prepare_for(validation)
     if isinstance(training, Dataset) and len(training) >= 10_000:
         config.dataset_num_proc = config.dataset_num_proc or flags.num_workers

@@ -4,14 +4,33 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, TypeAlias
 
 from datasets import Dataset, IterableDataset
 
 from thinwire.data import Source, hub
+from thinwire.data.files import find_files
 from thinwire.errors import InputError, warn
+from thinwire.hashing import hash_file, hash_json
 
 Rows: TypeAlias = Dataset | IterableDataset
+
+_ROWS_AT_ONCE = 1000
+
+
+def fingerprint(source: Source, rows: Rows) -> str:
+    """Of the content, wherever it lies. A stream from the hub is known by its first rows."""
+    parts: list[Any]
+    if isinstance(rows, Dataset):
+        parts = [hash_json(batch) for batch in rows.iter(_ROWS_AT_ONCE)]
+    elif source.files or Path(str(source.hub)).is_dir():
+        places = source.files or [str(Path(str(source.hub), source.data_dir or ""))]
+        files = find_files(places, Path(source.exclude) if source.exclude else None)
+        parts = [[hash_file(file.path) for file in files], source.split, source.config]
+    else:
+        parts = list(rows.take(_ROWS_AT_ONCE))
+    return f"{hash_json(parts):016x}"
 
 
 def has_split(source: Source) -> bool:
@@ -44,11 +63,7 @@ def in_memory(rows: Rows) -> Dataset:
 
 
 def endless(rows: Rows, config: Any, buffer_size: int) -> Rows:
-    """A stream, repeated for ever and shuffled anew on each pass. Data on disk is left to the Trainer.
-
-    The Trainer resumes a stream by skipping batches from its start, which is exact only within one
-    epoch. And as one shard, it gives every worker the same number of batches.
-    """
+    """A stream, repeated for ever and shuffled anew on each pass. Data on disk is left to the Trainer."""
     if isinstance(rows, Dataset):
         return rows
     if config.max_steps <= 0:

@@ -10,20 +10,21 @@ from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import numpy as np
-import torch
 from torch.utils.data import DataLoader, IterableDataset
 from transformers import TrainingArguments
 
 from thinwire.comm.elastic import ElasticGroup
 from thinwire.errors import InputError, warn
-from thinwire.hashing import hash_json
+from thinwire.hf.position import Position, elastic_order, seen_first
+from thinwire.hf.streams import Reading, loader_options, read_pass
 
 
 class Dealer:
     """An endless iterator. At each draw, the members take the next batches in the order of their ranks.
 
     Attributes:
-        position: the examples dealt so far, to all workers.
+        position: the examples dealt so far, to all workers. In a stream it counts from the pass of `start`.
+        start: where the run was resumed, which decides the order of that pass.
         length: of one epoch, or None for a stream.
     """
 
@@ -33,7 +34,7 @@ class Dealer:
         self.dataset, self._collate, self._args, self._group = dataset, collate, args, group
         self.batch_size, self.position = args.train_batch_size, 0
         self.length = None if isinstance(dataset, IterableDataset) else len(dataset)
-        self._seed = args.seed if args.data_seed is None else args.data_seed
+        self.start = Position()
         if self.length == 0:
             raise InputError("the training data is empty")
         if self.length is None and args.max_steps <= 0:
@@ -59,53 +60,42 @@ class Dealer:
 
     def _load(self, start: int, stride: int) -> Any:
         if self._foreseen != (start, stride):
-            args = self._args
-            loader = DataLoader(
-                self.dataset,
-                batch_sampler=self._indices(start, stride),
-                collate_fn=self._collate,
-                num_workers=args.dataloader_num_workers,
-                pin_memory=args.dataloader_pin_memory,
-                prefetch_factor=args.dataloader_prefetch_factor,
-                multiprocessing_context=args.dataloader_multiprocessing_context,
-                # Without one, each new loader would take a number from the generator that dropout uses.
-                generator=torch.Generator().manual_seed(hash_json([self._seed, start]) % 2**63),
+            batches, options = self._indices(start, stride), loader_options(self._args, start)
+            self._source = iter(
+                DataLoader(self.dataset, batch_sampler=batches, collate_fn=self._collate, **options)
             )
-            self._source = iter(loader)
         self._foreseen = (start + stride, stride)
         return next(self._source)
 
-    def _indices(self, start: int, stride: int) -> Iterator[list[int]]:
-        length, seed, shuffles = self.length, self._seed, self._args.train_sampling_strategy == "random"
-        assert length is not None
-        size = self.batch_size
+    def order(self, epoch: int) -> np.ndarray:
+        assert self.length is not None
+        seen = self.start.seen if epoch == self.start.epoch else None
+        return np.asarray(seen_first(elastic_order(self._args, epoch, self.length), seen))
 
-        @functools.lru_cache(maxsize=2)
-        def order(epoch: int) -> np.ndarray:
-            return np.random.default_rng([seed % 2**64, epoch]).permutation(length)
+    def _indices(self, start: int, stride: int) -> Iterator[list[int]]:
+        length, size, order = self.length, self.batch_size, functools.lru_cache(maxsize=2)(self.order)
+        assert length is not None
 
         def example(place: int) -> int:
             epoch, offset = divmod(place, length)
-            return int(order(epoch)[offset]) if shuffles else offset
+            return int(order(epoch)[offset])
 
         return (list(map(example, range(first, first + size))) for first in itertools.count(start, stride))
 
     def _read(self, start: int) -> Any:
         """Every worker reads the whole stream, and passes over the others' rows."""
         if self._rows_read is None or start < self._rows_read:
-            self._source, self._rows_read = _repeated(self.dataset), 0
+            self._source, self._rows_read = self._repeated(), 0
         others = start - self._rows_read
         self._rows_read = start + self.batch_size
         return self._collate(list(itertools.islice(self._source, others, others + self.batch_size)))
 
-
-def _repeated(stream: Any) -> Iterator[Any]:
-    for epoch in itertools.count():
-        if hasattr(stream, "set_epoch"):
-            stream.set_epoch(epoch)
-        is_empty = True
-        for row in stream:
-            is_empty = False
-            yield row
-        if is_empty:
-            raise InputError(f"the training stream gave no rows on pass {epoch + 1}")
+    def _repeated(self) -> Iterator[Any]:
+        for epoch in itertools.count(self.start.epoch):
+            reading = Reading(*self.start.reading) if epoch == self.start.epoch else Reading()
+            is_empty = True
+            for row in read_pass(self.dataset, epoch, reading, self._args):
+                is_empty = False
+                yield row
+            if is_empty:
+                raise InputError(f"the training stream gave no rows on pass {epoch + 1}")

@@ -5,17 +5,16 @@ import math
 import sys
 from typing import Any
 
-import datasets
-from torch.optim.lr_scheduler import LambdaLR
 from transformers import Trainer, TrainingArguments
 
 from thinwire.comm import require_equal
-from thinwire.errors import InputError, warn
+from thinwire.errors import InputError
 from thinwire.hf.elastic.dealer import Dealer
 from thinwire.hf.elastic.handover import Handover
 from thinwire.hf.elastic.options import equal_on_all
 from thinwire.hf.elastic.plan import Plan
 from thinwire.hf.metrics import MetricsMixin
+from thinwire.hf.resuming import ResumingMixin
 
 logger = logging.getLogger(__name__)
 
@@ -23,10 +22,9 @@ _TOPIC = "Trainer's evaluation"
 _ENDLESS = 2**40  # steps in an epoch, as the Trainer's own counters see it: the `Plan` ends each one
 
 
-class ElasticLoopMixin(MetricsMixin):
+class ElasticLoopMixin(ResumingMixin, MetricsMixin):
     """Every member logs and evaluates the same figures, so that their callbacks decide alike."""
 
-    _plan: Plan
     _handover: Handover | None = None
 
     def get_train_dataloader(self) -> Any:
@@ -34,12 +32,7 @@ class ElasticLoopMixin(MetricsMixin):
             return super().get_train_dataloader()
         if type(self)._get_train_sampler is not Trainer._get_train_sampler:
             raise InputError("an ElasticGroup deals the batches, so it cannot use your _get_train_sampler")
-        dataset, collate = self.train_dataset, self.data_collator
-        if isinstance(dataset, datasets.Dataset):
-            dataset = self._remove_unused_columns(dataset, description="Training")
-        else:
-            collate = self._get_collator_with_removed_columns(collate, description="Training")
-        return Dealer(dataset, collate, self.args, self.group)
+        return Dealer(*self._without_unused_columns(self.train_dataset, "Training"), self.args, self.group)
 
     def set_initial_training_values(self, args: TrainingArguments, dataloader: Any) -> Any:
         if self.group is None:
@@ -66,19 +59,7 @@ class ElasticLoopMixin(MetricsMixin):
         self.group.require(facts)
         self.group.together("Trainer's start", lambda group: require_equal(group, "Trainer's start", facts))
         self._handover.seed_randomness()
-        self._first_counted_step = 0
         return 0, 0  # nothing to skip: a checkpoint gives the dealer its position
-
-    def create_scheduler(self, *args: Any, **kwargs: Any) -> Any:
-        is_given = self.lr_scheduler is not None
-        scheduler = super().create_scheduler(*args, **kwargs)
-        if self.group is not None and self.is_in_train and self._plan.counts_epochs:
-            plan = self._plan
-            if is_given:
-                warn("your scheduler counts steps, and an epoch's steps vary with the workers: set max_steps")
-            elif isinstance(scheduler, LambdaLR):
-                scheduler.lr_lambdas = [lambda _: plan.rate_factor()] * len(scheduler.lr_lambdas)
-        return scheduler
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
         if self.group is None or self.group.is_member:

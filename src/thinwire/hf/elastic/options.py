@@ -34,7 +34,10 @@ def taking_a_group(trainer_class: T) -> T:
     def __init__(self: Any, *args: Any, group: ElasticGroup | None = None, **kwargs: Any) -> None:
         if group is not None and not isinstance(group, ElasticGroup):
             raise InputError(f"group= takes a thinwire.ElasticGroup, not a {type(group).__name__}")
-        self.group = group or _group_in(signature.bind(self, *args, **kwargs).arguments)
+        arguments = signature.bind(self, *args, **kwargs).arguments
+        self.group = group or _group_in(arguments)
+        if self.group is not None and isinstance(arguments.get("model"), str):
+            load_on_one_device(arguments.get("args"))
         construct(self, *args, **kwargs)
 
     keyword = inspect.Parameter(
@@ -44,6 +47,14 @@ def taking_a_group(trainer_class: T) -> T:
     vars(__init__)["__signature__"] = signature.replace(parameters=parameters)
     trainer_class.__init__ = __init__  # type: ignore[misc]
     return trainer_class
+
+
+def load_on_one_device(args: Any) -> None:
+    """TRL spreads a model that it loads over all GPUs, unless it sees a process group."""
+    if hasattr(args, "model_init_kwargs"):
+        options = args.model_init_kwargs or {}
+        if options.get("device_map", "auto") == "auto":
+            args.model_init_kwargs = {**options, "device_map": None}
 
 
 def _group_in(arguments: dict[str, Any]) -> ElasticGroup | None:

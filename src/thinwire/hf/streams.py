@@ -1,0 +1,174 @@
+"""Streamed data in a fixed group: every worker reads the whole stream, and takes its own rows.
+
+Accelerate would give each worker some of the stream's files. If those differ in length, one worker leaves the
+others waiting, and a place in the data means nothing to another number of workers.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import safetensors.torch
+import torch
+from accelerate.data_loader import DataLoaderStateMixin
+from accelerate.state import GradientState
+from torch.utils.data import DataLoader
+from transformers import TrainingArguments
+
+from thinwire.comm import resolve_group
+from thinwire.hashing import hash_json
+from thinwire.tree import Encoder, decode
+
+T = TypeVar("T")
+
+_TOPIC = "the reading of a stream"
+
+
+class Reading(NamedTuple):
+    """What decides the order of a stream's rows.
+
+    Attributes:
+        processes: of the loader. Each reads some of the files, and they take turns.
+        chunk: the rows of one turn.
+        parts: the stream is first split into this many, which also take turns.
+    """
+
+    processes: int = 0
+    chunk: int = 1
+    parts: int = 1
+
+
+def read_pass(stream: Any, epoch: int, reading: Reading, args: TrainingArguments) -> Iterator[Any]:
+    def chunks(index: int) -> Any:
+        part = stream if reading.parts == 1 else stream.shard(num_shards=reading.parts, index=index)
+        if hasattr(part, "set_epoch"):
+            part.set_epoch(epoch)
+        elif isinstance(getattr(part, "generator", None), torch.Generator):
+            part.generator.manual_seed(epoch)  # as Accelerate does, so that all workers shuffle alike
+        options = {**loader_options(args, epoch), "num_workers": reading.processes, "pin_memory": False}
+        if not reading.processes:
+            options |= {"prefetch_factor": None, "multiprocessing_context": None}
+        return DataLoader(part, reading.chunk, collate_fn=list, **options)
+
+    for turn in itertools.zip_longest(*map(chunks, range(reading.parts)), fillvalue=()):
+        yield from itertools.chain(*turn)
+
+
+def loader_options(args: TrainingArguments, place: int) -> dict[str, Any]:
+    seed = args.seed if args.data_seed is None else args.data_seed
+    return {
+        "num_workers": args.dataloader_num_workers,
+        "pin_memory": args.dataloader_pin_memory,
+        "prefetch_factor": args.dataloader_prefetch_factor,
+        "multiprocessing_context": args.dataloader_multiprocessing_context,
+        # Without one, each new loader would take a number from the generator that dropout uses.
+        "generator": torch.Generator().manual_seed(hash_json([seed, place]) % 2**63),
+    }
+
+
+def own_share(rows: Sequence[T], rank: int, size: int) -> list[T]:
+    """Shares differ by one row at most. A row is used twice only if a worker would have none."""
+    least, more = divmod(len(rows), size)
+    start = rank * least + min(rank, more)
+    return list(rows[start : start + least + (rank < more)]) or [rows[rank % len(rows)]]
+
+
+class StreamLoader(DataLoader[Any]):
+    """For training. All workers get the same number of batches, and a pass ends with the first worker's.
+
+    Attributes:
+        rows: of this pass, that all workers together have been given.
+    """
+
+    _is_accelerate_prepared = True
+
+    def __init__(
+        self, stream: Any, collate: Callable[[list[Any]], Any], batch_size: int, args: TrainingArguments
+    ) -> None:
+        self._args, self._group = args, resolve_group(None, near=torch.empty(0, device=args.device))
+        if args.accelerator_config.split_batches:
+            batch_size = max(batch_size // self._group.size, 1)
+        super().__init__(stream, batch_size, collate_fn=collate)
+        self.total_batch_size = batch_size * self._group.size
+        self._own_reading = self.reading = Reading(args.dataloader_num_workers, batch_size)
+        self.epoch = self.rows = 0
+        self._resumed: Iterator[Any] | None = None
+        self._has_compared = False
+        # Hosts may have streams of their own. Their ends matter only if something happens there.
+        self._compares = "epoch" in (args.logging_strategy, args.eval_strategy, args.save_strategy)
+
+    def __len__(self) -> int:
+        return math.ceil(len(self.dataset) / self.total_batch_size)  # type: ignore[arg-type]
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def seek(self, epoch: int, rows: int, reading: Reading) -> None:
+        """Reads up to a place, which may lie in a later pass. The next iteration goes on from there."""
+        while True:
+            source = read_pass(self.dataset, epoch, reading, self._args)
+            skipped = sum(1 for _ in itertools.islice(source, rows))
+            ahead = list(itertools.islice(source, 1))
+            if ahead or not skipped:
+                break
+            epoch, rows, reading = epoch + 1, rows - skipped, self._own_reading
+        self.epoch, self.rows, self.reading = epoch, skipped, reading
+        self._resumed = itertools.chain(ahead, source)
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        source, self._resumed = self._resumed, None
+        if source is None:
+            self.rows, self.reading = 0, self._own_reading
+            source = read_pass(self.dataset, self.epoch, self.reading, self._args)
+        while True:
+            rows = list(itertools.islice(source, self.total_batch_size))
+            counts = [len(rows)]
+            if self._compares or not self._has_compared:
+                counts, self._has_compared = self._group.share(_TOPIC, len(rows)), True
+            if not counts[0]:
+                return
+            self.rows += counts[0]
+            if min(counts) < counts[0]:
+                self._compares = True
+                yield self._from_first_worker(rows)
+            else:
+                yield self._batch(rows[: counts[0]], self._group.rank)
+
+    def _batch(self, rows: list[Any], rank: int) -> Any:
+        return self.collate_fn(own_share(rows, rank, self._group.size))
+
+    def _from_first_worker(self, rows: list[Any]) -> Any:
+        """As the stock Trainer does for every batch, but without pickle."""
+        group, message = self._group, None
+        if group.rank == 0:
+            batches, encoder = [self._batch(rows, rank) for rank in range(group.size)], Encoder()
+            tree = encoder.encode([dict(b) if isinstance(b, Mapping) else b for b in batches], "a batch")
+            tensors = {name: tensor.contiguous().clone() for name, tensor in encoder.tensors.items()}
+            message = [tree, safetensors.torch.save(tensors).hex()]
+        tree, data = group.share(_TOPIC, message)[0]
+        return decode(tree, safetensors.torch.load(bytes.fromhex(data)).__getitem__)[group.rank]
+
+
+class EvaluationStreamLoader(StreamLoader, DataLoaderStateMixin):
+    """Gathers need batches of one size, so the last are padded, and Accelerate is told what to drop."""
+
+    _first_rows: Sequence[Any] = ()
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        self.gradient_state, self._compares, self._first_rows = GradientState(), True, ()
+        self.begin()
+        try:
+            batches = super().__iter__()
+            ahead = list(itertools.islice(batches, 1))
+            while ahead:
+                batch, ahead = ahead[0], list(itertools.islice(batches, 1))
+                self.end_of_dataloader, self.remainder = not ahead, self.rows % self.total_batch_size
+                yield batch
+        finally:
+            self.end()
+
+    def _batch(self, rows: list[Any], rank: int) -> Any:
+        self._first_rows = self._first_rows or rows
+        padding = itertools.islice(itertools.cycle(self._first_rows), -len(rows) % self._group.size)
+        return super()._batch([*rows, *padding], rank)
