@@ -53,12 +53,13 @@ class Donation:
         self.connection = Connection(membership, name, [Member(membership.id, membership.address), joiner])
         self._queue: deque[Offer | Parcel | str] = deque()  # a parcel is a step, and a string a refusal
         self._credit, self._backlog, self._most_backlog = float(_FREE_BYTES), 0, _MIN_BACKLOG_BYTES
+        self._step_bytes = 0  # of the last one
         self.is_close = self.is_over = self.is_behind = self._is_sending = False
         self.progressed_at = time.monotonic()
 
     @property
     def holds_steps_back(self) -> bool:
-        return self._credit < 0 and not (self.is_close or self.is_over or self.is_behind)
+        return self._credit < self._step_bytes and not (self.is_close or self.is_over or self.is_behind)
 
     @property
     def needs_offer(self) -> bool:
@@ -75,8 +76,9 @@ class Donation:
         with self._changed:
             if self.is_behind:
                 return
-            self._credit -= step.nbytes + _LABEL_BYTES
-            self._backlog += step.nbytes + _LABEL_BYTES
+            self._step_bytes = step.nbytes + _LABEL_BYTES
+            self._credit -= self._step_bytes
+            self._backlog += self._step_bytes
             self._queue.append(step)
             if self._backlog > self._most_backlog:  # as while a large frozen base is on its way
                 self._queue = deque(item for item in self._queue if not isinstance(item, Parcel))
