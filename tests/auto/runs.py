@@ -48,7 +48,7 @@ class Net(nn.Module):
 
 def dataset(size=BATCH * STEPS):
     generator = torch.Generator().manual_seed(1)
-    x = torch.randn(size, 4, generator=generator)
+    x = torch.randn(size, 4, generator=generator, device="cpu")
     return TensorDataset(x, x[:, :2] * x[:, 2:])
 
 

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -27,10 +28,10 @@ def take_gpu(local_rank: int) -> torch.device:
 def own_device(chosen: torch.device | str | None) -> torch.device:
     """By default this worker's GPU, or the CPU if there is none."""
     device = torch.device(chosen or ("cuda" if torch.cuda.is_available() else "cpu"))
-    if device.type == "cuda":
-        if device.index is None:
-            return take_gpu(int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
-        torch.cuda.set_device(device)
+    if device.type == "cuda" and device.index is None:
+        return take_gpu(int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
+    if device.type != "cpu" and device.index is not None:
+        torch.get_device_module(device.type).set_device(device)
     return device
 
 
@@ -38,6 +39,18 @@ def backends_for(device: torch.device, teams: Sequence[Sequence[int]] | None = N
     """For new groups of these `teams` of ranks, by default one of all. Every rank calls it, and all agree."""
     gpus = resolve_group(None, near=torch.empty(0, device=device)).share("choosing backends", _gpu_id(device))
     return _backends([[gpus[rank] for rank in team] for team in teams] if teams else [gpus])
+
+
+def backend_on(group: Any, device_type: str) -> str | None:
+    """The name of the backend that a torch process group has for such tensors, if any."""
+    return dict(pair.split(":") for pair in dist.get_backend_config(group).split(",")).get(device_type)
+
+
+def timeout_of_job() -> timedelta | None:
+    """The default group's, which a new group does not inherit. Of the backends, Gloo and NCCL tell it."""
+    world: Any = dist.group.WORLD
+    devices = [device for device in world._device_types if backend_on(world, device.type) in ("gloo", "nccl")]
+    return world._get_backend(devices[0]).options._timeout if devices else None
 
 
 def _gpu_id(device: torch.device | None) -> str:

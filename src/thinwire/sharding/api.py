@@ -12,6 +12,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from thinwire.comm.shards import REPLICA, TENSOR, is_sharded
+from thinwire.comm.site import Site
 from thinwire.errors import warn
 from thinwire.sharding.blocks import BlockChoice, checkpoint_blocks, find_blocks, tied_across
 from thinwire.sharding.edges import keep_statistics_exact
@@ -77,7 +78,10 @@ def shard(
         devices = (param.device for param in model.parameters() if param.device.type not in ("cpu", "meta"))
         mesh = default_mesh(next(devices, None))
     _check_mesh(model, mesh, sync_replicas)
-    source = None if pretrained is None else Pretrained(model, pretrained)
+    source = None
+    if pretrained is not None:  # a hub or a disk may fail on one rank alone
+        everyone = Site.of_mesh(mesh, mesh.mesh_dim_names or [""])
+        source = everyone.all_or_none("thinwire.shard()", lambda: Pretrained(model, pretrained))
     make_equal(model, mesh)
     if checkpoint_activations:
         checkpoint_blocks(model, found)
@@ -94,7 +98,7 @@ def shard(
         unit.reduce_promptly()
     # What blocks share goes to the outermost unit, which does not look inside them and so must be shown it.
     model.add_module("_tied", nn.ParameterList(tied))
-    root = Unit(model, mesh, compute_dtype, free_after_forward=False, ignored=replicated)
+    root = Unit(model, mesh, compute_dtype, free_after_forward=False, ignored=replicated, is_root=True)
     delattr(model, "_tied")
     if compute_dtype is not None:
         keep_statistics_exact(model)
@@ -113,7 +117,7 @@ def accumulating(model: nn.Module, enabled: bool = True) -> Iterator[None]:
     """Marks backward passes that are not the last of their step, and so can leave out some communication.
 
     Gradients add up correctly without it. With it, stage 1 sends nothing, stage 2 keeps its gathered
-    weights, and no stage sends gradients between replicas.
+    weights, and no stage sends gradients between replicas. `zero_grad()` discards what is held back.
 
     Example:
         for index, batch in enumerate(batches, 1):
@@ -129,6 +133,12 @@ def accumulating(model: nn.Module, enabled: bool = True) -> Iterator[None]:
         yield
     finally:
         schedule.set_accumulating(before)
+
+
+def gathered_parameters(model: nn.Module) -> set[nn.Parameter]:
+    """What a sharded model computes with in place of its shards."""
+    schedule: Schedule | None = getattr(model, "_shard_schedule", None)
+    return set() if schedule is None else schedule.gathered_parameters()
 
 
 def check_model(model: nn.Module, *, may_be_empty: bool) -> None:

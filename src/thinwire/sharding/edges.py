@@ -4,14 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.utils import _apply_to_tensors
 from torch.nn.modules.batchnorm import _NormBase
 from torch.utils._pytree import tree_flatten, tree_unflatten
-
-
-def cast_inputs(dtype: torch.dtype, _: nn.Module, args: Any, kwargs: Any) -> Any:
-    """FSDP's own cast is left out of a recomputed forward pass in torch 2.11."""
-    return _apply_to_tensors(lambda t: t.to(dtype) if t.is_floating_point() else t, (args, kwargs))
 
 
 def with_input_grad(inputs: Any) -> Any:

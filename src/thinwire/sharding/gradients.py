@@ -35,7 +35,7 @@ def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float) -> T
             param.grad = param.grad.redistribute(placements=param.placements)
         parts_by_groups[_splitting_groups(param.grad)].append(local(param.grad))
     if not parts_by_groups:
-        return torch.tensor(0.0)
+        return torch.tensor(0.0, device="cpu")
 
     squares = []
     for groups, parts in parts_by_groups.items():

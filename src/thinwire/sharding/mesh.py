@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
+import weakref
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 
+from thinwire.comm import FixedGroup, equalize
+from thinwire.comm.job import backend_on, backends_for, own_device, start_default_group, timeout_of_job
 from thinwire.comm.shards import REPLICA, SHARD, TENSOR, is_sharded, local
 from thinwire.errors import MismatchError, warn
-from thinwire.hashing import hash_json, hash_tensors
+from thinwire.hashing import hash_json
 from thinwire.processes import LOOPBACK
 
 AXES = (REPLICA, SHARD, TENSOR)
@@ -21,20 +26,45 @@ AXES = (REPLICA, SHARD, TENSOR)
 
 def default_mesh(device: torch.device | None) -> DeviceMesh:
     """One shard axis over the default group, on `device`, or else where that group's backend works."""
-    if device is not None and device.type != "cpu" and device.index is not None:
-        torch.get_device_module(device.type).set_device(device)  # FSDP moves everything to the current one
+    device = _placed(device)
     if not dist.is_initialized() and "RANK" not in os.environ:
         warn("there is no process group, so this process holds the only shard. Start it with torchrun")
-        with _gloo_on_loopback():  # beside a GPU, a mesh starts a group of its own
+        with _gloo_on_loopback():
             dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
             return default_mesh(device)
     if not dist.is_initialized():
-        dist.init_process_group()
-    if device is not None:
-        kind = device.type
-    else:
-        kind = "cuda" if "nccl" in dist.get_backend_config() and torch.cuda.is_available() else "cpu"
-    return init_device_mesh(kind, (dist.get_world_size(),), mesh_dim_names=(SHARD,))
+        start_default_group(None, dist.default_pg_timeout.total_seconds(), None, device_id=device)
+    return DeviceMesh.from_group(_group_for(device), device.type, mesh_dim_names=(SHARD,))
+
+
+def _placed(device: torch.device | None) -> torch.device:
+    """Also makes it the current one, to which FSDP moves everything."""
+    if device is None and dist.is_initialized():
+        has_nccl = backend_on(dist.group.WORLD, "cuda") == "nccl"
+        device = getattr(dist.group.WORLD, "bound_device_id", None) or torch.device(
+            "cuda" if has_nccl else "cpu"
+        )
+    elif device is None and "RANK" not in os.environ:
+        device = torch.device("cpu")
+    if (device is None or device == torch.device("cuda")) and torch.cuda.is_initialized():
+        device = torch.device("cuda", torch.cuda.current_device())  # the user may have chosen it
+    return own_device(device)
+
+
+def _group_for(device: torch.device) -> Any:
+    """The default group, unless it has no backend for `device`, or has Gloo where NCCL can serve."""
+    present = backend_on(dist.group.WORLD, device.type)
+    if present is None or (present == "gloo" and device.type == "cuda"):
+        wanted = "gloo" if device.type == "cpu" else backends_for(device)
+        if wanted != present:
+            return _new_group(weakref.ref(dist.group.WORLD), wanted)
+    return dist.group.WORLD
+
+
+@functools.lru_cache(maxsize=1)
+def _new_group(world: Any, backend: str) -> Any:
+    """Every Zero3Layer asks for a mesh, and all must get the same."""
+    return dist.new_group(timeout=timeout_of_job(), backend=backend)
 
 
 @contextlib.contextmanager
@@ -106,11 +136,6 @@ def make_equal(model: nn.Module, mesh: DeviceMesh) -> None:
         line = mesh[name] if mesh.ndim > 1 else mesh
         # Along the tensor axis, a DTensor's parts are meant to differ.
         parts = [local(t) for _, t in named if not t.is_meta and not (name == TENSOR and is_sharded(t))]
-        if line.size() == 1 or not parts:
-            continue
-        hashes = [hash_tensors([part]) >> 1 for part in parts]
-        for part, differs in zip(parts, differing(hashes, line), strict=True):
-            if differs:
-                staged = part.to(device_of(mesh)).contiguous()
-                dist.broadcast(staged.view(-1).view(torch.uint8), group=line.get_group(), group_src=0)
-                part.copy_(staged)
+        if line.size() > 1 and parts:
+            near = torch.empty(0, device=device_of(mesh))
+            equalize(FixedGroup(line.get_group(), near), "thinwire.shard()", parts)

@@ -14,7 +14,14 @@ from torch import Tensor, nn
 from thinwire.comm.boxes import Box, box_of
 from thinwire.comm.shards import local
 from thinwire.errors import CheckpointError, warn
-from thinwire.sharding.weight_files import Region, fetch, find_files, read_regions, shapes_in
+from thinwire.sharding.weight_files import (
+    Region,
+    UnknownFileError,
+    fetch,
+    find_files,
+    read_regions,
+    shapes_in,
+)
 
 # Tables that older checkpoints stored, and that models now compute.
 OBSOLETE = (r"(attn|attention)\.(masked_)?bias$", r"rotary_emb\.inv_freq$", r"position_ids$")
@@ -58,8 +65,9 @@ class Pretrained:
         for path, reads in self._reads.items():
             reads = [(name, key) for name, key in reads if local(tensors[name]).numel()]
             regions = [(key, _own_region(tensors[name], name)) for name, key in reads]
-            for (name, _), values in zip(reads, read_regions(path, regions), strict=True):
-                local(tensors[name]).copy_(values)
+            with torch.device("cpu"):  # safetensors makes its tensors on the default device
+                for (name, _), values in zip(reads, read_regions(path, regions), strict=True):
+                    local(tensors[name]).copy_(values)
 
 
 def _some(names: list[str]) -> str:
@@ -105,8 +113,18 @@ def _read_generation_config(model: Any, source: str | os.PathLike[str]) -> None:
     if not (_is_transformers_model(model) and model.can_generate()):
         return
     kind = type(model.generation_config)
-    is_default = model.generation_config == kind.from_model_config(model.config)
-    if is_default and (path := fetch(source, "generation_config.json")):
+    if model.generation_config != kind.from_model_config(model.config):
+        return
+    try:
+        path = fetch(source, "generation_config.json")
+    except UnknownFileError:
+        from huggingface_hub import constants
+
+        if not constants.HF_HUB_OFFLINE:
+            raise
+        path = None  # the user has asked for what the cache holds
+        warn(f"HF_HUB_OFFLINE is set and the cache has no generation_config.json of {source}: using defaults")
+    if path:
         try:
             model.generation_config = kind.from_pretrained(path.parent)
         except (OSError, ValueError) as error:
@@ -123,7 +141,7 @@ def _fill_buffers(module: nn.Module, prefix: str, owner: Any) -> None:
             if name in module._non_persistent_buffers_set:
                 computed[name] = (blank, blank._version)
     if computed and owner is not None:
-        with torch.no_grad():
+        with torch.no_grad(), torch.device("cpu"):
             owner._init_weights(module)
     for name, (blank, version) in computed.items():
         if module._buffers[name] is blank and blank._version == version:

@@ -12,7 +12,9 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from thinwire.comm.same_call import MeshWorkers
 from thinwire.errors import MismatchError, ThinwireError
+from thinwire.sharding.held_back import Marks
 from thinwire.sharding.mesh import all_reduce, device_of, differing
 from thinwire.sharding.scalars import Scalar
 from thinwire.sharding.unit import Unit, was_replaced
@@ -36,25 +38,28 @@ class Schedule:
         self.root, self.units, self.scalars = root, [root, *blocks], scalars
         self.mesh, self.stage = mesh, stage
         self.accumulating = False
+        self._workers = MeshWorkers(param for unit in self.units for param in unit.parameters())
         self._training = False  # from a forward pass with gradients to the last backward pass of its step
-        self._generating = self._tracing = self._unreduced = False
+        self._generating = self._tracing = self._unreduced = self._shows_shards = False
+        self._marks: Marks | None = None
         self._passes = self._route = 0
         self._checked: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         for unit in self.units:
             unit.postponed = stage == 1
             unit.around_end_of_backward(self._end_backward)
-            if scalars:  # for a recomputed forward pass, if another backward pass has ended meanwhile
-                unit.before_backward(self._show_scalars)
+            unit.before_backward(self._before_backward)
         # Optimizers come later and are not ours, so the hook is global. It must not keep the model alive.
         before_step = weakref.WeakMethod(self._before_step)
         step_hook = register_optimizer_step_pre_hook(lambda *args: (hook := before_step()) and hook(*args))
         weakref.finalize(self, step_hook.remove)
         self._hooks = [
+            root.module.register_forward_pre_hook(self._meet, prepend=True),
             root.module.register_forward_pre_hook(self._before_forward),
             root.module.register_forward_hook(self._after_forward),
             root.module.register_state_dict_pre_hook(self._hide_scalars),  # as FSDP does with its own
             root.module.register_load_state_dict_pre_hook(self._hide_scalars),
         ]
+        vars(root.module)["zero_grad"] = self._zero_grad
         for index, block in enumerate(blocks, 1):
             self._hooks.append(
                 block.module.register_forward_pre_hook(partial(self._enter, index), prepend=True)
@@ -84,6 +89,7 @@ class Schedule:
 
         @wraps(inner)
         def generate(*args: Any, **kwargs: Any) -> Any:
+            self._workers.require_same_call("generate()", with_replicas=False)
             self._generating = True
             try:
                 self._gather()
@@ -96,7 +102,41 @@ class Schedule:
 
         model.generate = generate
 
-    def _show_scalars(self) -> None:
+    def gathered_parameters(self) -> set[nn.Parameter]:
+        gathered = {param for unit in self.units for param in unit.gathered_parameters()}
+        return gathered.union(scalar.plain for scalar in self.scalars)
+
+    def _shards(self) -> list[nn.Parameter]:
+        return [p for unit in self.units for p in unit.parameters()] + [s.param for s in self.scalars]
+
+    def _zero_grad(self, set_to_none: bool = True) -> None:
+        """The model's own would miss the shards of a unit that is gathered, as one is before backward."""
+        type(self.root.module).zero_grad(self.root.module, set_to_none)
+        for param in self._shards():
+            if param.grad is not None:
+                param.grad = None if set_to_none else param.grad.zero_()
+
+    def _discard_cleared(self) -> None:
+        """Drops the held-back gradients of the parameters that `zero_grad` has cleared meanwhile."""
+        if self._marks is None:
+            return
+        cleared, self._marks = self._marks.take_cleared(), None
+        for unit in self.units if cleared else ():
+            unit.discard(cleared)
+        for scalar in self.scalars:
+            if scalar.param in cleared:
+                scalar.plain.grad = None
+        if cleared.issuperset(param for param in self._shards() if param.requires_grad):
+            self._unreduced = False
+
+    def _before_backward(self) -> None:
+        self._discard_cleared()
+        self._show_gathered()  # for a recomputed forward pass, if another backward pass has ended meanwhile
+
+    def _show_gathered(self) -> None:
+        for unit in self.units if self._shows_shards else ():
+            unit.show(shards=False)
+        self._shows_shards = False
         for scalar in self.scalars:
             scalar.show_plain()
 
@@ -105,7 +145,7 @@ class Schedule:
             scalar.hide_plain()
 
     def _gather(self) -> None:
-        self._show_scalars()
+        self._show_gathered()
         if self.stage == 1:
             for unit in self.units:
                 unit.module.unshard()
@@ -115,6 +155,12 @@ class Schedule:
         for unit in self.units:
             unit.module.reshard()
         self._hide_scalars()
+
+    def _meet(self, *_: Any) -> None:
+        """Comes before FSDP's own hook, whose all-gather would abort a worker that is in a save."""
+        if not self._generating and (self.stage == 3 or not self._training):  # weights will be gathered
+            begins_step = torch.is_grad_enabled() and not self._training
+            self._workers.require_same_call("a forward pass", with_replicas=begins_step)
 
     def _before_forward(self, *_: Any) -> None:
         self._training |= torch.is_grad_enabled()
@@ -143,7 +189,13 @@ class Schedule:
         for unit in self.units:
             unit.postponed = self.stage == 1
         self._unreduced = self.accumulating
-        if not self.accumulating:
+        if self.accumulating:
+            self._marks = Marks(self._shards(), self.mesh)
+            self._shows_shards = True  # to the `zero_grad` of any module, also of a wrapper
+            for unit in self.units:
+                unit.show(shards=True)
+            self._hide_scalars()
+        else:
             self._free()
             self._settle()
 
@@ -154,7 +206,9 @@ class Schedule:
         route, self._route, ranks = self._route, 0, self.mesh.size()
         facts = [route, route**2, *(param not in unused for param in params)]
         facts += [scalar.plain.grad is not None for scalar in self.scalars]
-        message = torch.tensor(facts + [0] * len(self.scalars), dtype=torch.float64).to(device_of(self.mesh))
+        message = torch.tensor(
+            facts + [0] * len(self.scalars), dtype=torch.float64, device=device_of(self.mesh)
+        )
         gradients = message[len(facts) :]
         for slot, scalar in zip(gradients, self.scalars, strict=True):
             if scalar.plain.grad is not None:
@@ -174,15 +228,16 @@ class Schedule:
         if optimizer not in self._checked:
             self._require_shards(optimizer)
             self._checked.add(optimizer)
-        if not self._training:
+        if set(self._shards()).isdisjoint(p for group in optimizer.param_groups for p in group["params"]):
             return
-        ours: set[nn.Parameter] = {scalar.param for scalar in self.scalars}
-        ours.update(param for unit in self.units for param in unit.parameters())
-        if any(param in ours for group in optimizer.param_groups for param in group["params"]):
-            if self._unreduced:
-                raise ThinwireError(
-                    "the gradients are not reduced yet: run a step's last backward outside accumulating()"
-                )
+        self._workers.require_same_call("optimizer.step()", with_replicas=False)
+        self._discard_cleared()
+        if self._unreduced:
+            self._marks = Marks(self._shards(), self.mesh)
+            raise ThinwireError(
+                "the gradients are not reduced yet: run a step's last backward outside accumulating()"
+            )
+        if self._training:
             self._free()  # a forward pass had no backward, and the weights it gathered are about to be stale
 
     def _require_shards(self, optimizer: torch.optim.Optimizer) -> None:
@@ -193,8 +248,7 @@ class Schedule:
                 "the optimizer holds parameters from before the model was sharded, which get no gradients: "
                 "build it after sharding"
             )
-        gathered = {param for unit in self.units for param in unit.gathered_parameters()}
-        if not gathered.union(scalar.plain for scalar in self.scalars).isdisjoint(params):
+        if not self.gathered_parameters().isdisjoint(params):
             raise ThinwireError(
                 "the optimizer holds gathered weights, which a forward pass with no backward had left in the "
                 "model: build it before that pass, or run the pass under torch.no_grad()"

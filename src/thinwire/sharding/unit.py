@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 from functools import partial
+from itertools import compress
 from typing import Any, cast
 
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from thinwire.sharding.edges import cast_inputs, with_input_grad, without_views
+from thinwire.sharding.casts import cast_all_inputs, cast_inputs
+from thinwire.sharding.edges import with_input_grad, without_views
 from thinwire.sharding.mesh import device_of
 
 _REPLACED = "_replaced_by_a_shard"
@@ -34,6 +36,7 @@ class Unit:
         *,
         free_after_forward: bool,
         ignored: Collection[nn.Parameter],
+        is_root: bool = False,
     ) -> None:
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
@@ -52,7 +55,7 @@ class Unit:
             vars(original)[_REPLACED] = True
         module.register_forward_hook(without_views, prepend=True)
         if compute_dtype is not None:
-            hook = partial(cast_inputs, compute_dtype)
+            hook = partial(cast_all_inputs if is_root else cast_inputs, compute_dtype)
             module.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
         self.postponed = False
         self._used: set[nn.Parameter] = set()
@@ -72,6 +75,26 @@ class Unit:
     def gathered_parameters(self) -> list[nn.Parameter]:
         """What the module shows in place of the shards while it is gathered."""
         return [member.unsharded_param for member in self._gathered_members()]
+
+    def show(self, *, shards: bool) -> None:
+        """Chooses what the module shows while its weights stay gathered."""
+        if self._group and self._group.is_unsharded:
+            for member in self._members:
+                member._setattr_on_modules(member.sharded_param if shards else member.unsharded_param)
+
+    def discard(self, params: Collection[nn.Parameter]) -> None:
+        """Forgets what earlier backward passes have held back for these shards."""
+        members = [member for member in self._gathered_members() if member.sharded_param.requires_grad]
+        are_cleared = [member.sharded_param in params for member in members]
+        for member in compress(members, are_cleared):
+            member.unsharded_param.grad = member.unsharded_accumulated_grad = None
+            self._used.discard(member.sharded_param)
+        if members and all(are_cleared):
+            self._group._partial_reduce_output = None
+        elif members and (waiting := self._group._partial_reduce_output) is not None:  # for the replicas
+            sizes = [member.padded_sharded_param_size.numel() for member in members]
+            for part in compress(waiting.split(sizes), are_cleared):
+                part.zero_()
 
     def before_backward(self, action: Callable[[], None]) -> None:
         begin = self._state._pre_backward

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from thinwire.comm.shards import is_sharded
 from thinwire.sharding.api import check_model
+from thinwire.sharding.casts import cast_weights
 from thinwire.sharding.mesh import default_mesh, make_equal
 from thinwire.sharding.scalars import replicate_scalars
 from thinwire.sharding.schedule import Schedule
@@ -22,7 +23,8 @@ class Zero3Layer(nn.Module):
     in an earlier Zero3Layer stays tied.
 
     Args:
-        module: is moved to `device` and `dtype`, and becomes the attribute `module`.
+        module: is moved to `device` and `dtype`, and becomes the attribute `module`. Position tables
+            keep their precision.
         rank, world_size: this process's place in the default process group.
     """
 
@@ -39,7 +41,8 @@ class Zero3Layer(nn.Module):
             raise ValueError(
                 f"got rank {rank} of {world_size}, but this process is {mesh.get_rank()} of {mesh.size()}"
             )
-        self.module = module.to(device, dtype)
+        cast_weights(module, dtype)
+        self.module = module.to(device)
         make_equal(module, mesh)
 
         originals = dict(module.named_parameters(remove_duplicate=False))
