@@ -1,5 +1,6 @@
 """Ranks with unlike arguments, hardware or speed take the same decisions, or are all told."""
 
+import threading
 import time
 from datetime import timedelta
 from unittest import mock
@@ -8,14 +9,15 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.auto.runs import Net, accelerate, dataset, loss_func
+from tests.auto.runs import Net, accelerate, dataset, loss_func, mode
 from tests.sharding.pool import on_ranks
-from thinwire.auto import precision
+from thinwire.auto import Strategy, layout, precision, trial
 from thinwire.auto.candidates import Wishes
 from thinwire.auto.layout import Groups, Layout
 from thinwire.auto.survey import survey
-from thinwire.auto.task import Task
-from thinwire.comm import resolve_group
+from thinwire.auto.task import Task, own_random_state
+from thinwire.auto.tensor import share_random_state
+from thinwire.comm import SoloGroup, resolve_group
 from thinwire.errors import MismatchError, ThinwireWarning
 
 CPU = torch.device("cpu")
@@ -97,12 +99,63 @@ def test_breaking_off_frees_a_rank_whose_neighbour_has_broken_off_already():
 
 
 @pytest.mark.parametrize(
-    ("backends", "aborts", "receives"),
-    [("cpu:gloo,cuda:nccl", 1, 1), ("cuda:nccl", 1, 0), ("cpu:gloo,cuda:gloo", 0, 1)],
+    ("backends", "aborts"), [("cpu:gloo,cuda:nccl", 1), ("cuda:nccl", 1), ("cpu:gloo,cuda:gloo", 0)]
 )
-def test_breaking_off_reaches_every_backend_of_a_gpu_job(monkeypatch, backends, aborts, receives):
+def test_breaking_off_reaches_every_backend_of_a_gpu_job(monkeypatch, backends, aborts):
     groups, group = Groups(Layout()), mock.Mock(size=lambda: 2, rank=lambda: 0)
     groups._own.append(group)
     monkeypatch.setattr(dist, "get_backend_config", lambda _: backends)
     groups.break_off(torch.device("cuda"))
-    assert (group.abort.call_count, group.recv.call_count) == (aborts, receives)
+    assert group.abort.call_count == aborts
+
+
+@pytest.mark.parametrize(
+    ("backends", "methods", "expected"),
+    [
+        ("cpu:gloo,cuda:nccl", ["vote"], ["nccl"]),
+        ("cpu:gloo,cuda:nccl", ["local_sgd"], ["nccl"]),
+        ("cpu:gloo,cuda:nccl", [], []),
+        ("cpu:gloo,cuda:gloo", ["vote"], []),
+    ],
+)
+def test_replicas_talk_through_the_backend_that_is_measured(monkeypatch, backends, methods, expected):
+    monkeypatch.setattr(dist, "group", mock.Mock())
+    monkeypatch.setattr(dist, "get_backend_config", lambda _: backends)
+    monkeypatch.setattr(dist, "new_subgroups_by_enumeration", new := mock.Mock(return_value=(None, None)))
+    monkeypatch.setattr(layout, "timeout_of_job", lambda: None)
+    Groups.of(Strategy([mode(data=2), *methods]), torch.device("cuda"))
+    assert [call.args[2] for call in new.call_args_list] == expected
+
+
+def overrunning_in_silence(rank):
+    """As under NCCL, where a collective that is aborted returns as though it had succeeded."""
+    is_aborted = threading.Event()
+
+    task = Task(CPU)
+    with (
+        mock.patch.object(Groups, "break_off", lambda *_: is_aborted.set()),
+        mock.patch.object(dist, "destroy_process_group") as destroy,
+        mock.patch.object(trial._Trial, "run", lambda self, *_: self._together(lambda: is_aborted.wait(50))),
+    ):
+        outcome = trial.dry_run(
+            Strategy([mode(data=2)]), Net(), task, resolve_group(None), memory=1e9, timed=0, limit=0.2
+        )
+    return outcome.failure, destroy.call_count
+
+
+def test_a_dry_run_that_was_broken_off_has_failed_and_its_groups_are_not_destroyed():
+    assert on_ranks(2, overrunning_in_silence) == [("out of time", 0)] * 2
+
+
+def test_the_random_state_is_that_of_the_models_gpu(monkeypatch):
+    gpu, calls = torch.device("cuda", 3), []
+    monkeypatch.setattr(
+        torch.cuda, "get_rng_state", lambda device="the current": torch.tensor([device == gpu])
+    )
+    monkeypatch.setattr(
+        torch.cuda, "set_rng_state", lambda state, device=None: calls.append((state.item(), device))
+    )
+    monkeypatch.setattr(torch, "empty", lambda *_, **__: None)
+    with own_random_state(gpu):
+        share_random_state(SoloGroup(), gpu)
+    assert calls == [(True, gpu)] * 2

@@ -19,6 +19,7 @@ from thinwire.auto.apply import apply, settle
 from thinwire.auto.candidates import Wishes
 from thinwire.auto.layout import Groups, Layout
 from thinwire.auto.methods import require_known
+from thinwire.auto.schedules import schedule
 from thinwire.auto.search import Search
 from thinwire.auto.strategy import Strategy
 from thinwire.auto.task import Loader, Task, to_device
@@ -89,7 +90,8 @@ def auto_accelerate(
         excluded: methods that the search may not use.
         included: methods that it must use. "vote" and "local_sgd" it may then use.
         load_strategy: a list of `name` or `(name, config)`, a `Strategy` or its file. None searches.
-        lr_scheduler_cls: the scheduler is `lr_scheduler_cls(optimizer, **lr_scheduler_args)`.
+        lr_scheduler_cls: the scheduler is `lr_scheduler_cls(optimizer, **lr_scheduler_args)`. Give it
+            the rates that suit `optim_func`: if "vote" replaces that, they are lowered with its rate.
         finetune_strategy: searches again, keeping the methods of `load_strategy` but not its sizes.
         save_strategy_to_file: where the first rank writes the strategy, as JSON.
         ignore_dryrun_on_load_strategy: False tries `load_strategy` on a copy first, as `memory_limit` does.
@@ -139,6 +141,7 @@ def auto_accelerate(
         sampler_seed,
         sample_batch,
         batch_size,
+        lr_scheduler_cls and (lambda optimizer: lr_scheduler_cls(optimizer, **(lr_scheduler_args or {}))),
     )
     for message in task.idle_options():
         warn(message)
@@ -185,7 +188,7 @@ def auto_accelerate(
     layout = Layout.of(strategy)
     reader = layout.reader_of(world.rank)
     loader = task.loader(layout.readers, reader)
-    training = apply(strategy, model, task, Groups(layout))
+    training = apply(strategy, model, task, Groups.of(strategy, task.device))
     if lasting := [name for name in _LASTING if name in strategy or name in earlier]:
         vars(model)["_applied_methods"] = lasting
     for name, reason in strategy.dropped.items() if world.rank == 0 else []:
@@ -193,7 +196,9 @@ def auto_accelerate(
     if save_strategy_to_file:
         _save(strategy, save_strategy_to_file, world)
     say(str(strategy))
-    scheduler = lr_scheduler_cls and lr_scheduler_cls(training.optimizer, **(lr_scheduler_args or {}))
+    scheduler = None
+    if task.scheduler is not None and training.optimizer is not None:
+        scheduler = schedule(task.scheduler, training.optimizer, training.rate_share)
     args = {
         "device": task.device,
         "grad_scaler": training.scaler,

@@ -14,17 +14,20 @@ from thinwire.auto import precision
 from thinwire.auto.layout import Groups, Layout, fit_layout
 from thinwire.auto.methods import DTYPES, INEXACT, STAGES
 from thinwire.auto.optimizers import for_replicas
+from thinwire.auto.outside import Outside
 from thinwire.auto.replace import replace_modules
+from thinwire.auto.scaling import HiddenScaling
 from thinwire.auto.strategy import Strategy
-from thinwire.auto.task import Task, first_loss, map_tensors, parameters_of
+from thinwire.auto.task import Task, first_loss, map_tensors
 from thinwire.auto.tensor import find_plan, share_random_state, split_layers
-from thinwire.comm import SoloGroup, sync_model
+from thinwire.comm import SoloGroup, resolve_group, sync_model
 from thinwire.comm.shards import TENSOR
 from thinwire.errors import warn
 from thinwire.optim import LocalSGD
 from thinwire.optim.local_sgd.inner import compensates, gets_masters
 from thinwire.sharding import shard
 from thinwire.sharding.blocks import checkpoint_blocks, find_blocks, recompute
+from thinwire.sharding.casts import cast_weights
 
 
 @dataclass
@@ -34,6 +37,7 @@ class Training:
     optimizer: Optimizer | None
     loss_func: Callable[[Any, Any], Any] | None
     prepare_input: Callable[[Any, torch.device], Any]
+    rate_share: float = 1.0  # of the rate of `optim_func`
     scaler: torch.amp.GradScaler | None = None
 
     def loss(self, batch: Any) -> torch.Tensor:
@@ -108,21 +112,29 @@ def apply(strategy: Strategy, model: nn.Module, task: Task, groups: Groups) -> T
     if "native_dynamo" in strategy:
         outer.compile(**strategy["native_dynamo"])
 
-    optimizer = task.optimizer(model)
-    if optimizer is not None:
-        if (
-            averages
-            and layout.readers > 1
-            and not set(model.parameters()).issuperset(parameters_of(optimizer))
-        ):
-            warn(
-                "the optimizer has parameters outside the model. Their gradients are not averaged, so the "
-                "ranks' copies will drift apart: make them part of the model"
-            )
-        optimizer = for_replicas(optimizer, model, strategy, replicas or SoloGroup())
-    return _with_precision(
-        Training(task, outer, optimizer, task.loss_func, task.prepare_input), strategy, device
-    )
+    training = Training(task, outer, task.optimizer(model), task.loss_func, task.prepare_input)
+    if training.optimizer is not None:
+        training.optimizer, training.rate_share = for_replicas(
+            training.optimizer, model, strategy, replicas or SoloGroup(), is_scheduled=bool(task.scheduler)
+        )
+    if layout.world_size > 1 and not task.is_rehearsal:
+        _cover_outside(training, model, groups, averages=averages)
+    return _with_precision(training, model, strategy)
+
+
+def _cover_outside(training: Training, model: nn.Module, groups: Groups, *, averages: bool) -> None:
+    under_ddp = isinstance(training.model, DistributedDataParallel)
+    # An optimizer that votes or meets in rounds looks after the whole model itself.
+    reduced = [p for p in model.parameters() if not averages or (under_ddp and p.requires_grad)]
+    lines = [
+        line for name, line in groups.by_dimension.items() if line.size() > 1 and (averages or name != "data")
+    ]
+    world = resolve_group(None, near=torch.empty(0, device=training.task.device))
+    outside = Outside(model, training.optimizer, training.task, world, reduced, lines)
+    if training.loss_func is not None:
+        training.loss_func = outside.around(training.loss_func)
+    if training.optimizer is not None:  # so that it lives as long as either
+        vars(training.optimizer)["_outside"] = outside
 
 
 def _change_layers(strategy: Strategy, model: nn.Module) -> None:
@@ -135,7 +147,7 @@ def _change_layers(strategy: Strategy, model: nn.Module) -> None:
                 "module_replace", "the model has no plain attention or norm, nor a registered class"
             )
     if "half" in strategy:
-        precision.cast_weights(model, DTYPES[strategy["half"]["dtype"]])
+        cast_weights(model, DTYPES[strategy["half"]["dtype"]])
     if "fp8" in strategy:
         strategy._add_reason("fp8", f"converted {precision.convert_to_fp8(model, strategy['fp8'])} layers")
 
@@ -157,7 +169,7 @@ def _checkpoint(strategy: Strategy, model: nn.Module) -> None:
     strategy._add_reason("checkpoint", f"recomputes {len(blocks)} blocks")
 
 
-def _with_precision(training: Training, strategy: Strategy, device: torch.device) -> Training:
+def _with_precision(training: Training, model: nn.Module, strategy: Strategy) -> Training:
     name = next(filter(strategy.__contains__, ("half", "amp_native")), None)
     if name is None:
         return training
@@ -168,7 +180,7 @@ def _with_precision(training: Training, strategy: Strategy, device: torch.device
             lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, prepare(batch, device)
         )
     elif training.loss_func is not None:
-        training.loss_func = precision.autocast(training.loss_func, device, dtype)
+        training.loss_func = precision.autocast(training.loss_func, training.task.device, dtype)
     inner = optimizer.inner if isinstance(optimizer, LocalSGD) else optimizer
     has_masters = isinstance(optimizer, LocalSGD) and gets_masters(optimizer.inner)
     if name == "half" and inner is not None and not (compensates(inner) or has_masters):
@@ -177,23 +189,8 @@ def _with_precision(training: Training, strategy: Strategy, device: torch.device
             "are lost. thinwire's optimizers, such as AdamFP16, keep them"
         )
     elif dtype == torch.float16 and optimizer is not None and training.loss_func is not None:
-        _scale_losses(
-            training, precision.HiddenScaling(optimizer, training.task, reveals=name == "amp_native")
-        )
+        scaling = HiddenScaling(model, optimizer, training.task, reveals=name == "amp_native")
+        training.loss_func, training.scaler = scaling.around(training.loss_func), scaling.scaler
     elif dtype == torch.float16:
         warn("fp16 losses are not scaled, since that needs both optim_func and loss_func")
     return training
-
-
-def _scale_losses(training: Training, scaling: precision.HiddenScaling) -> None:
-    plain = training.loss_func
-    assert plain is not None
-
-    def loss_func(batch: Any, output: Any) -> Any:
-        result = plain(batch, output)
-        loss = scaling.watch(first_loss(result))
-        if not isinstance(result, tuple | list):
-            return loss
-        return getattr(type(result), "_make", type(result))([loss, *result[1:]])
-
-    training.loss_func, training.scaler = loss_func, scaling.scaler

@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from thinwire.auto.memory import device_capacity
 from thinwire.comm import Group
+from thinwire.comm.job import backend_on
 from thinwire.console import quantity
 
 LONGEST_PROBE_SECONDS = 0.25
@@ -87,7 +88,7 @@ def measure_cluster(
     copy_seconds = seconds_each(world, device, lambda: target.copy_(source), probe / 2)
     small = torch.zeros(1, device="cpu")
     call_seconds = seconds_each(world, device, small.clone, probe / 2) if device.type == "cpu" else 0.0
-    uses_nccl = device.type != "cpu" and (world.size == 1 or "nccl" in dist.get_backend_config())
+    uses_nccl = device.type != "cpu" and (world.size == 1 or backend_on(None, device.type) == "nccl")
     copy_rate = source.nbytes / copy_seconds
     return Cluster(world.size, link, per_host, local_link, memory, uses_nccl, copy_rate, call_seconds)
 

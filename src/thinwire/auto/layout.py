@@ -1,7 +1,7 @@
 """How the ranks are divided among data, ZeRO and tensor parallelism, and the groups that follow from it."""
 
 import math
-import os
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -11,7 +11,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from thinwire.auto.methods import DIMENSIONS, INEXACT, STAGES, conflict_in
 from thinwire.auto.strategy import Strategy
-from thinwire.comm.severing import close_connections
+from thinwire.comm.job import backend_on, timeout_of_job
+from thinwire.comm.severing import close_gloo_connections
 from thinwire.comm.shards import REPLICA, SHARD, TENSOR
 
 _AXES = {"data": REPLICA, "zero": SHARD, "tensor": TENSOR}
@@ -61,18 +62,34 @@ class Groups:
     With a `timeout` they are all new, and can be broken and closed with no harm to the default group.
     """
 
-    def __init__(self, layout: Layout, timeout: timedelta | None = None) -> None:
+    def __init__(
+        self, layout: Layout, timeout: timedelta | None = None, data_backend: str | None = None
+    ) -> None:
         self.layout, self._own = layout, []
         self.by_dimension: dict[str, dist.ProcessGroup] = {}
         for axis, name in enumerate(_AXES if layout.world_size > 1 else ()):
-            size = getattr(layout, name)
-            if size == layout.world_size and timeout is None:
+            size, backend = getattr(layout, name), data_backend if name == "data" else None
+            if size == layout.world_size and timeout is None and backend is None:
                 assert dist.group.WORLD is not None
                 self.by_dimension[name] = dist.group.WORLD
             elif size > 1 or (name == "zero" and layout.tensor > 1):  # a mesh needs its shard axis
                 lines = layout.ranks().movedim(axis, -1).reshape(-1, size).tolist()
-                self.by_dimension[name], _ = dist.new_subgroups_by_enumeration(lines, timeout)
-                self._own.append(self.by_dimension[name])
+                group, _ = dist.new_subgroups_by_enumeration(lines, timeout or timeout_of_job(), backend)
+                self.by_dimension[name] = group
+                self._own.append(group)
+
+    @classmethod
+    def of(cls, strategy: Strategy, device: torch.device, timeout: timedelta | None = None) -> "Groups":
+        """Votes and rounds would take a CPU backend, so they get NCCL alone if that is what is measured."""
+        layout = Layout.of(strategy)
+        is_inexact = layout.data > 1 and any(name in strategy for name in INEXACT)
+        return cls(layout, timeout, "nccl" if is_inexact and _has_nccl(dist.group.WORLD, device) else None)
+
+    def connect(self, device: torch.device) -> None:
+        """NCCL connects at a group's first collective, and nothing can abort a wait for a rank there."""
+        for group in self._own:
+            if _has_nccl(group, device):
+                dist.all_reduce(torch.zeros(1, device=device), group=group)
 
     def mesh(self, device: torch.device) -> DeviceMesh:
         sizes = [getattr(self.layout, name) for name in self.by_dimension]
@@ -85,21 +102,27 @@ class Groups:
 
     def break_off(self, device: torch.device) -> None:
         """Makes every collective on them fail at once, also those that other ranks are waiting in."""
-        for group in filter(lambda group: group.size() > 1, self._own):
-            backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
-            if "gloo" in backends.values():
-                close_connections(group, os.environ.get("GLOO_SOCKET_IFNAME", "").count(",") + 1)
-            if backends.get(device.type) != "gloo":
-                group.abort()
+        for group in self._own:
+            close_gloo_connections(group)
+        if others := [group for group in self._own if backend_on(group, device.type) != "gloo"]:
+            # All at once: NCCL's abort waits for the GPU, on which another group's collective may hang.
+            with ThreadPoolExecutor(len(others)) as pool:
+                list(pool.map(lambda group: group.abort(), others))
 
-    def close(self) -> None:
+    def close(self, *, is_broken: bool = False) -> None:
+        """To destroy a group waits for its NCCL collectives, so one that has failed is only aborted."""
+        end = dist.distributed_c10d._abort_process_group if is_broken else dist.destroy_process_group
         while self._own:
-            dist.destroy_process_group(self._own.pop())
+            end(self._own.pop())
         if "zero" in self.by_dimension:
             from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
             # Meshes over the same ranks are equal, so the cache would hand these groups to a later one.
             _clear_sharding_prop_cache()
+
+
+def _has_nccl(group: dist.ProcessGroup | None, device: torch.device) -> bool:
+    return backend_on(group, device.type) == "nccl"
 
 
 def fit_layout(strategy: Strategy, world_size: int) -> None:

@@ -119,7 +119,9 @@ def _read(name: str, given: Any) -> dict[str, Config]:
     config = {key: _value(name, key, value) for key, value in (given or {}).items() if value is not None}
     if name == "local_sgd":
         config = {"sync_interval": DEFAULT_INTERVAL, **config}
-        LocalSGD(torch.optim.SGD([torch.zeros(1)]), **local_sgd_arguments(config))  # refuses bad values now
+        LocalSGD(
+            torch.optim.SGD([torch.zeros(1, device="cpu")]), **local_sgd_arguments(config)
+        )  # refuses bad values now
     if name not in STAGES:
         return {name: config}
     if ignored := [key for key in _ALWAYS_ON if key in config and not config.pop(key)]:

@@ -1,4 +1,4 @@
-"""`half`, `fp8` and `amp_native`, with loss scaling that the training loop does not see."""
+"""What `fp8` and `amp_native` do to a model, and which devices can run them."""
 
 import functools
 import importlib.util
@@ -7,14 +7,10 @@ from types import MethodType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch import nn
 
 from thinwire.auto.methods import Config
-from thinwire.auto.task import Task, parameters_of
-from thinwire.comm.shards import local
 from thinwire.optim.muon import CPU_HAS_BF16
-from thinwire.sharding import ShardedGradScaler
 
 
 def default_dtype(device: torch.device) -> str:
@@ -33,13 +29,6 @@ def lacking(device: torch.device) -> list[str]:
 
 def has_fast_16_bits(device: torch.device) -> bool:
     return torch.cuda.get_device_capability(device) >= (7, 0) if device.type == "cuda" else bool(CPU_HAS_BF16)
-
-
-def cast_weights(model: nn.Module, dtype: torch.dtype) -> None:
-    """Buffers of modules with no weights, such as rotary tables, keep their precision."""
-    for module in model.modules():
-        if any(True for _ in module.parameters(recurse=False)):
-            module._apply(lambda t: t.to(dtype) if t.is_floating_point() else t, recurse=False)
 
 
 def autocast(function: Callable[..., Any], device: torch.device, dtype: torch.dtype) -> Callable[..., Any]:
@@ -84,70 +73,3 @@ def _suits_fp8(config: Config, module: nn.Module, name: str) -> bool:
         return False
     is_included = any(part in name for part in config.get("include", [""]))
     return is_included and not any(part in name for part in config.get("exclude", []))
-
-
-class HiddenScaling:
-    """A GradScaler behind `loss.backward()` and `optimizer.step()`.
-
-    With `reveals`, the gradients have their true size between the two, so that clipping works. The scale is
-    a power of two, so this loses nothing in fp32.
-    """
-
-    def __init__(self, optimizer: Optimizer, task: Task, *, reveals: bool) -> None:
-        # A first step that overflows is skipped, and a dry run would not see the optimizer's memory or time.
-        self.scaler = ShardedGradScaler(task.device.type, init_scale=1.0 if task.is_rehearsal else 2.0**16)
-        self._optimizer, self._reveals, self._device = optimizer, reveals, task.device
-        self._scaled_pass = -1
-        self._stepping = False
-        step = optimizer.step
-
-        def scaled_step(_: Optimizer, closure: Callable[[], Any] | None = None) -> Any:
-            if self._stepping:  # the scaler is calling back
-                return step()
-            with torch.enable_grad():
-                loss = closure() if closure else None
-            self._step()
-            return loss
-
-        optimizer.step = MethodType(scaled_step, optimizer)  # type: ignore[method-assign]
-
-    def watch(self, loss: Tensor) -> Tensor:
-        """The same value, whose backward pass is scaled."""
-        if loss.requires_grad:
-            loss = loss.float().clone()  # a scale of 65,536 is already too large for fp16
-            loss.register_hook(self._begin_backward)
-        return loss
-
-    def _begin_backward(self, gradient: Tensor) -> Tensor:
-        this_pass = torch._C._current_graph_task_id()
-        if self._reveals and self._scaled_pass != this_pass:  # one pass may start from several losses
-            self._scaled_pass = this_pass
-            self._multiply(self._scale())
-            # Queued from within the queue, it runs after DDP and FSDP have reduced the gradients.
-            queue = torch.autograd.Variable._execution_engine.queue_callback
-            queue(lambda: queue(lambda: self._multiply(self._scale().reciprocal())))
-        return self.scaler.scale(gradient)
-
-    def _step(self) -> None:
-        scale = self._scale()
-        if not self._gradients() and not hasattr(self._optimizer, "stats"):  # ours must meet the others
-            return
-        if self._reveals:
-            self._multiply(scale)
-        self._stepping = True
-        try:
-            self.scaler.step(self._optimizer)
-        finally:
-            self._stepping = False
-        self.scaler.update()
-
-    def _scale(self) -> Tensor:
-        return self.scaler.scale(torch.ones((), device=self._device))
-
-    def _gradients(self) -> list[Tensor]:
-        return [local(param.grad) for param in parameters_of(self._optimizer) if param.grad is not None]
-
-    @torch.no_grad()
-    def _multiply(self, factor: Tensor) -> None:
-        if gradients := self._gradients():
-            torch._foreach_mul_(gradients, factor)

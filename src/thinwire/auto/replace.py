@@ -92,8 +92,8 @@ def _fused_norm(module: nn.Module) -> nn.Module | None:
 @torch.no_grad()
 def _computes_the_same(module: nn.Module, fused: nn.Module, shape: list[int]) -> bool:
     generator = torch.Generator().manual_seed(0)
-    weights = {name: torch.randn(shape, generator=generator) for name in fused.state_dict()}
-    x = torch.randn(2, 3, *shape, generator=generator) + 1
+    weights = {name: torch.randn(shape, generator=generator, device="cpu") for name in fused.state_dict()}
+    x = torch.randn(2, 3, *shape, generator=generator, device="cpu") + 1
     x[0] *= 1e-3  # where eps counts
     try:
         expected, actual = (torch.func.functional_call(norm, weights, x) for norm in (module, fused))

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from thinwire.auto.methods import Config, conflict_in, in_order, method_name, read_methods
-from thinwire.checkpoint.folder import write_atomically
+from thinwire.checkpoint.durable import write_atomically
 from thinwire.console import printable, table
 
 FORMAT, VERSION = "thinwire strategy", 1

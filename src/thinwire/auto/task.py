@@ -3,7 +3,8 @@
 import contextlib
 import inspect
 import random
-from collections.abc import Callable, Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,11 +28,21 @@ _NEEDS = {
 
 
 class Loader(DataLoader[Any]):
+    def __iter__(self) -> Any:
+        with torch.device("cpu"):  # it draws a seed on the default device
+            return super().__iter__()
+
     def set_epoch(self, epoch: int) -> None:
         """Shuffles anew, alike on all ranks."""
         for part in (self.sampler, self.batch_sampler, self.dataset):
             if hasattr(part, "set_epoch"):
                 part.set_epoch(epoch)  # type: ignore[union-attr]
+
+
+class _Sampler(DistributedSampler[Any]):
+    def __iter__(self) -> Iterator[Any]:
+        with torch.device("cpu"):  # its generator is there, whatever the default device
+            return super().__iter__()
 
 
 class _Turns(IterableDataset[Any]):
@@ -73,6 +84,26 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [param for group in optimizer.param_groups for param in group["params"]]
 
 
+def leaves_of(roots: Iterable[Tensor]) -> set[Tensor]:
+    """The tensors to which a backward pass from `roots` would give gradients."""
+    seen: set[Any] = {None}
+    waiting: list[Any] = [root.grad_fn for root in roots]
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return {node.variable for node in seen if type(node).__name__ == "AccumulateGrad"}
+
+
+def on_each_gradient(params: Iterable[Tensor], method: Callable[[], None]) -> None:
+    """Calls `method` when one of them gets a gradient, for as long as its object lives. FSDP does so too."""
+    reference = weakref.WeakMethod(method)
+    for param in params:
+        if param.requires_grad:
+            handle = param.register_post_accumulate_grad_hook(lambda _: (alive := reference()) and alive())
+            weakref.finalize(method.__self__, handle.remove)  # type: ignore[attr-defined]
+
+
 def first_loss(result: Any) -> Tensor:
     loss = result[0] if isinstance(result, tuple | list) and result else result
     if not isinstance(loss, Tensor):
@@ -84,7 +115,7 @@ def first_loss(result: Any) -> Tensor:
 def own_random_state(device: torch.device) -> Iterator[None]:
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
             yield
     finally:
         random.setstate(python_state)
@@ -98,14 +129,9 @@ class Gradients(contextlib.AbstractContextManager["Gradients"]):
         self._earlier = WeakTensorKeyDictionary()
 
     def set_aside(self, loss: Tensor) -> None:
-        seen: set[Any] = {None}
-        waiting: list[Any] = [loss.grad_fn]
-        while waiting:
-            if (node := waiting.pop()) not in seen:
-                seen.add(node)
-                waiting += [earlier for earlier, _ in node.next_functions]
-                if type(node).__name__ == "AccumulateGrad" and (leaf := node.variable) not in self._earlier:
-                    self._earlier[leaf], leaf.grad = leaf.grad, None
+        for leaf in leaves_of([loss]):
+            if leaf not in self._earlier:
+                self._earlier[leaf], leaf.grad = leaf.grad, None
 
     def __exit__(self, *_: object) -> None:
         for leaf, gradient in list(self._earlier.items()):
@@ -130,6 +156,7 @@ class Task:
     sampler_seed: int = 0
     sample_batch: Any = None
     batch_size: int | None = None
+    scheduler: Callable[[Optimizer], Any] | None = None
     lacks: frozenset[str] = frozenset()  # what any rank does, so that all settle on the same methods
     is_rehearsal: bool = False
 
@@ -195,9 +222,7 @@ class Task:
             }
             if self.sampler_seed:
                 settings["seed"] = self.sampler_seed
-            options["sampler"] = (self.distributed_sampler_cls or DistributedSampler)(
-                self.dataset, **settings
-            )
+            options["sampler"] = (self.distributed_sampler_cls or _Sampler)(self.dataset, **settings)
         return Loader(self.dataset, **options)
 
     def sample(self, readers: int) -> Any:

@@ -125,11 +125,11 @@ def share_random_state(group: dist.ProcessGroup, device: torch.device) -> None:
 
     So would unequal batches, which a dataset may draw with Python's or NumPy's generator.
     """
-    for module in (torch, *([torch.cuda] if device.type == "cuda" else [])):
-        state = module.get_rng_state().to(device)
-        dist.broadcast(state, group=group, group_src=0)
-        module.set_rng_state(state.cpu())
     members = resolve_group(group, near=torch.empty(0, device=device))
+    torch.set_rng_state(members.broadcast(torch.get_rng_state()).cpu())
+    if device.type != "cpu":
+        module = torch.get_device_module(device.type)
+        module.set_rng_state(members.broadcast(module.get_rng_state(device)).cpu(), device)
     own: Any = np.random.get_state()
     states = random.getstate(), [own[0], own[1].tolist(), *own[2:]]
     (version, words, gauss), numpy_state = members.share("the random state", states)[0]

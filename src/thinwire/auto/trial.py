@@ -18,7 +18,7 @@ from torch import nn
 
 from thinwire.auto.apply import Training, apply
 from thinwire.auto.cluster import clock
-from thinwire.auto.layout import Groups, Layout
+from thinwire.auto.layout import Groups
 from thinwire.auto.memory import held_bytes, watching_memory
 from thinwire.auto.strategy import Strategy
 from thinwire.auto.task import Gradients, Task, own_random_state
@@ -80,14 +80,20 @@ def dry_run(
     limit: float,
 ) -> Outcome:
     """Times a settled strategy for about `timed` seconds, and gives up after `limit` or above `memory`."""
-    groups = Groups(Layout.of(strategy), timedelta(seconds=min(limit, 1800)) + _GRACE)
+    groups = Groups.of(strategy, task.device, timedelta(seconds=min(limit, 1800)) + _GRACE)
+    is_broken = True
     with rehearsing(task.device), Gradients() as gradients:
         try:
-            return _Trial(task, world, groups, gradients, limit).run(strategy, model, memory, timed)
+            groups.connect(task.device)
+            outcome = _Trial(task, world, groups, gradients, limit).run(strategy, model, memory, timed)
+            is_broken = False
+            return outcome
         except _FailedError as failure:
             return Outcome(failure=str(failure))
         finally:
-            groups.close()
+            if is_broken:  # also on a rank that got through, and after Ctrl-C
+                groups.break_off(task.device)
+            groups.close(is_broken=is_broken)
 
 
 class _FailedError(Exception):
@@ -155,6 +161,7 @@ class _Trial:
         watcher.start()
         try:
             value = action()
+            clock(self._task.device)  # a GPU may still hang, after the host has run ahead
         except Exception as error:
             is_late = time.monotonic() > self._deadline
             mine = OUT_OF_TIME if is_late else f"failed on rank {self._world.rank}: {describe(error)}"
@@ -162,6 +169,8 @@ class _Trial:
         finally:
             is_done.set()
             watcher.join()
+        if failure is None and self._store.check([self._key]):  # an aborted NCCL collective raises nothing
+            failure = self._store.get(self._key).decode(errors="replace")
         if failure:
             self._groups.break_off(self._task.device)
         values, failures = zip(*self._world.share("a dry run", (value, failure)), strict=True)

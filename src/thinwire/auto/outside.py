@@ -1,0 +1,179 @@
+"""Keeps equal the parameters that DDP and FSDP do not see: those outside the model, or unfrozen later."""
+
+import weakref
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from thinwire.auto.task import Task, leaves_of, on_each_gradient, parameters_of
+from thinwire.comm import Group, describe_tensor, sync_tensors
+from thinwire.comm.shards import is_sharded
+from thinwire.errors import MismatchError
+from thinwire.hashing import hash_tensors
+from thinwire.optim import Lion, LocalSGD
+
+_TOPIC = "parameters outside the model"
+
+
+class Outside:
+    """Gives them the first rank's values, and averages the gradients of those that the optimizer has.
+
+    What only shows up inside `loss_func` or in another optimizer is compared, and refused if it differs.
+
+    Args:
+        reduced: the parameters that DDP or the optimizer keeps equal.
+        groups: the dimensions over which gradients are averaged.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer | None,
+        task: Task,
+        world: Group,
+        reduced: Collection[Tensor],
+        groups: Sequence[dist.ProcessGroup],
+    ) -> None:
+        self._optimizer, self._world, self._device = optimizer, world, task.device
+        self._reduced, self._groups = set(reduced), groups
+        own = [*model.parameters(), *model.buffers()]
+        given = [] if optimizer is None else parameters_of(optimizer)
+        self._equal = set(own)
+        self._equalize([*given, *_tensors_of(task.loss_func), *_tensors_of(task.prepare_input)])
+        self._model_params = set(model.parameters())
+        self._reached = WeakTensorKeyDictionary()  # by the first loss
+        self._cleared = WeakTensorKeyDictionary()  # known to stay equal under the optimizer that has them
+        self._hashes: list[tuple[str, int]] | None = None
+        self._is_compared, self._queued_pass = False, -1
+        on_each_gradient({*own, *given}, self._queue)
+        before_step = weakref.WeakMethod(self._before_step)
+        handle = register_optimizer_step_pre_hook(lambda *args: (hook := before_step()) and hook(*args))
+        weakref.finalize(self, handle.remove)
+
+    def around(self, loss_func: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+        """The first call with gradients shows which parameters it uses, however it gets at them."""
+
+        def watched(batch: Any, output: Any) -> Any:
+            if self._hashes is not None or not torch.is_grad_enabled():
+                return loss_func(batch, output)
+            with _ParameterHashes(self._equal) as seen:
+                result = loss_func(batch, output)
+            self._hashes = list(seen.hashes.values())
+            self._reached.update(dict.fromkeys(leaves_of(filter(torch.is_tensor, tree_leaves(result)))))
+            return result
+
+        return watched
+
+    def _equalize(self, tensors: Iterable[Tensor]) -> None:
+        new = [t for t in dict.fromkeys(tensors) if t not in self._equal and not is_sharded(t)]
+        sync_tensors(self._world, _TOPIC, {f"tensor {i} outside the model": t for i, t in enumerate(new)})
+        self._equal.update(new)
+
+    def _queue(self) -> None:
+        if (this_pass := torch._C._current_graph_task_id()) != self._queued_pass:
+            self._queued_pass = this_pass
+            # Queued from within the queue, it runs after DDP and FSDP have reduced their gradients.
+            queue = torch.autograd.Variable._execution_engine.queue_callback
+            queue(lambda: queue(self._end_backward))
+
+    @torch.no_grad()
+    def _end_backward(self) -> None:
+        if self._optimizer is None or not self._groups:
+            return
+        trained = [param for param in parameters_of(self._optimizer) if param.requires_grad]
+        if params := [param for param in trained if not is_sharded(param) and param not in self._reduced]:
+            self._average(params)
+
+    def _average(self, params: list[Tensor]) -> None:
+        """At once and not in the step, since clipping must find the same norm on every rank."""
+        gradients = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in params]
+        used = torch.tensor([p.grad is not None for p in params], dtype=torch.float32, device=self._device)
+        message = torch.cat([used, *(gradient.flatten().to(self._device) for gradient in gradients)])
+        for group in self._groups:
+            dist.all_reduce(message.div_(group.size()), group=group)
+        used, *means = message.split([len(params), *(param.numel() for param in params)])
+        for param, gradient, mean, share in zip(params, gradients, means, used.tolist(), strict=True):
+            if share:
+                param.grad = gradient.copy_(mean.view(param.shape))
+
+    def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
+        params = parameters_of(optimizer)
+        if not self._model_params.isdisjoint(params):
+            self._compare_values()
+        if optimizer in (self._optimizer, getattr(self._optimizer, "inner", None)):
+            is_ours = optimizer is self._optimizer  # an inner one may show stand-ins
+            if is_ours and self._groups and not self._equal.issuperset(params):  # a group was added
+                self._equalize(params)
+            return
+        if self._model_params.isdisjoint(params):
+            params = [param for param in params if param in self._reached or param in self._equal]
+        params = [p for p in params if p.requires_grad and not (p in self._reduced or is_sharded(p))]
+        params = [param for param in params if param not in self._cleared]
+        if isinstance(optimizer, Lion | LocalSGD) or (
+            params and self._have_equal_gradients(optimizer, params)
+        ):
+            self._cleared.update(dict.fromkeys(params))
+
+    def _compare_values(self) -> None:
+        if self._is_compared:
+            return
+        self._is_compared = True
+        first, *others = self._world.share(_TOPIC, self._hashes or [])
+        for rank, theirs in enumerate(others, 1):
+            if [kind for kind, _ in theirs] != [kind for kind, _ in first]:
+                continue  # its batch took another branch
+            for (kind, expected), (_, found) in zip(first, theirs, strict=True):
+                if found != expected:
+                    self._is_compared = False
+                    raise MismatchError(
+                        f"loss_func uses a parameter outside the model ({kind}) that differs between rank 0 "
+                        f"and rank {rank}: call thinwire.sync_model() on its module before training"
+                    )
+
+    def _have_equal_gradients(self, optimizer: Optimizer, params: list[Tensor]) -> bool:
+        """Raises if they differ. False if there are none yet, or only zeros, which show nothing."""
+        gradients = [param.grad.to_dense() for param in params if param.grad is not None]
+        if len(set(self._world.share(_TOPIC, hash_tensors([*params, *gradients])))) > 1:
+            raise MismatchError(
+                f"this {type(optimizer).__name__} would step parameters on each rank's own gradients, so the "
+                f"ranks would drift apart. The first has {describe_tensor(params[0])}. Return them from "
+                "optim_param_func, in a group of their own, and step only result.optim"
+            )
+        return any(gradient.any() for gradient in gradients)
+
+
+class _ParameterHashes(TorchFunctionMode):
+    """Frozen parameters leave no trace in a graph. Each is hashed as it is used, since FSDP may free it."""
+
+    def __init__(self, known: Collection[Tensor]) -> None:
+        super().__init__()
+        self._known = known
+        self.hashes: dict[Tensor, tuple[str, int]] = {}
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        for leaf in tree_leaves((args, kwargs)):
+            is_new = type(leaf) is nn.Parameter and leaf not in self._known and leaf not in self.hashes
+            if (
+                is_new
+                and leaf.layout == torch.strided
+                and leaf.untyped_storage().nbytes()
+                and not leaf.is_meta
+            ):
+                self.hashes[leaf] = describe_tensor(leaf), hash_tensors([leaf])
+        return func(*args, **(kwargs or {}))
+
+
+def _tensors_of(function: Any) -> list[Tensor]:
+    """Those of a function that is a module, or a method of one."""
+    module = getattr(function, "__self__", function)
+    return [*module.parameters(), *module.buffers()] if isinstance(module, nn.Module) else []
