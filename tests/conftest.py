@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -17,3 +18,9 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Each optimizer looks for its model among all objects, and the libraries' are a million."""
+    gc.collect()
+    gc.freeze()

@@ -1,5 +1,6 @@
 """Lamb, DistributedLamb and AdamFP16 on plain tensors."""
 
+import contextlib
 import copy
 import doctest
 import math
@@ -11,6 +12,7 @@ import torch
 from tests.adam_formulas import Formula
 from tests.ranks import clones, make_params, noise, run_ranks, same_bits, set_gradients
 from thinwire.errors import MismatchError, NonFiniteError, ThinwireError, ThinwireWarning
+from thinwire.kernels import dispatch
 from thinwire.kernels import lamb as kernel
 from thinwire.optim import AdamFP16, DistributedLamb, Lamb
 
@@ -76,19 +78,38 @@ def test_the_formula(kind, options, rule, dtype):
 @pytest.mark.parametrize("is_built", [True, False])
 def test_lamb_on_awkward_sizes_with_and_without_the_c_kernel(is_built, monkeypatch):
     monkeypatch.setattr(kernel, "_IS_BUILT", is_built)
-    monkeypatch.setattr(kernel, "apply", apply := mock.Mock(wraps=kernel.apply))
+    monkeypatch.setattr(kernel, "Passes", passes := mock.Mock(wraps=kernel.Passes))
+    dispatch._warn_of_fallback.cache_clear()
     sizes = [1, 15, 16, 17, 511, 512, 513, 2**18 + 1]
     params = make_params(*((size,) for size in sizes))
     formula, optimizer = (
         Formula(params, 1e-2, weight_decay=0.1),
         DistributedLamb(params, 1e-2, weight_decay=0.1),
     )
-    for step in range(4):
-        set_gradients(params, 0, step)
-        formula.lamb([param.grad for param in params])
-        optimizer.step()
+    with contextlib.nullcontext() if is_built else pytest.warns(ThinwireWarning, match="its C kernels"):
+        for step in range(4):
+            set_gradients(params, 0, step)
+            formula.lamb([param.grad for param in params])
+            optimizer.step()
     assert formula.error(optimizer) < 2e-6
-    assert sum(piece.tensors[0].numel() for piece in apply.call_args.args[0]) == sum(sizes) * is_built
+    assert sum(piece.tensors[0].numel() for piece in passes.call_args.args[0]) == sum(sizes) * is_built
+
+
+def test_adam_has_no_kernel_to_miss(monkeypatch):
+    monkeypatch.setattr(kernel, "_IS_BUILT", False)
+    dispatch._warn_of_fallback.cache_clear()
+    train(optimizer := AdamFP16(make_params((3,))), range(2))
+    assert optimizer.steps == 2
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_trust_ratio_beyond_fp32_spoils_nothing(dtype):
+    param = torch.nn.Parameter(torch.full((2,), 2.0**62, dtype=dtype))
+    param.grad = torch.tensor([1e-27, 0], dtype=dtype)
+    optimizer = Lamb([param], lr=0.5)
+    for _ in range(2):
+        optimizer.step()
+    assert optimizer.steps == 2 and 0 < param[0] < param[1] == 2.0**62
 
 
 @pytest.mark.parametrize("aliases", [1, 2])
@@ -235,7 +256,7 @@ def test_the_loss_scale_is_divided_out_in_fp32(kind):
 
 @every_kind
 def test_bad_input(kind):
-    for bad in ({"lr": -1}, {"eps": -1}, {"betas": (1, 0.9)}, {"betas": (0.9, -0.1)}, {"max_skips": 0}):
+    for bad in ({"lr": 1e39}, {"eps": -1}, {"betas": (1, 0.9)}, {"betas": (0.9, -0.1)}, {"max_skips": 0}):
         with pytest.raises(ValueError, match=next(iter(bad))):
             kind(make_params((2,)), **bad)
     with pytest.raises(ValueError, match="complex64"):

@@ -19,10 +19,10 @@ LAYOUTS = [torch.channels_last, torch.contiguous_format]
 every_kind = pytest.mark.parametrize("kind", KINDS)
 
 
-def step(model, optimizer, rank, scale=1.0):
+def step(model, optimizer, rank):
     images, labels = batch(rank, optimizer.steps)
     optimizer.zero_grad()
-    torch.nn.functional.cross_entropy(model(images * scale), labels).backward()
+    torch.nn.functional.cross_entropy(model(images), labels).backward()
     optimizer.step()
 
 
@@ -74,9 +74,8 @@ def test_statistics_that_a_bad_batch_spoilt_are_repaired_and_never_spread(unluck
         model = ConvNet()
         model.register_buffer("mask", torch.tensor([0, -torch.inf]))
         optimizer = optimizer_of("lion", model, group)
-        for scale in (1.0, torch.nan if rank == unlucky else 1.0, 1.0):
-            step(model, optimizer, rank, scale)
-        assert optimizer.steps == 2 and model.norm.running_mean.isnan().all() == (rank == unlucky)
+        step(model, optimizer, rank)
+        model(batch(rank)[0] * (torch.nan if rank == unlucky else 1.0))
         before = clones(model.buffers())
         thinwire.sync_model(model, group, buffers_only=True)
         return before, clones(model.buffers())
@@ -90,7 +89,7 @@ def test_statistics_that_a_bad_batch_spoilt_are_repaired_and_never_spread(unluck
 def test_statistics_that_are_spoilt_on_all_are_named(caplog):
     def worker(rank, group):
         model = ConvNet()
-        step(model, optimizer_of("lion", model, group), rank, torch.nan)
+        model(batch(rank)[0] * torch.nan)
         thinwire.sync_model(model, group, buffers_only=True)
 
     run_ranks(2, worker)

@@ -2,7 +2,7 @@
 
 from thinwire.auto import Strategy, auto_accelerate, register_replace_pair
 from thinwire.checkpoint import export, load, save
-from thinwire.comm import SoloGroup, sync_model
+from thinwire.comm import SoloGroup, keep_local, sync_model
 from thinwire.comm.elastic import ElasticGroup, ElasticSampler
 from thinwire.errors import ThinwireError
 from thinwire.exchange import Quantized, TopK
@@ -39,6 +39,7 @@ __all__ = [
     "auto_accelerate",
     "clip_grad_norm_",
     "export",
+    "keep_local",
     "load",
     "register_replace_pair",
     "save",

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from thinwire.comm.groups import Group, GroupLike, resolve_group
+from thinwire.comm.parts import can_overwrite, parts_of
 from thinwire.comm.shards import is_sharded, local
 from thinwire.comm.site import Site, replicas_of
 from thinwire.errors import MismatchError
@@ -17,6 +18,7 @@ logger = logging.getLogger(__name__)
 
 _BROADCAST_BYTES = 2**24
 _BUFFERS = "thinwire.sync_model(buffers_only=True)"
+_LOCAL = "_thinwire_keep_local"
 
 
 def describe_workers(ranks: Sequence[int]) -> str:
@@ -66,11 +68,21 @@ def run_on_all(group: Group, topic: str, action: Callable[[], Any], error_type: 
 
 
 @torch.no_grad()
-def equalize(group: Group, topic: str, tensors: Sequence[Tensor], source: int = 0) -> list[int]:
+def equalize(
+    group: Group, topic: str, tensors: Sequence[Tensor], source: int = 0, *, names: Sequence[str] = ()
+) -> list[int]:
     """Gives all members the values of `source`, sending only tensors that differ. Returns their indices."""
-    hashes = group.share(topic, [hash_tensors([tensor]) for tensor in tensors])
+    hashes = group.share(topic, [hash_tensors(parts_of(tensor)) for tensor in tensors])
     differing = [index for index, column in enumerate(zip(*hashes, strict=True)) if len(set(column)) > 1]
-    for batch in _batches([tensors[index] for index in differing]):
+    parts = [parts_of(tensors[index]) if can_overwrite(tensors[index]) else [] for index in differing]
+    sizes = group.share(topic, [[part.nbytes for part in of_one] for of_one in parts]) if parts else []
+    for index, column in zip(differing, zip(*sizes, strict=True), strict=True):
+        if not column[0] or any(theirs != column[0] for theirs in column):
+            raise MismatchError(
+                f"{names[index] if names else 'a tensor'} differs between workers, and is quantised, sparse "
+                "or offloaded in a way that cannot be sent: load it from the same file, with the same options"
+            )
+    for batch in _batches([part for of_one in parts for part in of_one]):
         data = group.broadcast(torch.cat([bytes_of(tensor).cpu() for tensor in batch]), source)
         for tensor, part in zip(batch, data.split([tensor.nbytes for tensor in batch]), strict=True):
             tensor.copy_(part.clone().view(tensor.dtype).view(tensor.shape))  # the clone aligns it
@@ -90,11 +102,37 @@ def _batches(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
         yield batch
 
 
+def keep_local(part: nn.Module | nn.Parameter) -> None:
+    """Says that each worker has its own values in this part of the model, such as a personal head.
+
+    `sync_model` and the optimizers then neither compare nor overwrite it. Train it with an optimizer
+    that does not communicate. Every worker must call it, before the first step.
+
+    Example:
+        >>> keep_local(torch.nn.Linear(4, 1))
+    """
+    if not isinstance(part, nn.Module | nn.Parameter):
+        raise TypeError(f"keep_local takes a module or a parameter, not a {type(part).__name__}")
+    setattr(part, _LOCAL, True)
+
+
+def is_local(part: nn.Module | Tensor) -> bool:
+    """Whether `keep_local` was given this very object."""
+    return _LOCAL in vars(part)
+
+
+def kept_local(model: nn.Module) -> set[int]:
+    """The ids of its parameters and buffers that `keep_local` covers."""
+    inside = [t for part in filter(is_local, model.modules()) for t in (*part.parameters(), *part.buffers())]
+    return set(map(id, (*inside, *filter(is_local, model.parameters()))))
+
+
 def sync_model(model: nn.Module, group: GroupLike = None, *, buffers_only: bool = False) -> None:
     """Gives every worker the first worker's weights and buffers, frozen ones included.
 
     Only tensors that differ are sent, so workers that loaded the same file pay for hashes alone.
-    Every worker must call it. Of a sharded model, each shard takes that of the first replica.
+    Every worker must call it. Of a sharded model, each shard takes that of the first replica. What
+    `keep_local` has marked stays as it is.
 
     Args:
         model: a module with the same names, shapes and dtypes on every worker.
@@ -109,16 +147,17 @@ def sync_model(model: nn.Module, group: GroupLike = None, *, buffers_only: bool 
         >>> sync_model(torch.nn.BatchNorm1d(4))
     """
     named = dict([*model.named_parameters(), *model.named_buffers()])
-    tensors = list(named.values())
+    tensors, own = list(named.values()), kept_local(model)
     if any(map(is_sharded, tensors)):
         members = replicas_of(tensors, Site.of_tensors(tensors), group)
     else:
         members = resolve_group(group, near=next(iter(tensors), None))
     if not buffers_only:
         members.note_model(model)  # never in mid-run: a joiner, who has not come this far, would be refused
-        sync_tensors(members, "thinwire.sync_model()", {name: local(t) for name, t in named.items()})
+        shared = {name: local(tensor) for name, tensor in named.items() if id(tensor) not in own}
+        sync_tensors(members, "thinwire.sync_model()", shared)
         return
-    if buffers := _persistent_buffers(model):
+    if buffers := {name: t for name, t in _persistent_buffers(model).items() if id(named[name]) not in own}:
         members.across_replicas(_BUFFERS, lambda replicas: _sync_buffers(replicas, buffers))
 
 
@@ -154,6 +193,6 @@ def sync_tensors(group: Group, topic: str, named: Mapping[str, Tensor]) -> None:
     def sync(members: Group) -> None:
         if members.size > 1:
             require_equal(members, topic, {name: describe_tensor(tensor) for name, tensor in named.items()})
-            equalize(members, topic, [named[name] for name in sorted(named)])
+            equalize(members, topic, [named[name] for name in sorted(named)], names=sorted(named))
 
     group.across_replicas(topic, sync)

@@ -63,7 +63,7 @@ class Site:
         """Everyone's numbers, in one hop for each axis."""
         if not self._axes:
             return [list(numbers)]
-        rows = torch.tensor(numbers)
+        rows = torch.tensor(numbers, device="cpu")
         for axis in reversed(self._axes):
             rows = axis.all_gather(rows)()
         return rows.view(self.size, -1).tolist()

@@ -1,5 +1,3 @@
-HAS_8_BIT_MOMENTUM: int
-
 def variants() -> list[str]: ...
 def run(
     variant: str, packed_pass: bytes, packed_slots: bytes, threads: int, blocks: bytes = ..., /

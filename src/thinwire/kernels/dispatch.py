@@ -24,6 +24,8 @@ try:
 except ImportError:
     _VARIANTS = []
 
+_NO_C = "thinwire was installed without its C kernels (install GCC or Clang, then reinstall it)"
+
 AnyBackend: TypeAlias = "Backend | TritonBackend"
 
 
@@ -155,10 +157,7 @@ class Kernels:
             if torch.cuda.is_current_stream_capturing():
                 return "a CUDA graph would outlive the Triton kernels' tables"
             return _triton_for(route.device)
-        return (
-            self._native
-            or "thinwire was installed without its C kernels (install GCC or Clang, then reinstall it)"
-        )
+        return self._native or _NO_C
 
 
 _triton: dict[torch.device, "TritonBackend | str"] = {}
@@ -186,9 +185,13 @@ def _triton_for(device: torch.device) -> "TritonBackend | str":
     return _triton[device]
 
 
+def warn_of_missing_c() -> None:
+    _warn_of_fallback(_NO_C)
+
+
 @functools.cache
 def _warn_of_fallback(reason: str) -> None:
-    warn(f"{reason}, so the slower reference kernels run, with the same results")
+    warn(f"{reason}, so the slower reference kernels run")
 
 
 def _both(first: bool | Tensor, second: bool | Tensor) -> bool | Tensor:

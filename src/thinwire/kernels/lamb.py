@@ -11,12 +11,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from thinwire.kernels.dispatch import warn_of_missing_c
 from thinwire.kernels.native import address_of
 
 try:
     from thinwire.kernels import _native
 
-    _IS_BUILT = hasattr(_native, "lamb")
+    _IS_BUILT = True
 except ImportError:
     _IS_BUILT = False
 
@@ -36,7 +37,9 @@ class LambPiece(NamedTuple):
 
 
 def takes(*tensors: Tensor) -> bool:
-    return _IS_BUILT and all(map(_is_dense_fp32, tensors))
+    if (suits := all(map(_is_dense_fp32, tensors))) and not _IS_BUILT:
+        warn_of_missing_c()
+    return suits and _IS_BUILT
 
 
 def _is_dense_fp32(tensor: Tensor) -> bool:
@@ -45,32 +48,39 @@ def _is_dense_fp32(tensor: Tensor) -> bool:
     return is_plain and tensor.is_cpu and tensor.dtype == torch.float32 and tensor.is_contiguous()
 
 
-def measure(pieces: Sequence[LambPiece]) -> list[list[float]]:
-    """Returns each piece's sum of p^2, and of u^2."""
-    squares = torch.empty(len(pieces), 2, dtype=torch.float64, device="cpu")
-    _run(pieces, [squares.data_ptr() + 16 * index for index in range(len(pieces))], [0.0] * len(pieces))
-    return squares.tolist()
+class Passes:
+    """Both passes over the same pieces, whose tensors are checked once."""
 
+    def __init__(self, pieces: Sequence[LambPiece]) -> None:
+        self.pieces = pieces
+        self._sizes = [piece.tensors[0].numel() for piece in pieces]
+        self._addresses = [
+            [address_of(tensor, size, torch.float32) for tensor in piece.tensors]
+            for piece, size in zip(pieces, self._sizes, strict=True)
+        ]
+        self._threads = min(torch.get_num_threads(), 1 + sum(self._sizes) // _ENTRIES_PER_THREAD)
+        spans = ((row[0], row[0] + 4 * size) for row, size in zip(self._addresses, self._sizes, strict=True))
+        if self._threads > 1 and any(start < end for (_, end), (start, _) in pairwise(sorted(spans))):
+            self._threads = 1  # they would race on parameters that share memory
 
-def apply(pieces: Sequence[LambPiece], step_sizes: Sequence[float]) -> None:
-    """Stores m and v, and subtracts step_size * u from each weight."""
-    _run(pieces, [0] * len(pieces), step_sizes)
-    # Autograd must hear of writes through pointers, to refuse a backward over stale weights.
-    torch.autograd.graph.increment_version([piece.tensors[0] for piece in pieces])
+    def measure(self) -> list[list[float]]:
+        """Returns each piece's sum of p^2, and of u^2."""
+        count = len(self.pieces)
+        squares = torch.empty(count, 2, dtype=torch.float64, device="cpu")
+        self._run(range(squares.data_ptr(), squares.data_ptr() + 16 * count, 16), [0.0] * count)
+        return squares.tolist()
 
+    def apply(self, step_sizes: Sequence[float]) -> None:
+        """Stores m and v, and subtracts step_size * u from each weight."""
+        self._run([0] * len(self.pieces), step_sizes)
+        # Autograd must hear of writes through pointers, to refuse a backward over stale weights.
+        torch.autograd.graph.increment_version([piece.tensors[0] for piece in self.pieces])
 
-def _run(pieces: Sequence[LambPiece], outputs: Sequence[int], step_sizes: Sequence[float]) -> None:
-    table, spans, entries = [], [], 0
-    for (tensors, beta1, beta2, *others), output, step_size in zip(pieces, outputs, step_sizes, strict=True):
-        size = tensors[0].numel()
-        addresses = [address_of(tensor, size, torch.float32) for tensor in tensors]
-        table.append(
+    def _run(self, outputs: Sequence[int], step_sizes: Sequence[float]) -> None:
+        rows = zip(self.pieces, self._addresses, outputs, self._sizes, step_sizes, strict=True)
+        table = [
             _PIECE.pack(*addresses, output, size, beta1, 1 - beta1, beta2, 1 - beta2, *others, step_size)
-        )
-        spans.append((addresses[0], addresses[0] + 4 * size))
-        entries += size
-    threads = min(torch.get_num_threads(), 1 + entries // _ENTRIES_PER_THREAD)
-    if threads > 1 and any(start < end for (_, end), (start, _) in pairwise(sorted(spans))):
-        threads = 1  # they would race on parameters that share memory
-    if table:
-        _native.lamb(b"".join(table), threads)
+            for (_, beta1, beta2, *others), addresses, output, size, step_size in rows
+        ]
+        if table:
+            _native.lamb(b"".join(table), self._threads)

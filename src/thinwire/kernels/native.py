@@ -67,8 +67,6 @@ class NativeBackend:
         arguments = (self._variant, packed_pass, table, torch.get_num_threads())
         if all(slot.scales is None for slot in slots):
             return self._extension.run(*arguments)
-        if not hasattr(self._extension, "HAS_8_BIT_MOMENTUM"):
-            raise RuntimeError("the compiled kernels are older than 8-bit momentum: reinstall thinwire")
         return self._extension.run(*arguments, b"".join(map(_pack_blocks, slots)))
 
 

@@ -16,9 +16,9 @@ from thinwire.comm.shards import is_sharded, local
 from thinwire.errors import NonFiniteError
 from thinwire.optim.adam_state import adopt_state, check_dtype, fill_state, state_names
 from thinwire.optim.axes import Axes, Table, mesh_axes
-from thinwire.optim.base import Stats, evaluate
+from thinwire.optim.base import Stats, check_factor, evaluate
 from thinwire.optim.counting import CountingOptimizer
-from thinwire.optim.loss_scale import Scaling, scaling_of
+from thinwire.optim.loss_scale import Scaling, report_skip, scaling_of
 from thinwire.optim.pieces import Batch, Piece, make_batches, state_dtype
 
 logger = logging.getLogger(__name__)
@@ -58,14 +58,20 @@ class AdamBase(CountingOptimizer):
         """Bytes sent, seconds waited, the workers that share a tensor, and skipped steps."""
         return self._axes.stats(self._skipped)
 
+    @torch._disable_dynamo
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Takes one step. Every worker that holds a shard of the model must call it."""
         with scaling_of(self) as scaling:
             loss = evaluate(closure)
-            if self._try_step(scaling):
+            self._begin_step()
+            self._fit_state()
+            is_taken = self._try_step(scaling)
+            self._end_step(skipped=not is_taken)
+            if is_taken:
                 self._skipped_in_a_row = 0
             else:
+                report_skip(self)
                 self._skip(logs=not scaling.is_active)
         return loss
 
@@ -75,11 +81,13 @@ class AdamBase(CountingOptimizer):
         """Returns columns of local sums, and how to finish the step. It changes no state."""
         raise NotImplementedError
 
+    def _kernel_takes(self, piece: Piece) -> bool:
+        return False
+
     def _axes_of(self, param: Tensor) -> Sequence[FixedGroup]:
         return mesh_axes(param)
 
     def _may_move(self, param: Tensor) -> bool:
-        """Whether another worker may have a gradient for its shard, although this one has none."""
         return param.requires_grad and is_sharded(param)
 
     def _own_entries(self, param: Tensor, piece: Piece) -> Piece:
@@ -117,7 +125,8 @@ class AdamBase(CountingOptimizer):
         return True
 
     def _batches(self, entries: list[Entry], grads: list[Tensor | None], rows: list[int]) -> list[Batch]:
-        return make_batches((entries[row][1], self._piece(row, entries[row][0], grads[row])) for row in rows)
+        pieces = ((entries[row][1], self._piece(row, entries[row][0], grads[row])) for row in rows)
+        return make_batches(pieces, self._kernel_takes)
 
     def _piece(self, row: int, param: Tensor, grad: Tensor | None) -> Piece:
         weight, state = local(param), self.state.get(param, {})
@@ -197,8 +206,7 @@ def _check_settings(group: dict[str, Any]) -> None:
     for name in ("lr", "eps", "weight_decay"):
         if not isinstance(group[name], Real | Tensor):
             raise TypeError(f"{name} must be a number, not a {type(group[name]).__name__}")
-        if not 0 <= group[name] < math.inf:
-            raise ValueError(f"{name} must be finite and at least 0, not {group[name]}")
+        check_factor(name, group[name])
     betas, bound = group["betas"], group.get("clip_norm")
     if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
         raise ValueError(f"betas must be two numbers, at least 0 and below 1, not {betas}")

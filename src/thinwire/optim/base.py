@@ -40,7 +40,7 @@ class LionBase(CountingOptimizer):
     def __init__(self, params: ParamsT, defaults: dict[str, Any], kernel: str | None) -> None:
         self._kernel_choice = kernel
         self._kernels = Kernels(kernel)
-        super().__init__(params, {"momentum_bits": 32, **defaults})
+        super().__init__(params, defaults)
 
     @property
     def stats(self) -> Stats:
@@ -79,8 +79,6 @@ class LionBase(CountingOptimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        for settings in (self.defaults, *self.param_groups):
-            settings.setdefault("momentum_bits", 32)
         self._kernels = Kernels(self._kernel_choice)
 
     def _entries(self, grad_scale: float = 1.0) -> dict[Tensor, tuple[Coefficients, bool, int]]:
@@ -114,9 +112,6 @@ class LionBase(CountingOptimizer):
         draw = 0 if scales is None else first_draw(self.steps)
         return Slot(param, grad, exp_avg, residual, coefficients, 0, scales, draw)
 
-    def _params(self) -> list[Tensor]:
-        return [param for group in self.param_groups for param in group["params"]]
-
     def _place_gradients(self) -> None:
         """Under tensor parallelism a gradient may be a partial sum, which its parameter is not."""
         param: Any
@@ -140,10 +135,14 @@ def evaluate(closure: Callable[[], Any] | None) -> Any:
         return None if closure is None else closure()
 
 
+def check_factor(name: str, value: float) -> None:
+    if not 0 <= value <= torch.finfo(torch.float32).max:
+        raise ValueError(f"{name} must be finite in fp32 and at least 0, not {value}")
+
+
 def _check_settings(group: dict[str, Any]) -> None:
     for name in ("lr", "weight_decay"):
-        if not 0 <= group[name] < math.inf:
-            raise ValueError(f"{name} must be finite and at least 0, not {group[name]}")
+        check_factor(name, group[name])
     momentum.check_bits(group["momentum_bits"])
     betas, bound = group["betas"], group.get("max_grad_norm")
     if len(betas) != 2 or not all(0 <= beta <= 1 for beta in betas):

@@ -1,16 +1,31 @@
 """What the Lions, LAMB and AdamFP16 share: a count of steps, checked groups, and state that is never cast."""
 
 from abc import abstractmethod
+from itertools import chain
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.optimizer import ParamsT
+
+from thinwire.comm.shards import local
+from thinwire.errors import InputError, warn
+from thinwire.optim.model import Model
+from thinwire.optim.momentum import CODES
+from thinwire.optim.signature import matches, signature_of
 
 
 class CountingOptimizer(Optimizer):
     """The count lives in the groups, because some wrappers keep nothing else of a state dict."""
 
     _KEPT_ON_LOAD: tuple[str, ...] = ()  # the settings of a group that a saved one does not replace
+
+    def __init__(self, params: ParamsT, defaults: dict[str, Any]) -> None:
+        super().__init__(params, defaults)
+        self._model = Model(self._params())
+        self._signature: list[object] | None = None
+        self._has_stepped = False  # since the last zero_grad()
 
     @property
     def steps(self) -> int:
@@ -27,6 +42,17 @@ class CountingOptimizer(Optimizer):
                 self._check_parameter(param)
         group["step"] = steps
         self.param_groups.append(group)
+
+    @torch._disable_dynamo
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if not self._has_stepped:  # the loop itself, or a GradScaler, may have dropped a bad batch
+            self._model.statistics.restore()
+        self._has_stepped = False
+        super().zero_grad(set_to_none)
+
+    def state_dict(self) -> dict[str, Any]:
+        self._fit_state()
+        return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads our own state, or another library's for the same method.
@@ -54,6 +80,48 @@ class CountingOptimizer(Optimizer):
             self.register_load_state_dict_post_hook(lambda _: self.state.update(state), prepend=True),
         ):
             super().load_state_dict(state_dict)
+        self._model.statistics.keep()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_model" not in vars(self):  # load_state_dict() comes this way too
+            self._model = Model()  # a copy's modules may be yet to come, so its first step looks for them
+        self._signature, self._has_stepped = None, False
+
+    def _params(self) -> list[Tensor]:
+        return list(chain.from_iterable(group["params"] for group in self.param_groups))
+
+    def _begin_step(self) -> None:
+        self._model.follow(params := self._params())
+        if self.steps == 0 and not any(map(self._may_move, params)):
+            require_trainable(self, self._model)
+
+    def _end_step(self, *, skipped: bool) -> None:
+        self._has_stepped = True
+        if skipped:
+            self._model.statistics.restore()
+        else:
+            self._model.statistics.keep()
+
+    def _may_move(self, param: Tensor) -> bool:
+        """Whether another worker may have a gradient for its shard, although this one has none."""
+        return False
+
+    def _fit_state(self) -> None:
+        """State follows a parameter that was cast or moved, and starts anew for one that was resized."""
+        if matches(self._signature, params := self._params()):
+            return
+        entries = [(param, group) for group in self.param_groups for param in group["params"]]
+        for key, (param, group) in enumerate(entries):
+            state = self.state.get(param, {})
+            if (momentum := state.get("exp_avg", state.get(CODES))) is None:
+                continue
+            dtype = torch.int8 if CODES in state else torch.promote_types(param.dtype, torch.float32)
+            if momentum.shape != (local(param) if CODES in state else param).shape:
+                del self.state[param]
+            elif (momentum.device, momentum.dtype) != (param.device, dtype) and param.is_floating_point():
+                self.state[param] = self._adopt(state, param, group, key)
+        self._signature = list(signature_of(params))
 
     def _count_step(self) -> None:
         steps = self.steps + 1
@@ -69,3 +137,17 @@ class CountingOptimizer(Optimizer):
     @abstractmethod
     def _adopt(self, saved: dict[str, Any], param: Tensor, group: dict[str, Any], key: Any) -> dict[str, Any]:
         """A copy of one parameter's saved state, on its device and with its strides."""
+
+
+def require_trainable(optimizer: Optimizer, model: Model) -> None:
+    """For the first step. If another part of the model trains, this one may be waiting for its turn."""
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    if any(param.requires_grad or param.grad is not None for param in params):
+        return
+    problem = (
+        f"{type(optimizer).__name__} has no trainable parameter: the {len(params)} that it was given are all "
+        "frozen. Call requires_grad_() on those that should learn, or build it after adding the adapters"
+    )
+    if not any(param.requires_grad for root in model.roots for param in root.parameters()):
+        raise InputError(problem)
+    warn(problem)

@@ -64,6 +64,7 @@ class FusedLion(LionBase):
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
 
+    @torch._disable_dynamo
     @torch.no_grad()
     def step(
         self,
@@ -82,6 +83,7 @@ class FusedLion(LionBase):
         if grad_scaler is not None:
             warn("grad_scaler= has no effect here: call scaler.step(optimizer) instead")
         loss = evaluate(closure)
+        self._begin_step()
         moving = [
             Moving(group, params, list(map(self.state.__getitem__, params)))
             for group in self.param_groups
@@ -98,9 +100,11 @@ class FusedLion(LionBase):
         for state in states:
             state["step"] = state.get("step", 0) + 1
         self._count_step()
+        self._end_step(skipped=False)
         return loss
 
     def _step_slot_by_slot(self, moving: list[Moving]) -> list[dict[str, Any]]:
+        self._fit_state()
         self._place_gradients()
         entries = {param: entry for param, entry in self._entries().items() if param.grad is not None}
         slots = [self._slot(param, *entry) for param, entry in entries.items()]
@@ -108,7 +112,8 @@ class FusedLion(LionBase):
         # Not for a parameter that is listed twice, or a DTensor, whose own address says nothing.
         listed = [id(param) for part in moving for param in part.params]
         if repeat is not None and listed == [id(slot.param) for slot in slots]:
-            self._shortcuts.add(moving, repeat)
+            current = [part._replace(states=list(map(self.state.__getitem__, part.params))) for part in moving]
+            self._shortcuts.add(current, repeat)
         return [self.state[param] for param in entries]
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -74,7 +74,7 @@ class Lamb(AdamBase):
         weight_squares, update_squares = SquareSums(rows), SquareSums(rows)
         updates: list[list[Tensor]] = [[] for _ in range(rows)]
         for batch in batches:
-            if batch.suits_lamb_kernel:
+            if batch.suits_kernel:
                 continue
             weights = batch.exact_weights()
             pieces = _updates(batch, weights, grad_factor)
@@ -83,21 +83,23 @@ class Lamb(AdamBase):
             for row, piece in zip(batch.rows, pieces, strict=True):
                 updates[row].append(piece)
         of_weights, of_updates = weight_squares.read(), update_squares.read()
-        kernel_rows, tasks = _for_the_kernel(batches, grad_factor)
-        for row, (of_weight, of_update) in zip(kernel_rows, kernel.measure(tasks), strict=True):
+        kernel_rows, passes = measured = _for_the_kernel(batches, grad_factor)
+        for row, (of_weight, of_update) in zip(kernel_rows, passes.measure(), strict=True):
             of_weights[row] += of_weight
             of_updates[row] += of_update
 
         def apply(moving: list[Batch], sums: Table, step_numbers: dict[int, int]) -> None:
             squares = sums[:, :2].tolist()
-            groups = {row: batch.group for batch in moving for row in batch.rows}
-            sizes = {
-                row: _step_size(group, step_numbers[row], *squares[row]) for row, group in groups.items()
-            }
-            kernel_rows, tasks = _for_the_kernel(moving, grad_factor)
-            kernel.apply(tasks, [sizes[row] for row in kernel_rows])
+            sizes = {}
             for batch in moving:
-                if batch.suits_lamb_kernel:
+                # Beyond it the size would be inf, and an entry whose u is 0 would become NaN.
+                largest = torch.finfo(batch.exp_avgs[0].dtype).max
+                for row in batch.rows:
+                    sizes[row] = min(_step_size(batch.group, step_numbers[row], *squares[row]), largest)
+            kernel_rows, passes = measured if moving is batches else _for_the_kernel(moving, grad_factor)
+            passes.apply([sizes[row] for row in kernel_rows])
+            for batch in moving:
+                if batch.suits_kernel:
                     continue
                 # Computing the moments again costs less than holding a second copy of them meanwhile.
                 batch.next_moments(grad_factor, in_place=True)
@@ -109,6 +111,9 @@ class Lamb(AdamBase):
 
         return [of_weights, of_updates], apply
 
+    def _kernel_takes(self, piece: Piece) -> bool:
+        return kernel.takes(piece.weight, piece.grad, piece.exp_avg, piece.exp_avg_sq)
+
     def _axes_of(self, param: Tensor) -> Sequence[FixedGroup]:
         if is_marked(param) and not is_sharded(param):
             warn(
@@ -118,17 +123,17 @@ class Lamb(AdamBase):
         return mesh_axes(param)
 
 
-def _for_the_kernel(batches: list[Batch], grad_factor: float) -> tuple[list[int], list[kernel.LambPiece]]:
+def _for_the_kernel(batches: list[Batch], grad_factor: float) -> tuple[list[int], kernel.Passes]:
     rows: list[int] = []
     tasks: list[kernel.LambPiece] = []
     for batch in batches:
-        if batch.suits_lamb_kernel:
+        if batch.suits_kernel:
             beta1, beta2 = map(float, batch.group["betas"])
             eps, decay = batch.usable_eps(batch.group["eps"]), float(batch.group["weight_decay"])
             pieces = zip(batch.weights, batch.grads, batch.exp_avgs, batch.exp_avg_sqs, strict=True)
             rows += batch.rows
             tasks += [kernel.LambPiece(tensors, beta1, beta2, eps, decay, grad_factor) for tensors in pieces]
-    return rows, tasks
+    return rows, kernel.Passes(tasks)
 
 
 def _updates(batch: Batch, weights: list[Tensor], grad_factor: float) -> list[Tensor]:

@@ -19,9 +19,10 @@ from thinwire.kernels import Coefficients, Slot, TallyRule
 from thinwire.optim.base import LionBase, Stats, evaluate
 from thinwire.optim.elastic_replica import ElasticReplica
 from thinwire.optim.heritage import Heritage
-from thinwire.optim.loss_scale import Scaling, scaling_of
+from thinwire.optim.loss_scale import Scaling, report_skip, scaling_of
 from thinwire.optim.overlap import Backward
 from thinwire.optim.proposal import Proposal
+from thinwire.optim.remainder import Remainder
 from thinwire.optim.replica import Replica
 from thinwire.optim.workers import assemble, deep_copy, find_workers
 
@@ -78,7 +79,6 @@ class Lion(LionBase):
     """
 
     _step_supports_amp_scaling = True
-    rounds = 2  # for a pickle that has none
 
     def __init__(
         self,
@@ -121,6 +121,7 @@ class Lion(LionBase):
         super().__init__(
             params, {**defaults, "compensate": compensate, "momentum_bits": momentum_bits}, kernel
         )
+        self._remainder = Remainder(self, self._model)
 
     @property
     def stats(self) -> Stats:
@@ -138,7 +139,7 @@ class Lion(LionBase):
         `step()`, as by clipping or a GradScaler: `step()` then raises on all workers. Start no collective
         of your own on the voters' process group inside the block.
         """
-        replica = self._current_replica()
+        replica = self._prepared_replica()
         self._backward = None
         if self._is_alone(replica):
             yield
@@ -162,12 +163,13 @@ class Lion(LionBase):
     def _begin_early(self, replica: Replica, proposal: Proposal) -> Callable[[], None] | None:
         return replica.begin_early(proposal)
 
+    @torch._disable_dynamo
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Takes one step, together with every other worker. After a ThinwireError it was not applied."""
         with scaling_of(self) as scaling:
             loss = evaluate(closure)
-            replica = self._current_replica()
+            replica = self._prepared_replica()
             self._place_gradients()
             backward, self._backward = self._backward, None
             try:
@@ -178,7 +180,9 @@ class Lion(LionBase):
             except ExchangeError as error:
                 raise ExchangeError(f"step {self.steps + 1} was not applied: {error}") from error.__cause__
             scaling.report(overflowed=bool(non_finite))
+            self._end_step(skipped=bool(non_finite))
             if non_finite:
+                report_skip(self)
                 # Overflows are how a scaler finds its scale, and so are no news.
                 self._skip(
                     non_finite, logs=replica.group.rank == replica.site.index == 0 and not scaling.is_active
@@ -186,6 +190,16 @@ class Lion(LionBase):
             else:
                 self._skipped_in_a_row = 0
         return loss
+
+    @torch._disable_dynamo
+    def _prepared_replica(self) -> Replica:
+        """Catches up with whatever was done to the model since the last step."""
+        self._begin_step()
+        self._fit_state()
+        replica = self._current_replica()
+        if not self._remainder.is_agreed:
+            replica.forget_agreement()
+        return replica
 
     @staticmethod
     def _is_alone(replica: Replica) -> bool:
@@ -216,6 +230,7 @@ class Lion(LionBase):
 
     def _proposal(self, scaling: Scaling, backward: Backward | None) -> Proposal:
         entries = self._entries(scaling.factor)
+        check, steps_since = divmod(self.steps + 1, self.check_every)
         return Proposal(
             step=self.steps,
             params=list(entries),
@@ -225,7 +240,8 @@ class Lion(LionBase):
             rule=self._rule(),
             rounds=self.rounds,
             overflowed=scaling.overflowed,
-            check_weights=(self.steps + 1) % self.check_every == 0,
+            check=None if steps_since else check,
+            remainder=self._remainder,
             on_applied=self._count_step,
             backward=backward,
             is_current=lambda: backward is None or backward.is_current(self._sign_factors(scaling.factor)),
@@ -303,6 +319,10 @@ class Lion(LionBase):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # load_state_dict() comes this way too
         self._backward, self._repeats = None, {}
+        if "_remainder" in vars(self):
+            self._remainder.note_buffers()
+        else:
+            self._remainder = Remainder(self, self._model)
         if self._replica is not None:
             self._replica.forget_agreement()
 

@@ -6,6 +6,7 @@ An optimizer that sets `_step_supports_amp_scaling` is always stepped, with `gra
 
 import contextlib
 import inspect
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +14,8 @@ import torch
 from torch.optim import Optimizer
 
 from thinwire.errors import warn
+
+_TOLD = "_told_of_a_skip"
 
 
 class Scaling:
@@ -40,11 +43,13 @@ class Scaling:
         else:
             verdicts: dict[Any, torch.Tensor] = scaler._found_inf_per_device(self._optimizer)
             verdicts.clear()  # a joiner's own overflow, on weights that it has since replaced, does not count
-            verdicts[torch.device("cpu")] = torch.tensor(float(overflowed))
+            verdicts[torch.device("cpu")] = torch.tensor(float(overflowed), dtype=torch.float32, device="cpu")
 
 
 @contextlib.contextmanager
 def scaling_of(optimizer: Optimizer) -> Iterator[Scaling]:
+    if (told := vars(optimizer).pop(_TOLD, None)) and (wrapper := told()):
+        wrapper._is_overflow = False
     try:
         yield Scaling(optimizer)
     except BaseException:
@@ -54,13 +59,28 @@ def scaling_of(optimizer: Optimizer) -> Iterator[Scaling]:
         raise
 
 
+def report_skip(optimizer: Optimizer) -> None:
+    """Makes Accelerate's `step_was_skipped` true, so that its schedulers wait. Call it inside `scaling_of`.
+
+    Accelerate takes any call of `step()` for a step taken, and has no public way to hear otherwise.
+    """
+    for wrapper in _stepping_callers():
+        if hasattr(wrapper, "step_was_skipped") and getattr(wrapper, "optimizer", None) is optimizer:
+            wrapper._accelerate_step_called = False  # what it goes by when it has a scaler
+            wrapper._is_overflow = True
+            vars(optimizer)[_TOLD] = weakref.ref(wrapper)
+
+
 def calling_scaler() -> torch.amp.GradScaler | None:
     """`found_inf` is only a copy, and the `grad_scaler` argument is deprecated and hidden by Accelerate's
     wrapper. That leaves the call stack as the one way to reach the scaler.
     """
+    return next((caller for caller in _stepping_callers() if isinstance(caller, torch.amp.GradScaler)), None)
+
+
+def _stepping_callers() -> Iterator[Any]:
+    """The objects whose `step()` we are inside. torch.compile resumes one under another name."""
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
-        caller = frame.f_locals.get("self") if frame.f_code.co_name == "step" else None
-        if isinstance(caller, torch.amp.GradScaler):
-            return caller
-    return None
+        if (name := frame.f_code.co_name) == "step" or "_resume_in_step" in name:
+            yield frame.f_locals.get("self")

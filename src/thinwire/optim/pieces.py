@@ -1,13 +1,11 @@
 """Local shards, cut into batches for foreach operations, and the arithmetic that LAMB and Adam share."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-
-from thinwire.kernels import lamb
 
 
 def state_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -30,7 +28,7 @@ class Batch:
     """Pieces of one parameter group, device and dtype, as parallel lists."""
 
     group: dict[str, Any]
-    suits_lamb_kernel: bool
+    suits_kernel: bool
     rows: tuple[int, ...]
     weights: tuple[Tensor, ...]
     grads: tuple[Tensor, ...]
@@ -80,7 +78,9 @@ class Batch:
         return max(float(eps), torch.finfo(self.exp_avgs[0].dtype).tiny)
 
 
-def make_batches(tensors: Iterable[tuple[dict[str, Any], Piece]]) -> list[Batch]:
+def make_batches(
+    tensors: Iterable[tuple[dict[str, Any], Piece]], kernel_takes: Callable[[Piece], bool]
+) -> list[Batch]:
     """Cuts large tensors and gathers small ones, so that a chain of operations reads memory once."""
     batches: list[tuple[dict[str, Any], bool, list[Piece]]] = []
     unfinished: dict[tuple[int, bool, torch.device, torch.dtype], tuple[list[Piece], int]] = {}
@@ -88,7 +88,7 @@ def make_batches(tensors: Iterable[tuple[dict[str, Any], Piece]]) -> list[Batch]
         # Temporaries should fit a CPU's cache, and on a GPU be worth a launch.
         limit = 2**18 if whole.weight.is_cpu else 2**24
         # Each tensor by itself: its copies on other workers must be rounded alike, whatever else those hold.
-        suits_kernel = lamb.takes(whole.weight, whole.grad, whole.exp_avg, whole.exp_avg_sq)
+        suits_kernel = kernel_takes(whole)
         kind = (id(group), suits_kernel, whole.weight.device, whole.weight.dtype)
         for piece in _cut(whole, limit):
             pieces, room = unfinished.get(kind, ([], 0))

@@ -9,6 +9,7 @@ from torch import Tensor
 from thinwire.exchange import Flag
 from thinwire.kernels import Slot, TallyRule
 from thinwire.optim.overlap import Backward
+from thinwire.optim.remainder import Remainder
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,8 @@ class Proposal:
     rule: TallyRule
     rounds: int
     overflowed: bool  # known already, whatever the gradients now hold
-    check_weights: bool
+    check: int | None  # its number, if the weights are compared at this step
+    remainder: Remainder
     on_applied: Callable[[], None]
     backward: Backward | None  # if it ran inside `overlap()`
     is_current: Callable[[], Flag]  # whether the gradients are still those that it left

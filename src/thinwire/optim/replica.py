@@ -100,8 +100,8 @@ class Replica:
             drifted = [rank for rank, theirs in enumerate(hashes) if theirs != hashes[0]]
             raise MismatchError(
                 f"the weights of {describe_workers(drifted)} have drifted from those of worker 0: something "
-                "other than the optimizer changed them. Load a checkpoint, or call step() again on every "
-                "worker to go on from the weights of worker 0."
+                "other than this optimizer changed them, or the model's other weights. Load a checkpoint, or "
+                "call step() again on every worker to go on from the weights of worker 0."
             )
         if "levels" in decision:
             self._apply(proposal, slots, decision)
@@ -187,6 +187,8 @@ class Replica:
         # A parameter that is frozen on every member, such as the base under LoRA, takes no bits.
         voting = [any(column) for column in zip(*trained, strict=True)]
         slots = [proposal.slot_of(param) for param, votes in zip(params, voting, strict=True) if votes]
+        frozen = [param for param, votes in zip(params, voting, strict=True) if not votes]
+        proposal.remainder.agree(group, STEP, frozen)
         copied = equalize(group, STEP, _shared_state(slots))
         self._caster = Caster(self._kernels, proposal, voting, _arrivals(orders, voting))
 
@@ -206,10 +208,16 @@ def _header(vote: Vote, proposal: Proposal, slots: list[Slot]) -> Header:
         step=proposal.step,
         layout_hash=vote.poll.layout.fingerprint,
         settings_hash=hash_json(proposal.settings),
-        weights_hash=hash_tensors(_shared_state(slots)) if proposal.check_weights else 0,
+        weights_hash=_weights_hash(proposal, slots),
         finite=not proposal.overflowed,
         has_gradient=sum(1 << index for index, slot in enumerate(slots) if slot.grad is not None),
     )
+
+
+def _weights_hash(proposal: Proposal, slots: list[Slot]) -> int:
+    if proposal.check is None:
+        return 0
+    return hash_tensors(_shared_state(slots)) ^ proposal.remainder.fingerprint(proposal.check)
 
 
 def _arrivals(orders: Sequence[list[int] | None], voting: list[bool]) -> list[int] | None:

@@ -31,8 +31,7 @@ class Turn:
 
     def check(self) -> None:
         """Worth a round trip, since another optimizer's ballots have another size."""
-        if (
-            self.has_siblings
-            and (self._group.all_gather(torch.tensor([self._number]))() != self._number).any()
-        ):
-            raise MismatchError(OUT_OF_ORDER)
+        if self.has_siblings:
+            numbers = self._group.all_gather(torch.tensor([self._number], device="cpu"))()
+            if (numbers != self._number).any():
+                raise MismatchError(OUT_OF_ORDER)

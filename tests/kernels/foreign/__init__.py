@@ -81,8 +81,6 @@ def build_avx512(folder):
 class RemoteExtension:
     """Has the functions of `thinwire.kernels._native`. `call` gets driver.c's reply to a request."""
 
-    HAS_8_BIT_MOMENTUM = 1
-
     def __init__(self, call):
         self.call = call
 

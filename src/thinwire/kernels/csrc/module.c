@@ -88,7 +88,5 @@ static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_nativ
 PyMODINIT_FUNC PyInit__native(void) {
     tw_supported(supported);
     tw_openmp_parallel = (ParallelFunction)dlsym(RTLD_DEFAULT, "GOMP_parallel");
-    PyObject *module = PyModule_Create(&definition);
-    if (module && PyModule_AddIntConstant(module, "HAS_8_BIT_MOMENTUM", 1) < 0) Py_CLEAR(module);
-    return module;
+    return PyModule_Create(&definition);
 }

@@ -1,0 +1,143 @@
+"""The modules around an optimizer's parameters. torch gives an optimizer no way back to them."""
+
+import gc
+import operator
+import weakref
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, compress, starmap, tee
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from thinwire.comm.shards import is_sharded
+from thinwire.errors import ThinwireError, warn
+from thinwire.optim.statistics import Statistics
+
+T = TypeVar("T")
+
+_CONTENTS = operator.attrgetter("_parameters", "_modules")
+_VALUES = operator.methodcaller("values")
+
+
+class Model:
+    """Every module that holds one of the parameters, however deep, and all that is inside those.
+
+    It keeps none of them alive.
+
+    Attributes:
+        statistics: a sound copy of their small buffers.
+        changes: grows whenever they gain or lose a module or a parameter's name.
+    """
+
+    def __init__(self, params: Sequence[Tensor] = ()) -> None:
+        self.params: list[Tensor] = []
+        self.statistics, self.changes = Statistics(), 0
+        self._roots: list[weakref.ref[nn.Module]] = []
+        self._modules: list[weakref.ref[nn.Module]] = []
+        self._contents: list[int] = []
+        self._names: dict[tuple[int, str], int] = {}  # from a root and a name to the parameter, by id
+        self.follow(params)
+
+    @property
+    def roots(self) -> list[nn.Module]:
+        """The outermost modules."""
+        return _still_alive(self._roots)
+
+    @property
+    def modules(self) -> list[nn.Module]:
+        return _still_alive(self._modules)
+
+    def follow(self, params: Sequence[Tensor]) -> None:
+        """For each step: unless something has changed, all its loops run in C.
+
+        Raises if the model has another parameter in the place of one of these, and nothing trains it.
+        """
+        if len(params) != len(self.params) or not all(map(operator.is_, params, self.params)):
+            self._survey(params, _roots_around(params))
+        elif self._contents != _contents_of(self.modules):
+            self._survey(params, self.roots)
+
+    def search_again(self) -> None:
+        """Finds modules that were built around the known ones since."""
+        self._survey(self.params, _roots_around(self.params))
+
+    def _survey(self, params: Sequence[Tensor], roots: list[nn.Module]) -> None:
+        named = {
+            (id(root), name): param
+            for root in roots
+            for name, param in root.named_parameters(remove_duplicate=False)
+        }
+        self._check_newcomers(params, named)
+        modules = list({id(module): module for root in roots for module in root.modules()}.values())
+        if named.keys() != self._names.keys() or {*map(id, modules)} != {*map(id, self.modules)}:
+            self.changes += 1
+        self.params, self._names = list(params), {place: id(param) for place, param in named.items()}
+        self._roots, self._modules = list(map(weakref.ref, roots)), list(map(weakref.ref, modules))
+        self._contents = _contents_of(modules)
+        self.statistics.watch(modules)
+
+    def _check_newcomers(self, params: Sequence[Tensor], named: dict[tuple[int, str], nn.Parameter]) -> None:
+        held, known = {id(param): param for param in params}, set(self._names.values())
+        roots, present = {root for root, _ in self._names}, set(map(id, named.values()))
+        new = {
+            place: param
+            for place, param in named.items()
+            if place[0] in roots and param.requires_grad and id(param) not in known and id(param) not in held
+        }
+        if not new:
+            return
+        groups = (group for one in _instances(Optimizer) for group in getattr(one, "param_groups", ()))
+        trained = {id(param) for group in groups for param in group["params"]}
+        for place, param in new.items():
+            old = held.get(self._names.get(place, 0))
+            if id(param) in trained or is_sharded(old):  # FSDP puts the whole tensor there while it computes
+                continue
+            if old is not None and id(old) not in present and old.requires_grad:
+                raise ThinwireError(
+                    f"the model's {place[1]} was replaced after the optimizer was built, and the optimizer "
+                    "has the old tensor, so the new one would never train. Build the optimizer after "
+                    "changing the model, or give it the new parameters with add_param_group(). To load "
+                    "weights, call load_state_dict() without assign=True."
+                )
+            if param.grad is not None and (old is not None or place not in self._names):
+                warn(f"the model has gained {place[1]}, which no optimizer trains: use add_param_group()")
+                return
+
+
+def _contents_of(modules: Iterable[nn.Module]) -> list[int]:
+    return list(map(id, chain.from_iterable(map(_VALUES, chain.from_iterable(map(_CONTENTS, modules))))))
+
+
+def _still_alive(references: list["weakref.ref[nn.Module]"]) -> list[nn.Module]:
+    modules: list[Any] = list(map(operator.call, references))
+    return list(compress(modules, map(operator.is_not, modules, [None] * len(modules))))
+
+
+def _roots_around(params: Sequence[Tensor]) -> list[nn.Module]:
+    if not params:
+        return []
+    holders: defaultdict[int, list[nn.Module]] = defaultdict(list)
+    for module in _instances(nn.Module):
+        for table in ("_parameters", "_modules"):  # another thread may be building it
+            for item in list(vars(module).get(table, {}).values()):
+                holders[id(item)].append(module)
+    found: dict[int, nn.Module] = {}
+    climbing: list[object] = list(params)
+    while climbing:
+        for module in holders.get(id(climbing.pop()), ()):
+            if id(module) not in found:
+                found[id(module)] = module
+                climbing.append(module)
+    return [module for key, module in found.items() if key not in holders]
+
+
+def _instances(kind: type[T]) -> list[T]:
+    """Asks the garbage collector, with no bytecode on the way.
+
+    A thread that ran while we held the list of all objects could not finish a tuple that it had begun.
+    """
+    everything: Iterator[Any] = chain.from_iterable(starmap(gc.get_objects, [()]))
+    objects, twins = tee(everything)
+    return list(compress(objects, map(kind.__subclasscheck__, map(type, twins))))
