@@ -7,7 +7,7 @@ from torch import nn
 import thinwire
 from tests.ranks import clones, noise, run_ranks, same_bits
 from thinwire import Lion, Muon
-from thinwire.comm import FixedGroup
+from thinwire.comm import resolve_group
 from thinwire.errors import MismatchError, ThinwireWarning
 from thinwire.optim import remainder
 
@@ -172,7 +172,7 @@ def test_adamw_on_averaged_gradients_is_welcome(adamw_first):
             for optimizer in optimizers:
                 if isinstance(optimizer, torch.optim.AdamW):
                     for param in optimizer.param_groups[0]["params"]:
-                        param.grad = FixedGroup(group).all_gather(param.grad)().mean(0)
+                        param.grad = resolve_group(group).all_gather(param.grad)().mean(0)
                 optimizer.step()
         return model.parameters()
 

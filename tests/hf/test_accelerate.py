@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from tests.convnet import KINDS, ConvNet, batch, optimizer_of
 from tests.docs.blocks import example
 from tests.ranks import clones, raw_bytes, same_bits
-from thinwire.errors import ThinwireWarning
+from thinwire.errors import CheckpointError, ThinwireWarning
 
 every_kind = pytest.mark.parametrize("kind", KINDS)
 
@@ -77,19 +77,43 @@ def step(model, optimizer, rank, dtype=torch.float32):
     optimizer.step()
 
 
-def on_habits(rank, kind, folder):
+def on_habits(rank, kind):
     with own_settings():
         accelerator, model = Accelerator(cpu=True), ConvNet()
         model, optimizer = accelerator.prepare(model, optimizer_of(kind, model))
         with pytest.warns(ThinwireWarning, match=r"prepare_model\(model, evaluation_mode=True\)"):
             step(model, optimizer, rank)
-        with pytest.warns(ThinwireWarning, match="save_state keeps only the first worker"):
-            accelerator.save_state(folder)
 
 
 @every_kind
-def test_ddp_and_save_state_each_warn_with_the_remedy(pair, kind, tmp_path):
-    pair(on_habits, kind, tmp_path)
+def test_ddp_warns_with_the_remedy(pair, kind):
+    pair(on_habits, kind)
+
+
+def on_save_state(rank, kind, folder):
+    def run(first, then):
+        with own_settings():
+            accelerator, model = Accelerator(cpu=True), ConvNet()
+            optimizer = accelerator.prepare(optimizer_of(kind, model))
+            model = accelerator.prepare_model(model, evaluation_mode=True)
+            for _ in range(first):
+                step(model, optimizer, rank)
+            accelerator.save_state(folder) if first else accelerator.load_state(folder)
+            accelerator.wait_for_everyone()
+            for _ in range(then):
+                step(model, optimizer, rank)
+            return clones(model.state_dict().values())
+
+    assert same_bits(run(4, 3), run(0, 3))
+    if rank == 1:  # as if only the main process had called save_state
+        next(folder.glob("optimizer_0_worker_1.*")).unlink()
+        with pytest.raises(CheckpointError, match="state of worker 0, and worker 1 had its own"):
+            run(0, 0)
+
+
+@every_kind
+def test_save_state_keeps_every_workers_momentum_weights_and_buffers(pair, kind, tmp_path):
+    pair(on_save_state, kind, tmp_path)
 
 
 @every_kind

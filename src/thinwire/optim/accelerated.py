@@ -71,7 +71,3 @@ def _call_of(function: str, folder: str) -> tuple[Path, dict[str, Tensor], bool]
 def _steps_in(state_dict: dict[str, Any]) -> Any:
     group = state_dict["param_groups"][0]
     return group["local_sgd"]["progress"]["steps"] if "local_sgd" in group else group.get("step")
-
-
-def warn_of_save_state(optimizer: Any) -> None:
-    """Does nothing."""

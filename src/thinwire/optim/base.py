@@ -15,7 +15,6 @@ from thinwire.errors import warn
 from thinwire.kernels import Coefficients, Kernels, Slot
 from thinwire.kernels.codes import first_draw
 from thinwire.optim import momentum
-from thinwire.optim.accelerated import warn_of_save_state
 from thinwire.optim.counting import CountingOptimizer
 
 _16_BIT = (torch.bfloat16, torch.float16)
@@ -54,7 +53,6 @@ class LionBase(CountingOptimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """As torch's. The 8-bit momentum of a sharded parameter comes as fp32, which can be split anew."""
-        warn_of_save_state(self)
 
         def widen(_: Optimizer, saved: dict[str, Any]) -> None:
             keys = [key for group in saved["param_groups"] for key in group["params"]]

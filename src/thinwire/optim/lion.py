@@ -21,6 +21,7 @@ from thinwire.optim.elastic_replica import ElasticReplica
 from thinwire.optim.heritage import Heritage
 from thinwire.optim.loss_scale import Scaling, report_skip, scaling_of
 from thinwire.optim.overlap import Backward
+from thinwire.optim.ownership import for_loading, for_saving
 from thinwire.optim.proposal import Proposal
 from thinwire.optim.remainder import Remainder
 from thinwire.optim.replica import Replica
@@ -128,7 +129,7 @@ class Lion(LionBase):
         """Bytes sent, seconds waited, members and skipped steps. It never communicates."""
         if self._replica is None and self._group_argument is None and not torch.distributed.is_initialized():
             return Stats()
-        group = self._replica.group if self._replica else self._find_workers()[0]
+        group = self._group()
         return Stats(group.bytes_sent, group.seconds_waited, group.size // (group.shards or 1), self._skipped)
 
     @contextlib.contextmanager
@@ -284,6 +285,17 @@ class Lion(LionBase):
                 f"step {self.steps + 1} was skipped {self._skipped_in_a_row} times in a row, last for "
                 f"{cause}. The weights are intact: check the data, lower lr, or train in bf16 or fp32."
             )
+
+    def state_dict(self) -> dict[str, Any]:
+        """This worker's own state, marked as such. It never communicates."""
+        return for_saving(super().state_dict(), self._group, is_own=any(self.state.values()))
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Refuses the state of another of these workers."""
+        super().load_state_dict(for_loading(state_dict, self._group))
+
+    def _group(self) -> Group:
+        return self._replica.group if self._replica else self._find_workers()[0]
 
     def _find_workers(self) -> tuple[Group, Site]:
         return find_workers(self._params(), self._group_argument, self._replica)
