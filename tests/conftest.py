@@ -2,6 +2,7 @@ import gc
 import os
 import tempfile
 
+import pytest
 from hypothesis import HealthCheck, settings
 
 # The suite needs no network, and leaves the user's caches alone. TRL would also send telemetry.
@@ -20,7 +21,8 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-def pytest_collection_finish():
+@pytest.fixture(autouse=True, scope="module")
+def _spare_the_garbage_collector():
     """Each optimizer looks for its model among all objects, and the libraries' are a million."""
     gc.collect()
     gc.freeze()

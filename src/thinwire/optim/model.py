@@ -61,7 +61,8 @@ class Model:
 
     def search_again(self) -> None:
         """Finds modules that were built around the known ones since."""
-        self._survey(self.params, _roots_around(self.params))
+        if self.roots:
+            self._survey(self.params, _roots_around(self.params))
 
     def _survey(self, params: Sequence[Tensor], roots: list[nn.Module]) -> None:
         named = {
@@ -138,6 +139,11 @@ def _instances(kind: type[T]) -> list[T]:
 
     A thread that ran while we held the list of all objects could not finish a tuple that it had begun.
     """
+    kinds, unseen = {kind}, [kind]
+    while unseen:
+        subclasses = set(type.__subclasses__(unseen.pop())) - kinds
+        kinds |= subclasses
+        unseen += subclasses
     everything: Iterator[Any] = chain.from_iterable(starmap(gc.get_objects, [()]))
     objects, twins = tee(everything)
-    return list(compress(objects, map(kind.__subclasscheck__, map(type, twins))))
+    return list(compress(objects, map(kinds.__contains__, map(type, twins))))

@@ -71,6 +71,7 @@ class Remainder:
         self.watched: list[str] = []
         self._optimizer, self._model = weakref.ref(optimizer), model
         self._agreed_at: int | None = None
+        self._has_met = False
         self._places: dict[str, _Place] = {}
         self._buffer_hashes: dict[str, int] = {}  # of those that have not been seen to change
         # Of parameters that other optimizers step, by id. Each is looked at once.
@@ -101,7 +102,9 @@ class Remainder:
 
     def agree(self, group: Group, topic: str, frozen: Sequence[Tensor]) -> None:
         """Makes them equal, or raises on all members. `frozen` are the optimizer's that no member trains."""
-        self._model.search_again()
+        if not self._has_met:
+            self._model.search_again()
+            self._has_met = True
         self._places = self._survey()
         tensors = {**self._own(frozen), **{key: place.tensor for key, place in self._places.items()}}
         hashes = {key: _hash(tensors[key]) for key, place in self._places.items() if place.is_buffer}
