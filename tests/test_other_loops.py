@@ -136,7 +136,7 @@ def test_each_worker_resumes_with_its_own_statistics_and_one_alone_with_the_firs
 
 
 @pytest.mark.parametrize(("kind", "synced"), [("lion", True), ("local_sgd", True), ("muon", False)])
-def test_a_joiner_gets_running_statistics_after_sync_model(fleet, kind, synced):  # noqa: F811
+def test_a_joiner_gets_running_statistics(fleet, kind, synced):  # noqa: F811
     class Learner(Worker):
         def __init__(self, group, seed):
             super().__init__(group, seed)
@@ -158,7 +158,7 @@ def test_a_joiner_gets_running_statistics_after_sync_model(fleet, kind, synced):
     wait_until(lambda: founders[0].steps > 3)
     running.append(in_thread(fleet.add(founders[0], worker=Learner).run))
     batches, buffers = zip(*(future.result(PATIENCE) for future in running), strict=True)
-    assert (batches[2] > 3) == synced and same_bits(*buffers)
+    assert batches[2] > 3 and same_bits(*buffers)
 
 
 def test_a_worker_can_join_after_the_members_have_synced_buffers(fleet):  # noqa: F811

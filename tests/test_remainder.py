@@ -53,7 +53,9 @@ def test_frozen_weights_and_constant_buffers_become_the_first_workers(given, cap
 
     first, second = run_ranks(2, worker)
     assert same_bits(first.state_dict().values(), second.state_dict().values())
-    assert same_bits([*second.base.parameters(), second.features], [*Net(0).base.parameters(), Net(0).features])
+    assert same_bits(
+        [*second.base.parameters(), second.features], [*Net(0).base.parameters(), Net(0).features]
+    )
     assert "3 tensors that the optimizer does not train differed" in caplog.text
 
 

@@ -26,6 +26,10 @@ def parts_of(tensor: Tensor) -> list[Tensor]:
     return [part, *_scales_of(getattr(part, "quant_state", None))]
 
 
+def named_parts(name: str, tensor: Tensor) -> dict[str, Tensor]:
+    return {f"part {n} of {name}" if n else name: part for n, part in enumerate(parts_of(tensor))}
+
+
 def can_overwrite(tensor: Tensor) -> bool:
     """Whether writing to its parts gives it other values. bitsandbytes' int8 keeps its scales elsewhere."""
     part = local(tensor)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from thinwire.comm import Group, describe_tensor, describe_workers
 from thinwire.comm.elastic import DroppedError, ElasticGroup, uninterrupted
+from thinwire.comm.parts import named_parts
 from thinwire.comm.shards import local
 from thinwire.comm.site import Site
 from thinwire.errors import ThinwireError
@@ -141,25 +142,29 @@ class ElasticReplica(Replica):
         """There are none."""
 
     def facts(self) -> dict[str, Any]:
-        params = self._make_proposal().params
+        proposal = self._make_proposal()
+        params = proposal.params
         return {
             "the version of thinwire's wire format": WIRE_VERSION,
             "the number of parameters": len(params),
             **{f"parameter {index}": describe_tensor(param) for index, param in enumerate(params)},
             **self._heritage.facts(),
+            **proposal.remainder.facts(),
         }
 
     def begin_transfer(self) -> None:
         self._heritage.search_again()
 
     def tensors(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        changing: dict[str, Tensor] = {}
-        frozen: dict[str, Tensor] = {}
         proposal = self._make_proposal()
+        changing, frozen = proposal.remainder.tensors()
         voting = self._caster.voting if self._caster else []
         for index, param in enumerate(proposal.params):
             votes = voting[index] if len(voting) == len(proposal.params) else False
-            (changing if votes else frozen)[f"parameter {index}"] = local(param)
+            if votes:
+                changing[f"parameter {index}"] = local(param)
+            else:
+                frozen |= named_parts(f"parameter {index}", param)
             if votes and (residual := proposal.slot_of(param).residual) is not None:
                 changing[f"the residual of parameter {index}"] = residual
         return changing, frozen
@@ -168,12 +173,14 @@ class ElasticReplica(Replica):
         # Signs need little precision. The joiner's own gradients replace it at the rate of beta2.
         slots = self._slots(self._make_proposal()) if with_own_state else None
         momenta = [_unless_zero(read_momentum(slot).to("cpu", torch.bfloat16)) for slot in slots or []]
-        trained = [param.requires_grad for param in self._make_proposal().params]
+        proposal = self._make_proposal()
+        trained = [param.requires_grad for param in proposal.params]
         assert self._caster is not None
-        return [self._heritage.state_dict(), self._caster.voting, self._caster.arrivals, trained, momenta]
+        layout = [self._caster.voting, self._caster.arrivals, proposal.remainder.watched]
+        return [self._heritage.state_dict(), layout, trained, momenta]
 
     def load(self, tensors: Mapping[str, Tensor], rest: Any) -> None:
-        heritage, voting, arrivals, trained, momenta = rest
+        heritage, (voting, arrivals, watched), trained, momenta = rest
         with uninterrupted():
             self._heritage.load_state_dict(heritage)
             params = self._make_proposal().params
@@ -184,6 +191,7 @@ class ElasticReplica(Replica):
             changing, frozen = self.tensors()
             for name, tensor in tensors.items():
                 (changing if name in changing else frozen)[name].copy_(tensor)
+            self._make_proposal().remainder.adopt(watched)
             if momenta:  # our backward pass may have been overlapped, where the run's layout is not streamed
                 slots = self._slots(_without_gradients(self._make_proposal))
                 for slot, momentum in zip(slots or [], momenta, strict=True):

@@ -112,7 +112,9 @@ class FusedLion(LionBase):
         # Not for a parameter that is listed twice, or a DTensor, whose own address says nothing.
         listed = [id(param) for part in moving for param in part.params]
         if repeat is not None and listed == [id(slot.param) for slot in slots]:
-            current = [part._replace(states=list(map(self.state.__getitem__, part.params))) for part in moving]
+            current = [
+                part._replace(states=list(map(self.state.__getitem__, part.params))) for part in moving
+            ]
             self._shortcuts.add(current, repeat)
         return [self.state[param] for param in entries]
 

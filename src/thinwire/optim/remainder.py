@@ -15,7 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from thinwire.comm import Group, SoloGroup, describe_tensor, equalize
 from thinwire.comm.agreement import is_local, kept_local
-from thinwire.comm.parts import parts_of
+from thinwire.comm.parts import named_parts, parts_of
 from thinwire.comm.shards import is_sharded
 from thinwire.errors import MismatchError, warn
 from thinwire.hashing import hash_tensors
@@ -141,7 +141,9 @@ class Remainder:
     def fingerprint(self, turn: int) -> int:
         """Equal on members that have not drifted. `turn` counts the checks."""
         params = {f"parameter {index}": param for index, param in enumerate(self._model.params)}
-        tensors = [self._places[key].tensor if key in self._places else params.get(key) for key in self.watched]
+        tensors = [
+            self._places[key].tensor if key in self._places else params.get(key) for key in self.watched
+        ]
         parts = [[] if tensor is None else parts_of(tensor) for tensor in tensors]
         turns = 1 + sum(part.nbytes for of_one in parts for part in of_one) // CHECKED_BYTES
         weights = []
@@ -157,16 +159,12 @@ class Remainder:
         return {key: describe_tensor(place.tensor) for key, place in self._lasting().items()}
 
     def tensors(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        """For a joiner: those that change with the steps, and those that do not."""
+        """For a joiner, those outside the optimizer: the ones that change with the steps, and the others."""
         changing: dict[str, Tensor] = {}
         frozen: dict[str, Tensor] = {}
         for key, place in self._lasting().items():
             is_changing = place.is_buffer or place.tensor.requires_grad
-            for number, part in enumerate(parts_of(place.tensor)):
-                (changing if is_changing else frozen)[f"part {number} of {key}"] = part
-        for index, param in enumerate(self._model.params):
-            if not param.requires_grad:  # the scales of a quantised one
-                frozen |= {f"scale {n} of parameter {index}": t for n, t in enumerate(parts_of(param)[1:])}
+            (changing if is_changing else frozen).update(named_parts(key, place.tensor))
         return changing, frozen
 
     def adopt(self, watched: list[str]) -> None:

@@ -2,6 +2,11 @@
  * serves every version. ../native.py checks each tensor before its pointer gets here. */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
+#if PY_VERSION_HEX >= 0x030D0000
+/* These headers ignore PY_SSIZE_T_CLEAN, but on Python 3.11 and 3.12 only this name accepts "y#". */
+PyAPI_FUNC(int) _PyArg_ParseTuple_SizeT(PyObject *, const char *, ...);
+#define PyArg_ParseTuple _PyArg_ParseTuple_SizeT
+#endif
 #include <dlfcn.h>
 #include <string.h>
 

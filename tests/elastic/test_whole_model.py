@@ -1,0 +1,47 @@
+"""In an elastic group too, the tensors that the optimizer does not train are equal, or all are told."""
+
+import pytest
+import torch
+
+from tests.elastic.fleet import Worker, run_all, train_until
+from tests.ranks import same_bits
+from tests.test_remainder import Net, backward, muon_and_adamw, with_frozen_base
+from thinwire.errors import MismatchError
+
+
+@pytest.mark.parametrize("given", [True, False])
+def test_founders_and_a_joiner_come_to_one_frozen_base_and_mend_it(fleet, given):
+    class Learner(Worker):
+        def __init__(self, group, seed):
+            super().__init__(group, seed)
+            self.model, self.optimizer = with_frozen_base(seed, group, given, check_every=2)
+
+        def step(self):
+            backward(self.model, self.seed, self.steps)
+            self.optimizer.step()
+            self.voters[self.steps - 1] = None
+
+    def are_equal():
+        return same_bits(*(worker.model.state_dict().values() for worker in fleet.workers))
+
+    founders = fleet.found(2, worker=Learner)
+    assert run_all(founders, lambda worker: worker.train(1)) == [None, None] and are_equal()
+    joiner = fleet.add(founders[0], worker=Learner)
+    train_until(fleet.workers, lambda worker: worker.group.is_member and worker.group.size == 3)
+    assert are_equal()
+    joiner.model.base.weight.data += 1
+    later = joiner.steps + 3
+    train_until(fleet.workers, lambda w: w.steps > later and w.group.is_member and w.group.size == 3)
+    assert are_equal() and torch.equal(joiner.model.base.weight, Net(founders[0].seed).base.weight)
+
+
+@pytest.mark.parametrize("adamw_first", [True, False])
+def test_adamw_beside_the_vote_is_refused(fleet, adamw_first):
+    def step(worker):
+        optimizers = muon_and_adamw(model := Net(0), worker.group, adamw_first)
+        backward(model, worker.seed)
+        with pytest.raises(MismatchError, match="AdamW steps"):
+            for optimizer in optimizers:
+                optimizer.step()
+
+    assert run_all(fleet.found(2), step) == [None, None]
