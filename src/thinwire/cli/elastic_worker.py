@@ -12,7 +12,6 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from thinwire.cli.crew import TERMINALS, ElasticCrew, Post, Request
@@ -26,6 +25,7 @@ from thinwire.cli.training import Ending, Training
 from thinwire.cli.worker import fit_torchrun
 from thinwire.comm.elastic import ElasticGroup
 from thinwire.comm.elastic.settings import split_address
+from thinwire.comm.job import local_store
 from thinwire.console import say
 from thinwire.errors import ExchangeError, InputError, ThinwireError, warn
 from thinwire.processes import INTERRUPTED, STOP_SIGNALS
@@ -127,7 +127,7 @@ class _Worker:
         options, scratch, post = self._options, self._scratch, self._post
         device, family = choose_device(options, post.local_rank), family_of(asdict(options))
         if options.shard > 1:  # of all these groups, only the replica's own is used once the run begins
-            store = None if self._plan is None else dist.FileStore(str(scratch / "store"), -1)
+            store = None if self._plan is None else local_store(scratch)
             self._exits.enter_context(process_group(options, device, store))
             self._mesh = form_mesh(options, device)
         if self._plan is None:  # a launcher does this for its own workers

@@ -270,10 +270,11 @@ class TrainOptions:
     @classmethod
     def from_values(cls, values: dict[str, Any]) -> "TrainOptions":
         """From parsed flags or JSON, both of which give lists."""
-        chosen = {f.name: values[f.name] for f in fields(cls) if values.get(f.name) is not None}
+        chosen: dict[str, Any] = {f.name: v for f in fields(cls) if (v := values.get(f.name)) is not None}
         if "model" in chosen:
             chosen.setdefault("left_open", [name for name in _FROM_THE_MODEL if name not in chosen])
-        return cls(**{name: tuple(v) if isinstance(v, list) else v for name, v in chosen.items()})
+        chosen |= {name: tuple(value) for name, value in chosen.items() if isinstance(value, list)}
+        return cls(**chosen)
 
 
 def weight_dtype(optimizer: str, dtype: str) -> torch.dtype:

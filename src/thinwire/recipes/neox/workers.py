@@ -159,11 +159,6 @@ def run_as_program(work: Callable[[], int]) -> NoReturn:
 
     try:
         running.run(main)
-    except SystemExit as ending:
-        status = ending.code if isinstance(ending.code, int) else 1
-    except Exception:
+    except Exception:  # or torch's launcher would raise it again, inside a traceback of its own
         traceback.print_exc()
-        status = 1
-    if status and dist.is_initialized():
-        os._exit(status)  # an orderly end of NCCL waits for collectives that the others will never join
-    sys.exit(status)
+        sys.exit(1)
