@@ -2,7 +2,10 @@
 
 import copy
 import gc
+import threading
+import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -197,6 +200,24 @@ def test_scripted_lazy_and_copied_models_train():
             optimizer.step()
             model.zero_grad()
         assert all(buffer.isfinite().all() for buffer in model.buffers())
+
+
+def test_looking_for_the_model_does_not_disturb_other_threads():
+    def build_tuples():
+        while not done.is_set():
+            tuple(time.sleep(0) for _ in range(25))
+
+    done, model = threading.Event(), ConvNet()
+    gc.callbacks.append(yields := lambda *_: time.sleep(0))
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(build_tuples)
+        try:
+            for _ in range(5):
+                Lion(model.parameters())
+        finally:
+            done.set()
+            gc.callbacks.remove(yields)
+    assert other.exception() is None
 
 
 def test_an_optimizer_does_not_keep_its_model_alive():

@@ -235,6 +235,68 @@ def test_unclear_choices_are_refused(groups, message):
         Muon(groups(*make_params((4, 4))))
 
 
+def moves_like(model, name, matrices):
+    """The share of a step's signs that are those of Muon on these matrices of the gradient."""
+    param = model.get_parameter(name)
+    param.data.zero_()
+    param.grad = noise(*param.shape, seed=0)
+    Muon(model.named_parameters(), 1.0).step()
+    wanted = torch.stack([newton_schulz(matrix) for matrix in matrices(param.grad)]).view(param.shape)
+    return (param == -wanted.sign()).float().mean()
+
+
+def each_expert(grad):
+    return grad.view(4, -1, grad.shape[-1])
+
+
+def a_row_to_a_filter(grad):
+    return [grad.flatten(1)]
+
+
+MOE = {"num_local_experts": 4, "num_key_value_heads": 2}
+DBRX = {
+    "d_model": 16,
+    "ffn_config": {"ffn_hidden_size": 24, "hidden_size": 16, "moe_num_experts": 4},
+    "attn_config": {"rope_theta": 1e4},
+}
+AUDIO = {"conv_dim": (8, 8), "conv_stride": (2, 2), "conv_kernel": (10, 10), "num_conv_pos_embeddings": 16}
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "name", "matrices"),
+    [
+        ("jetmoe", {**MOE, "kv_channels": 4}, "layers.0.mlp.output_linear.weight", each_expert),
+        ("mixtral", MOE, "layers.0.mlp.experts.down_proj", each_expert),
+        ("gpt_oss", {**MOE, "head_dim": 8}, "layers.0.mlp.experts.gate_up_proj", each_expert),
+        ("dbrx", DBRX, "blocks.0.ffn.experts.mlp.w1", each_expert),
+        ("mamba", {}, "layers.0.mixer.conv1d.weight", a_row_to_a_filter),
+        ("wav2vec2", AUDIO, "feature_extractor.conv_layers.1.conv.weight", a_row_to_a_filter),
+    ],
+)
+def test_experts_are_orthogonalised_one_by_one_and_filters_together(family, options, name, matrices):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 24}
+    config = transformers.AutoConfig.for_model(family, **sizes, **options, vocab_size=31, pad_token_id=0)
+    model = transformers.AutoModel.from_config(config)
+    assert moves_like(model, name, matrices) > 0.99
+    assert not any("bias" in hidden for hidden in Muon(model).orthogonalized)
+
+
+def test_modules_and_shapes_outweigh_words():
+    bank = nn.Module()
+    bank.up, bank.shift = make_params((4, 6, 3), (4, 6))
+    conv = nn.utils.parametrizations.weight_norm(nn.Conv1d(5, 4, 12))
+    block = nn.ModuleDict(
+        {"bank": bank, "expert": conv, "out": nn.Linear(4, 4), "norm": nn.LayerNorm((2, 3))}
+    )
+    parts = {"words": nn.Embedding(9, 4), "embedder": nn.Sequential(block), "last": nn.Linear(4, 9)}
+    model, filters = nn.ModuleDict(parts), "embedder.0.expert.parametrizations.weight.original1"
+    assert Muon(model).orthogonalized == ["embedder.0.bank.up", filters, "embedder.0.out.weight"]
+    assert "words.weight" not in Muon(model.named_parameters()).orthogonalized
+    assert moves_like(model, "embedder.0.bank.up", each_expert) == 1
+    assert moves_like(model, filters, a_row_to_a_filter) == 1
+
+
 def test_groups_need_no_names_when_they_choose():
     matrix, table, vector = make_params((4, 4), (9, 4), (4,))
     groups = [

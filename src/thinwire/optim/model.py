@@ -4,8 +4,8 @@ import gc
 import operator
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, compress, starmap, tee
+from collections.abc import Iterable, Sequence
+from itertools import chain, compress, starmap
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
@@ -135,15 +135,17 @@ def _roots_around(params: Sequence[Tensor]) -> list[nn.Module]:
 
 
 def _instances(kind: type[T]) -> list[T]:
-    """Asks the garbage collector, with no bytecode on the way.
+    """Asks the garbage collector, in one call that runs no bytecode and starts no collection.
 
-    A thread that ran while we held the list of all objects could not finish a tuple that it had begun.
+    A thread that ran while we held all objects would fail to finish a tuple that it had begun.
     """
     kinds, unseen = {kind}, [kind]
     while unseen:
         subclasses = set(type.__subclasses__(unseen.pop())) - kinds
         kinds |= subclasses
         unseen += subclasses
-    everything: Iterator[Any] = chain.from_iterable(starmap(gc.get_objects, [()]))
-    objects, twins = tee(everything)
-    return list(compress(objects, map(kinds.__contains__, map(type, twins))))
+    objects: list[Any] = []
+    fill = map(objects.extend, starmap(gc.get_objects, [()]))
+    pick = compress(objects, map(kinds.__contains__, map(type, objects)))
+    release = starmap(objects.clear, [()])
+    return list(chain(fill, pick, release))[1:-1]

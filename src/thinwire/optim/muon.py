@@ -13,8 +13,9 @@ from thinwire.comm.shards import is_sharded, on_whole
 from thinwire.errors import warn
 from thinwire.kernels import Slot
 from thinwire.kernels.codes import read_momentum
-from thinwire.optim.hidden import hidden_in_group, hidden_in_model, is_stack_of_experts
+from thinwire.optim.hidden import hidden_in_group, hidden_in_model, layers_of, matrices_in
 from thinwire.optim.lion import Lion
+from thinwire.optim.model import Model
 from thinwire.optim.proposal import Proposal
 from thinwire.optim.replica import Replica
 
@@ -49,7 +50,7 @@ class Muon(Lion):
     Embeddings, the head and vectors vote as in `Lion`, whose traffic, guarantees and options it shares.
 
     Args:
-        params: the model, its `named_parameters()`, or groups of them. Layer types, or else names, tell
+        params: the model, its `named_parameters()`, or groups of them. Modules, shapes and names tell
             which are hidden matrices: see `orthogonalized`. A group decides for itself with
             `"orthogonalize"`: True, False or a list of names.
         lr: how far each weight moves in a step, as for Lion. It is not the rate of full-precision Muon.
@@ -80,6 +81,9 @@ class Muon(Lion):
         if isinstance(params, nn.Module):
             params = [{"params": list(params.named_parameters()), "orthogonalize": hidden_in_model(params)}]
         super().__init__(params, lr, betas, weight_decay, None, aggregate=aggregate, group=group, **options)
+        self._hidden: dict[Tensor, str] = {}
+        self._matrices: dict[Tensor, int] = {}  # how many each holds
+        self._choose(self.param_groups, self._model)
         if not self._hidden:
             warn('Muon found no hidden matrix, so this is Lion: give a group "orthogonalize": True')
 
@@ -90,24 +94,33 @@ class Muon(Lion):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
+        if "_hidden" not in vars(self):  # the constructor chooses once it has all groups
+            return
         try:
-            self._hidden = {**getattr(self, "_hidden", {}), **hidden_in_group(self.param_groups[-1])}
+            self._choose(self.param_groups[-1:], Model(self.param_groups[-1]["params"]))
         except ValueError:
             self.param_groups.pop()
             raise
 
+    def _choose(self, groups: list[dict[str, Any]], model: Model) -> None:
+        layers = layers_of(model.modules)
+        for group in groups:
+            hidden = hidden_in_group(group, layers)
+            self._hidden |= hidden
+            self._matrices |= {param: matrices_in(param, layers.get(param)) for param in hidden}
+
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_hidden": self._hidden}
+        return {**super().__getstate__(), "_hidden": self._hidden, "_matrices": self._matrices}
 
     def _settings(self) -> dict[str, Any]:
-        places = [index for index, param in enumerate(self._params()) if param in self._hidden]
+        places = [[i, self._matrices[p]] for i, p in enumerate(self._params()) if p in self._hidden]
         return {**super()._settings(), "the parameters that Muon orthogonalises": places}
 
     def _ballot_of(self, param: Tensor, slot: Slot) -> Slot:
         if param not in self._hidden:
             return slot
-        count = len(param) if is_stack_of_experts(self._hidden[param], param) else 1
-        rows = param.shape[-2] if count > 1 else len(param)
+        count = self._matrices[param]
+        count, rows = param.shape[:2] if count > 1 and param.dim() == 3 else (count, len(param) // count)
         c = read_momentum(slot) * slot.coefficients.beta1
         if slot.grad is not None:
             c.add_(slot.grad, alpha=slot.coefficients.gain1)
