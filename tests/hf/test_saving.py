@@ -1,0 +1,189 @@
+"""Damaged, unfinished and failed saves, and the best model. Functions named `on_...` run in workers."""
+
+import errno
+import os
+import shutil
+import warnings
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+from transformers import AutoModelForCausalLM, TrainerCallback
+
+import thinwire
+from tests.hf import tiny
+from tests.hf.trainers import bits_of, build, dataset
+from thinwire.errors import CheckpointError, ThinwireWarning
+
+SAVING = {"save_strategy": "steps", "save_steps": 2}
+BEST = {**SAVING, "eval_strategy": "steps", "eval_steps": 1, "load_best_model_at_end": True}
+FULL = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+def names_in(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+def zero_the_end(path):
+    path.write_bytes(path.read_bytes()[:-64] + bytes(63) + b"\1")
+
+
+@pytest.mark.parametrize(
+    ("lora", "name", "damage"),
+    [
+        (False, "model.safetensors", zero_the_end),
+        (False, "config.json", Path.unlink),
+        (False, "checksums.json", Path.unlink),
+        (False, "trainer_state.json", lambda path: path.write_text(path.read_text().replace(": 2,", ": 1,"))),
+        (False, "trainer_state.json", Path.unlink),
+        (True, "adapter_model.safetensors", zero_the_end),
+    ],
+)
+def test_a_resume_names_the_file_that_is_damaged_or_missing(tmp_path, lora, name, damage):
+    kind = "sft" if lora else "plain"
+    build(kind, tmp_path, lora=lora, max_steps=2, **SAVING).train()
+    damage(tmp_path / "checkpoint-2" / name)
+    with pytest.raises(CheckpointError, match=f"checkpoint-2/{name}"):
+        build(kind, tmp_path, lora=lora).train(True)
+
+
+def half_written(folder, **options):
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    Path(folder, "model.safetensors").write_bytes(b"half")
+    raise FULL
+
+
+def test_a_failed_save_leaves_the_checkpoint_and_the_model_that_it_would_replace(tmp_path):
+    options = {**SAVING, "max_steps": 2, "save_total_limit": 1}
+    (first := build("plain", tmp_path, **options)).train()
+    first.save_model()
+    before = names_in(tmp_path)
+    second = build("plain", tmp_path, model=tiny.model(seed=1), **options)
+    second.model.save_pretrained = half_written
+    with pytest.raises(CheckpointError, match="checkpoint-2 could not be written: .*No space"):
+        second.train()
+    with pytest.raises(OSError, match="No space"):
+        second.save_model()
+    assert names_in(tmp_path) == before
+    for folder in (tmp_path, tmp_path / "checkpoint-2"):
+        assert bits_of(AutoModelForCausalLM.from_pretrained(folder).parameters()) == bits_of(
+            first.model.parameters()
+        )
+
+
+def test_an_unfinished_copy_takes_no_place_among_the_checkpoints_and_stays(tmp_path):
+    build("plain", tmp_path, max_steps=2, **SAVING).train()
+    shutil.copytree(tmp_path / "checkpoint-2", tmp_path / "checkpoint-9")
+    (tmp_path / "checkpoint-9/trainer_state.json").unlink()
+    with pytest.warns(ThinwireWarning, match="checkpoint-9 in"):
+        build("plain", tmp_path, save_total_limit=2, **SAVING).train(True)
+    assert names_in(tmp_path) == ["checkpoint-4", "checkpoint-6", "checkpoint-9"]
+
+
+def on_being_killed_in_a_save(folder):
+    with mock.patch.object(transformers.TrainerState, "save_to_json", lambda *_: os._exit(1)):
+        build("plain", folder, **SAVING).train()
+
+
+def test_the_debris_of_a_killed_save_goes_at_the_next(crowd, tmp_path):
+    crowd.start({}, on_being_killed_in_a_save, [tmp_path])
+    assert crowd.results() == (None,) and list(tmp_path.rglob("model.safetensors"))
+    assert not list(tmp_path.glob("checkpoint-*"))
+    build("plain", tmp_path, max_steps=2, **SAVING).train()
+    assert names_in(tmp_path) == ["checkpoint-2"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"), [("gpt_neox", {}), ("mixtral", {"num_local_experts": 2, "num_key_value_heads": 2})]
+)
+def test_weights_that_are_saved_under_other_names_resume(tmp_path, kind, options):
+    def trainer():
+        sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+        torch.manual_seed(0)
+        config = transformers.AutoConfig.for_model(kind, **sizes, **options, **tiny.SPECIAL)
+        return build("plain", tmp_path, model=AutoModelForCausalLM.from_config(config), max_steps=3, **SAVING)
+
+    (unbroken := trainer()).train()
+    (resumed := trainer()).train(str(tmp_path / "checkpoint-2"))
+    assert bits_of(resumed.model.parameters()) == bits_of(unbroken.model.parameters())
+
+
+class Judge(TrainerCallback):
+    """Finds the third step best, which lies between two saves and inside a round."""
+
+    def on_evaluate(self, args, state, control, *, metrics, model, **kwargs):
+        metrics["eval_loss"] = state.log_history[-1]["eval_loss"] = 1.0 + abs(state.global_step - 3)
+        if state.global_step == 3:
+            self.weights = bits_of(model.parameters())
+
+
+class Meddler(TrainerCallback):
+    def __init__(self, action):
+        self.action = action
+
+    def on_save(self, args, state, control, **kwargs):
+        if state.global_step == 6:
+            self.action(Path(args.output_dir, "checkpoint-3"))
+
+
+def best_of(folder, meddling, *, lora=False, **extra):
+    judge, kind = Judge(), "sft" if lora else "plain"
+    extra |= {"callbacks": [judge, Meddler(meddling)], "eval_dataset": dataset(kind).select(range(2))}
+    options = {"optim_args": "optimizer=local_sgd,sync_interval=5", "save_total_limit": 1, **BEST}
+    trainer = build(kind, folder, lora=lora, extra=extra, save_on_each_node=True, **options)
+    trainer.train()
+    assert bits_of(trainer.model.parameters()) == judge.weights
+    return judge.weights
+
+
+def on_losing_the_first_copy(rank, folder, lora):
+    return best_of(folder / str(rank), lambda best: rank or shutil.rmtree(best), lora=lora)
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_all_end_with_the_weights_that_were_evaluated_whoever_has_them(pair, tmp_path, lora):
+    first, second = pair(on_losing_the_first_copy, tmp_path, lora)
+    assert first == second
+
+
+def test_a_damaged_best_model_is_named(tmp_path):
+    with pytest.raises(CheckpointError, match="checkpoint-3/model.safetensors is damaged"):
+        best_of(tmp_path, lambda best: zero_the_end(best / "model.safetensors"))
+
+
+def on_a_full_disk(folder):
+    with thinwire.ElasticGroup.from_env() as group, pytest.MonkeyPatch.context() as patch:
+        folder = folder / str(group.rank)
+        if group.rank == 0:
+            patch.setattr(
+                transformers.PreTrainedModel, "save_pretrained", lambda _, to, **__: half_written(to)
+            )
+        with pytest.warns(ThinwireWarning, match="0/checkpoint-. could not be written: .*No space"):
+            best = best_of(folder, lambda best: None, group=group)
+        with pytest.warns(ThinwireWarning, match="0/final could not be written"):
+            build("plain", folder, extra={"group": group}).save_model(str(folder / "final"))
+        return best
+
+
+def on_resuming_from_the_only_copy(folder):
+    with (
+        thinwire.ElasticGroup.from_env() as group,
+        warnings.catch_warnings(record=True, action="always") as caught,
+    ):
+        options = {"optim_args": "optimizer=local_sgd,sync_interval=5", "max_steps": 4}
+        trainer = build("plain", folder / str(group.rank), extra={"group": group}, **options)
+        trainer.train(True)
+    return bits_of(trainer.model.parameters()), " ".join(str(each.message) for each in caught)
+
+
+@pytest.mark.slow
+def test_an_elastic_run_outlives_a_full_disk_and_resumes_from_the_other(crowd, tmp_path):
+    crowd.found(2, on_a_full_disk, tmp_path)
+    first, second = crowd.results()
+    assert first == second and names_in(tmp_path / "1") == ["checkpoint-3", "final"]
+    assert not [path for path in (tmp_path / "0").rglob("*") if path.is_file()]
+    crowd.found(2, on_resuming_from_the_only_copy, tmp_path)
+    (first, notices), (second, _) = crowd.results()
+    assert first == second and "copied from worker 1" in notices
