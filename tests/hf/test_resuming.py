@@ -16,6 +16,7 @@ from tests.hf import tiny
 from tests.hf.onlooker import Onlooker
 from tests.hf.trainers import bits_of, build
 from thinwire.errors import ThinwireWarning
+from thinwire.hf import worker_state
 
 ROWS = 30
 EPOCH = {"max_steps": -1, "num_train_epochs": 1}
@@ -118,6 +119,18 @@ def test_a_checkpoint_without_a_record_resumes_to_the_same_bits(tmp_path, shards
     as_without_a_record(tmp_path / "a/checkpoint-3")
     _, resumed = run(tmp_path / "b", tmp_path / "a/checkpoint-3", shards=shards)
     assert bits_of(resumed.model.parameters()) == bits_of(unbroken.model.parameters())
+
+
+def test_an_elastic_checkpoint_without_a_record_goes_on_in_a_fixed_group(tmp_path, monkeypatch):
+    def as_first_released(*args, extra):
+        dealer = {"position": 6, "founders": 1, "epochs": 0}
+        return thinwire.checkpoint.save_if_possible(*args, extra={**extra, "data": dealer})
+
+    monkeypatch.setattr(worker_state, "save_if_possible", as_first_released)
+    before, _ = run(tmp_path, elastic=True, max_steps=3, **SAVING)
+    as_without_a_record(tmp_path / "checkpoint-3")
+    after, _ = run(tmp_path, tmp_path / "checkpoint-3", **EPOCH)
+    assert sorted(rows_of(before) + rows_of(after)) == list(range(ROWS))
 
 
 @pytest.mark.parametrize("end", [{"max_steps": 2}, {"max_steps": -1, "num_train_epochs": 0.2}], ids=str)

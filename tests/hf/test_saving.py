@@ -2,6 +2,7 @@
 
 import errno
 import os
+import resource
 import shutil
 import warnings
 from pathlib import Path
@@ -16,6 +17,7 @@ import thinwire
 from tests.hf import tiny
 from tests.hf.trainers import bits_of, build, dataset
 from thinwire.errors import CheckpointError, ThinwireWarning
+from thinwire.recipes import output, sft_llama2
 
 SAVING = {"save_strategy": "steps", "save_steps": 2}
 BEST = {**SAVING, "eval_strategy": "steps", "eval_steps": 1, "load_best_model_at_end": True}
@@ -187,3 +189,34 @@ def test_an_elastic_run_outlives_a_full_disk_and_resumes_from_the_other(crowd, t
     crowd.found(2, on_resuming_from_the_only_copy, tmp_path)
     (first, notices), (second, _) = crowd.results()
     assert first == second and "copied from worker 1" in notices
+
+
+def on_a_recipe_that_can_write_nothing(words, folder):
+    rank, train = os.environ["RANK"], output.Output.train
+
+    def train_without_room(self, trainer):
+        if rank == "0":
+            for descriptor in (1, 2):  # they lead to files too
+                os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+            resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
+        train(self, trainer)
+
+    with (
+        mock.patch.object(output.Output, "train", train_without_room),
+        pytest.warns(ThinwireWarning) as caught,
+    ):
+        trainer = sft_llama2.main([*words, "--output_dir", str(folder / rank)])
+    trainer.group.close()
+    return trainer.state.global_step, " ".join(str(each.message) for each in caught)
+
+
+@pytest.mark.slow
+def test_an_elastic_recipe_ends_well_when_one_worker_can_write_nothing(crowd, llama, tmp_path):
+    data = tiny.save_jsonl(tiny.QUESTIONS, tmp_path / "rows.jsonl")
+    words = f"--model_name {llama} --train_file {data} --max_steps 3 --save_steps 2 --seq_length 16"
+    words += " --load_in_4bit False --lion --async_grad --elastic"
+    crowd.found(2, on_a_recipe_that_can_write_nothing, words.split(), tmp_path)
+    for steps, notices in crowd.results():
+        assert steps == 3 and f"{tmp_path}/0/checkpoint-2" in notices
+    assert {"checkpoint-2", "checkpoint-3", "final_merged_checkpoint"} <= set(names_in(tmp_path / "1"))
+    assert not list(tmp_path.glob("0/checkpoint-*"))

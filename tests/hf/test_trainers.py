@@ -288,6 +288,24 @@ def test_workers_on_cpu_find_each_other_without_use_cpu(pair, tmp_path):
     assert first[0] == second[0] and first[1] != second[1]
 
 
+def on_sharing_a_gpu(folder):
+    """Gloo poses as NCCL, and both workers name one card."""
+    args = KINDS["plain"][2](str(folder), use_cpu=True)
+    first = dist.group.WORLD
+    with (
+        mock.patch.object(dist, "get_backend", side_effect=["nccl", "gloo"]),
+        mock.patch.object(torch.cuda, "get_device_properties", return_value=mock.Mock(uuid="card")),
+    ):
+        trainer = KINDS["plain"][1](tiny.model(), args)
+    return dist.group.WORLD is not first, trainer.accelerator.gather(torch.tensor([dist.get_rank()])).tolist()
+
+
+@pytest.mark.slow
+def test_workers_that_share_a_gpu_start_their_group_again(crowd, tmp_path):
+    crowd.found(2, on_sharing_a_gpu, tmp_path)
+    assert crowd.results() == ((True, [0, 1]),) * 2
+
+
 class AtStep2(TrainerCallback):
     def __init__(self, action):
         self.action = action

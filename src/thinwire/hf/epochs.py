@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -64,7 +64,7 @@ class Epochs(TrainerCallback):
         self._in_a_step = self._in_a_batch * args.gradient_accumulation_steps
         self._batches = len(loader) if self.length else 0  # that are left in this pass
         self._steps = max(math.ceil(self._batches / args.gradient_accumulation_steps), 1)  # in a whole pass
-        self._pace = (self._steps, 1) if self.length else None
+        self._pace: Sequence[int] | None = (self._steps, 1) if self.length else None
         self.epoch = self._rows = 0
         self.is_replanned = self._is_resumed = False
 
@@ -80,7 +80,7 @@ class Epochs(TrainerCallback):
             return cls(loader, _Order(batches), args)
         if type(batches) is not BatchSampler or not hasattr(batches.sampler, "__len__"):
             return None
-        batches.sampler = order = _Order(batches.sampler)  # type: ignore[assignment]
+        batches.sampler = order = _Order(batches.sampler)
         return cls(loader, order, args)
 
     @property

@@ -16,7 +16,7 @@ from datasets import Dataset, Features, List, Value
 from torch.nn.utils.rnn import pad_sequence
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, EvalPrediction, Trainer, TrainingArguments
 
-from thinwire.data import Source
+from thinwire.data import Source, hub
 from thinwire.data.rows import load_rows
 from thinwire.errors import InputError, warn
 from thinwire.hf import AsyncTrainer, models
@@ -156,7 +156,7 @@ def _blocks(
         unused = ["validation_file", "validation_split_percentage", "max_eval_samples"]
         flags.no_effect(unused, "nothing is evaluated without --do_eval")
     elif flags.validation_file or (
-        not flags.train_file and splits.has_split(flags.source(None, split="validation"))
+        not flags.train_file and hub.has_split(flags.source(None, split="validation"))
     ):
         flags.no_effect(["validation_split_percentage"], "there is validation data")
         validation = read(flags.validation_file, "validation")

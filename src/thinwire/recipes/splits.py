@@ -1,6 +1,5 @@
 """Training and validation sets, from data on disk or from a stream."""
 
-import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator
@@ -9,7 +8,7 @@ from typing import Any, TypeAlias
 
 from datasets import Dataset, IterableDataset
 
-from thinwire.data import Source, hub
+from thinwire.data import Source
 from thinwire.data.files import find_files
 from thinwire.errors import InputError, warn
 from thinwire.hashing import hash_file, hash_json
@@ -27,20 +26,10 @@ def fingerprint(source: Source, rows: Rows) -> str:
     elif source.files or Path(str(source.hub)).is_dir():
         places = source.files or [str(Path(str(source.hub), source.data_dir or ""))]
         files = find_files(places, Path(source.exclude) if source.exclude else None)
-        parts = [[hash_file(file.path) for file in files], source.split, source.config]
+        parts = [[hash_file(Path(str(file.path))) for file in files], source.split, source.config]
     else:
         parts = list(rows.take(_ROWS_AT_ONCE))
     return f"{hash_json(parts):016x}"
-
-
-def has_split(source: Source) -> bool:
-    try:
-        hub.load(dataclasses.replace(source, hub=hub.current_name(source)), streaming=True)
-    except InputError as error:
-        if isinstance(error.__cause__, ValueError):  # and not, say, the network
-            return False
-        raise
-    return True
 
 
 def count_up_to(rows: Rows, most: int) -> int:
