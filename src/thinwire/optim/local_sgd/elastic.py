@@ -21,6 +21,7 @@ from thinwire.exchange.mean import roll_call
 from thinwire.optim.heritage import Heritage
 from thinwire.optim.local_sgd.link import SYNC, Link, Offer, Outcome, Stage
 from thinwire.optim.local_sgd.worker import COUNT, Progress, Worker
+from thinwire.optim.remainder import Remainder
 from thinwire.optim.replica import STEP
 from thinwire.optim.workers import Majority
 
@@ -32,9 +33,11 @@ T = TypeVar("T")
 class ElasticLink(Link):
     group: ElasticGroup
 
-    def __init__(self, group: ElasticGroup, site: Site, worker: Worker, heritage: Heritage) -> None:
+    def __init__(
+        self, group: ElasticGroup, site: Site, worker: Worker, heritage: Heritage, remainder: Remainder
+    ) -> None:
         super().__init__(group, site)
-        self._worker, self._state = worker, SharedState(worker, heritage)
+        self._worker, self._state = worker, SharedState(worker, heritage, remainder)
         self._majority = Majority(group)
         group.claim(self._state)
 
@@ -104,18 +107,17 @@ class ElasticLink(Link):
 class SharedState:
     """The `Replicated` for a joiner: anchors and outer state, or in the warm-up weights and inner state."""
 
-    def __init__(self, worker: Worker, heritage: Heritage) -> None:
-        self._worker, self._heritage = worker, heritage
+    def __init__(self, worker: Worker, heritage: Heritage, remainder: Remainder) -> None:
+        self._worker, self._heritage, self._remainder = worker, heritage, remainder
 
     def begin_transfer(self) -> None:
         self._heritage.search_again()
 
     def facts(self) -> dict[str, Any]:
-        return {**self._heritage.facts(), **self._worker.facts()}
+        return {**self._heritage.facts(), **self._worker.facts(), **self._remainder.facts()}
 
     def tensors(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        changing: dict[str, Tensor] = {}
-        frozen: dict[str, Tensor] = {}
+        changing, frozen = self._remainder.tensors()
         synced = {*self._worker.synced, *self._worker.anchors.of}
         for index, param in enumerate(self._worker.inner.params()):
             if param not in synced:
@@ -138,6 +140,7 @@ class SharedState:
         )
         return {
             "heritage": self._heritage.state_dict(),
+            "watched": self._remainder.watched,
             "progress": asdict(worker.progress),
             "synced": worker.indices_of(worker.synced),
             "trained": [param.requires_grad for param in worker.inner.params()],
@@ -168,16 +171,15 @@ class SharedState:
             changing, frozen = self.tensors()
             for name, tensor in tensors.items():
                 (changing if name in changing else frozen)[name].copy_(tensor)
+            self._remainder.adopt(rest["watched"])
             worker.inner.publish(worker.synced)
             worker.return_to_anchors(list(anchors.of))
             if worker.progress.flight is not None:
                 worker.remember_weights(worker.flat_of(worker.progress.flight["params"]))
 
     def replay(self, record: Any) -> None:
-        indices, self._worker.anchors.settings, mean = record
-        flat = self._worker.flat_of(indices)
         with uninterrupted():
-            self._worker.anchors.step(flat.params, flat.views(mean))
+            self._worker.move_anchors(*record)
 
 
 def _describe(state: dict[str, Any], *, with_values: bool) -> dict[str, Any]:

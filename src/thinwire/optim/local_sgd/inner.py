@@ -28,6 +28,11 @@ class Inner:
         self._is_ours = compensates(optimizer)
         self._can_restart = not optimizer.state  # some, such as Adagrad, make their state only when built
 
+    @property
+    def skipped(self) -> int:
+        """The steps that one of thinwire's has skipped by itself."""
+        return int(getattr(getattr(self.optimizer, "stats", None), "skipped_steps", 0))
+
     def params(self) -> list[Tensor]:
         return list(dict.fromkeys(p for group in self.optimizer.param_groups for p in group["params"]))
 

@@ -19,7 +19,8 @@ Stage = Literal["send", "relay", "land"]
 """Each does what is left of those before it. "send" never waits, nor does "relay" if there is one hop."""
 
 SYNC = "optimizer.sync()"
-OVERWRITTEN = "the parameters that the loop has set"  # among the settings, but workers may differ in it
+# Lists among an offer's settings, in which members may differ. They then try again with the union.
+OVERWRITTEN, TO_COMPARE = "the parameters that the loop has set", "what is to be compared again"
 _CHANGED = "a step after changing its state"
 
 
@@ -39,7 +40,7 @@ class Outcome(TypedDict, total=False):
     """It is the same on all members. It is empty until the mean has landed, unless they disagree."""
 
     settings: list[dict[str, Any]]  # by rank, if they differ
-    overwritten: list[int]  # on any member, if they differ only in that
+    unions: dict[str, list[Any]]  # if the settings differ only in those lists
     state_hashes: list[int]  # by rank, if they differ
     standings: list[int]  # by rank
     mean: Tensor  # unless nobody's values counted
@@ -85,8 +86,10 @@ class Link:
             drifted = [rank for rank, theirs in enumerate(hashes) if theirs != hashes[0]]
             raise DriftError(
                 f"the anchors or the outer state of {describe_workers(drifted)} have drifted from those of "
-                "worker 0. Only torch.optim.SGD, as the outer optimizer, gives the same bits on every kind "
-                "of processor. Load a checkpoint, or call step() again on all to go on from worker 0's."
+                "worker 0, or weights that LocalSGD does not train have. Only torch.optim.SGD, as the outer "
+                "optimizer, gives the same bits on every kind of processor, and thinwire.keep_local(module) "
+                "marks weights that are each worker's own. Load a checkpoint, or call step() again on all to "
+                "go on from worker 0's."
             )
         return outcome
 
@@ -124,9 +127,12 @@ class Link:
             if len({(report.step, report.settings_hash) for report in reports}) > 1:
                 steps = {"the number of steps taken": offer.report.step}
                 settings = group.share(STEP, {**steps, **offer.settings})
-                overwritten = set().union(*(theirs.pop(OVERWRITTEN, ()) for theirs in settings))
-                if overwritten and first_difference(settings) is None:
-                    return {"overwritten": sorted(overwritten)}
+                unions = {
+                    name: sorted(set().union(*(theirs.pop(name, ()) for theirs in settings)))
+                    for name in (OVERWRITTEN, TO_COMPARE)
+                }
+                if any(unions.values()) and first_difference(settings) is None:
+                    return {"unions": unions}
                 return {"settings": settings}
             return {"state_hashes": [report.state_hash for report in reports]}
         outcome: Outcome = {"standings": [int(report.standing) for report in reports]}

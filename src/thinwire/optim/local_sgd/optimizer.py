@@ -23,8 +23,10 @@ from thinwire.optim.local_sgd.options import Options, codec_for
 from thinwire.optim.local_sgd.rounds import Rounds
 from thinwire.optim.local_sgd.saved import load_into, state_dict_of
 from thinwire.optim.local_sgd.worker import Worker
-from thinwire.optim.loss_scale import Scaling, scaling_of
+from thinwire.optim.loss_scale import Scaling, report_skip, scaling_of
+from thinwire.optim.model import Model
 from thinwire.optim.ownership import for_loading, for_saving
+from thinwire.optim.remainder import Remainder
 from thinwire.optim.replica import ACTIVITIES
 from thinwire.optim.workers import assemble, deep_copy, find_workers
 
@@ -107,6 +109,7 @@ class LocalSGD(Optimizer):
         self._worker, self._group_argument = worker, group
         self._rounds: Rounds | None = None
         super().__setstate__({})  # sets up the hooks. Its __init__ would make groups of our own
+        self._watch(Model(worker.inner.params()))
 
     @property
     def inner(self) -> Optimizer:
@@ -140,6 +143,7 @@ class LocalSGD(Optimizer):
         group = self._group()
         return Stats(group.bytes_sent, group.seconds_waited, group.size // (group.shards or 1), skipped)
 
+    @torch._disable_dynamo
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Takes one step. After a ThinwireError the next call finishes this one, in place of its own."""
@@ -148,11 +152,16 @@ class LocalSGD(Optimizer):
             loss = None if is_passed_on else evaluate(closure)
             try:
                 with self._moving_weights():
-                    inner_loss = self._current_rounds().step(scaling, closure)
+                    inner_loss = (rounds := self._current_rounds()).step(scaling, closure)
             except ExchangeError as error:
                 raise ExchangeError(f"step {self.steps + 1} was not finished: {error}") from error.__cause__
+            self._model.statistics.keep()
+            self._has_stepped = True
+            if rounds.has_skipped:
+                report_skip(self)
         return inner_loss if is_passed_on else loss
 
+    @torch._disable_dynamo
     @torch.no_grad()
     def sync(self) -> None:
         """Ends the round now, so that all workers hold the same weights. Every worker must call it.
@@ -168,7 +177,11 @@ class LocalSGD(Optimizer):
         except DroppedError:
             logger.warning("nothing was synced here, since this worker is not a member until its next step")
 
+    @torch._disable_dynamo
     def zero_grad(self, set_to_none: bool = True) -> None:
+        if not self._has_stepped:  # the loop itself may have dropped a bad batch
+            self._model.statistics.restore()
+        self._has_stepped = False
         self.inner.zero_grad(set_to_none)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -192,12 +205,15 @@ class LocalSGD(Optimizer):
         for before in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = before(self, dict(state_dict)) or state_dict
         load_into(self._worker, state_dict)
+        self._model.statistics.keep()
+        self._remainder.note_buffers()
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)
 
     @contextlib.contextmanager
     def _moving_weights(self) -> Iterator[None]:
         """Whatever moves them outside this block is the loop's doing."""
+        self._model.follow(self._worker.inner.params())
         self._worker.edits.compare()
         try:
             yield
@@ -206,6 +222,9 @@ class LocalSGD(Optimizer):
 
     def _watch_weights(self) -> None:
         self._worker.edits.remember(self._worker.anchors.of)
+
+    def _watch(self, model: Model) -> None:
+        self._model, self._remainder, self._has_stepped = model, Remainder(self, model), False
 
     def _group(self) -> Group:
         return self._rounds.link.group if self._rounds else self._find_workers()[0]
@@ -218,7 +237,7 @@ class LocalSGD(Optimizer):
         group, site = self._find_workers()
         if self._rounds is None or group is not self._rounds.link.group:
             if isinstance(group, ElasticGroup):
-                link: Link = ElasticLink(group, site, self._worker, Heritage(self, (), ()))
+                link: Link = ElasticLink(group, site, self._worker, Heritage(self, (), ()), self._remainder)
             else:
                 link = Link(group, site)
             if site.size > 1 and site.index == 0 and group.size == 1 and self._group_argument is None:
@@ -227,7 +246,7 @@ class LocalSGD(Optimizer):
                     '"replica" axis, and shard with sync_replicas=False'
                 )
             self._worker.forget_agreement()
-            self._rounds = Rounds(self._worker, link)
+            self._rounds = Rounds(self._worker, link, self._remainder, self._model.statistics)
         return self._rounds
 
     def _meet(self, intent: Intent, group: Group | None = None) -> Group:
@@ -237,6 +256,10 @@ class LocalSGD(Optimizer):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "LocalSGD":
         return deep_copy(self, self._group_argument, memo)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._watch(Model())  # a copy's modules may be yet to come, so its first step looks for them
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_worker": self._worker, "_group_argument": self._group_argument, "_rounds": None}

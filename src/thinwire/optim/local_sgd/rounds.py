@@ -19,18 +19,20 @@ from functools import partial
 from typing import Any
 
 from thinwire.comm import describe_workers
-from thinwire.comm.elastic import DroppedError, uninterrupted
+from thinwire.comm.elastic import DroppedError, ElasticGroup, uninterrupted
 from thinwire.errors import NonFiniteError, warn
 from thinwire.exchange.codec import Dense
 from thinwire.exchange.mean import Report, Standing
 from thinwire.hashing import hash_json
 from thinwire.optim.accelerated import SAME_GRADIENTS
 from thinwire.optim.local_sgd import warmup
-from thinwire.optim.local_sgd.link import OVERWRITTEN, SYNC, DriftError, Link, Offer, Outcome, Stage
+from thinwire.optim.local_sgd.link import OVERWRITTEN, SYNC, TO_COMPARE, DriftError, Link, Offer, Outcome, Stage
 from thinwire.optim.local_sgd.weighing import History, weigh
 from thinwire.optim.local_sgd.worker import COUNT, Worker
 from thinwire.optim.loss_scale import Scaling
+from thinwire.optim.remainder import Remainder
 from thinwire.optim.replica import STEP
+from thinwire.optim.statistics import Statistics
 
 logger = logging.getLogger(__name__)
 
@@ -38,14 +40,19 @@ _CAUSES = {Standing.NON_FINITE: "an inf or NaN", Standing.ANOMALOUS: "an unusual
 
 
 class Rounds:
-    def __init__(self, worker: Worker, link: Link) -> None:
-        self.worker, self.link = worker, link
+    """`has_skipped` says whether this worker's last step was not taken."""
+
+    def __init__(self, worker: Worker, link: Link, remainder: Remainder, statistics: Statistics) -> None:
+        self.has_skipped = False
+        self.worker, self.link, self._statistics = worker, link, statistics
+        self._remainder = remainder if link.group.size > 1 or isinstance(link.group, ElasticGroup) else None
+        self._to_compare: list[str] = []
         self._offer: Offer | None = None  # for the mean under way. It follows from the worker's state
         self._has_just_joined = False
 
     def step(self, scaling: Scaling, closure: Callable[[], Any] | None) -> Any:
         """`closure` is for an inner optimizer that calls it itself."""
-        worker, loss = self.worker, None
+        worker, loss, self.has_skipped = self.worker, None, False
         while True:
             try:
                 if self.link.join():
@@ -78,14 +85,16 @@ class Rounds:
         worker, site = self.worker, self.link.site
         if worker.is_agreed:
             return
+        worker.follow_parameters()
         shard, is_first = f"{site.index} of {site.size}", worker.progress.steps == 0 or worker.anchors.of
-        indices, differing, has_twins = self.link.agree(partial(worker.agree, topic=STEP, shard=shard))
-        before = [worker.indices_of(fragment) for fragment in worker.fragments]
+        agree = partial(worker.agree, topic=STEP, shard=shard, remainder=self._remainder)
+        indices, differing, has_twins = self.link.agree(agree)
+        before = [list(map(id, fragment)) for fragment in worker.fragments]
         worker.adopt(indices, with_anchors=not worker.is_warming_up)
-        if before and before != [worker.indices_of(fragment) for fragment in worker.fragments]:
+        if before and before != [list(map(id, fragment)) for fragment in worker.fragments]:
             worker.histories.clear()
             worker.progress.stale = list(range(len(before))) if worker.progress.stale else []
-        self._offer = None
+        self._offer, self._to_compare = None, []
         self.link.release()
         # After a warm-up on several kinds of processor, the last bits are expected to differ.
         if differing and is_first and self._is_speaker:
@@ -105,7 +114,10 @@ class Rounds:
         overflowed = scaling.is_active and self.link.site.any(scaling.overflowed)
         scaling.report(overflowed=overflowed)
         worker.take_back_unsent(list(worker.unsent))
+        skipped = worker.inner.skipped
         loss = None if overflowed else worker.inner.step(scaling.factor, closure)
+        if overflowed or worker.inner.skipped > skipped:
+            self._skip()
         step, agenda = progress.steps + 1, list[list[Any]]()
         fragment = options.fragment_due(step)
         if progress.flight is not None:
@@ -154,8 +166,13 @@ class Rounds:
                 del progress.agenda[0]
         else:
             progress.agenda, self._has_just_joined = [], False
+            self._skip()
         # Overflows are how a scaler finds its scale, and so are no news.
         self._note(outcome, f"step {progress.steps + 1}", logs=not scaling.is_active)
+
+    def _skip(self) -> None:
+        self.has_skipped = True
+        self._statistics.restore()
 
     def _take(self, fragment: int, step: int, is_regular: bool) -> None:
         worker, progress = self.worker, self.worker.progress
@@ -180,10 +197,11 @@ class Rounds:
                 if isinstance(error, DriftError):
                     self.worker.forget_agreement()
                 raise
-            if "overwritten" not in outcome:
+            if "unions" not in outcome:
                 return outcome
             self.link.release()
-            self._offer, self.worker.overwritten = None, list(outcome["overwritten"])
+            self._offer, unions = None, outcome["unions"]
+            self.worker.overwritten, self._to_compare = list(unions[OVERWRITTEN]), unions[TO_COMPARE]
 
     def _propose(self) -> Offer:
         worker, options, site = self.worker, self.worker.options, self.link.site
@@ -208,8 +226,14 @@ class Rounds:
         # A scheduler may change the outer settings during a flight. Then only the next hash can tell.
         is_prompt = not (options.delay and flight["is_regular"])
         settings = {"the fragment": flight["params"], **worker.settings(inner=False, outer=is_prompt)}
-        settings[OVERWRITTEN] = worker.overwritten
-        state_hash = hash_json(site.share(STEP, worker.hash_shared(flat)))
+        turn, remainder = flight["step"] * options.fragments // options.sync_interval, self._remainder
+        hashes = [worker.hash_shared(flat), remainder and remainder.fingerprint(turn)]
+        # One worker's model may change alone, and the others could not know that it waits to compare.
+        has_changed = remainder is not None and not remainder.is_agreed
+        shards = site.share(STEP, [hashes, has_changed])
+        state_hash = hash_json([theirs for theirs, _ in shards])
+        to_compare = ["the model"] if any(changed for _, changed in shards) else self._to_compare
+        settings |= {OVERWRITTEN: worker.overwritten, TO_COMPARE: to_compare}
         report = Report(STEP, flight["step"], hash_json(settings), state_hash, norm, standing)
         if is_reset:
             return Offer(values, Dense(), report, settings, partial(weigh, temperature=None))
@@ -230,6 +254,8 @@ class Rounds:
                 mean = mean * (bound / norm)
             self.link.journal(lambda: [flight["params"], settings, mean])
         with uninterrupted():
+            if self._offer.settings[TO_COMPARE]:
+                worker.forget_agreement()
             sent, self._offer = self.link.release(), None
             if mean is not None:
                 worker.move_anchors(flight["params"], settings, mean)
@@ -244,6 +270,7 @@ class Rounds:
             if own.standing is Standing.NON_FINITE:
                 worker.return_to_anchors(worker.synced)  # or the other fragments would spoil this one again
                 worker.inner.forget()
+                self._statistics.restore()
                 worker.unsent.clear()
                 worker.edits.settle(worker.synced)
                 worker.is_absent |= bool(worker.overwritten)

@@ -25,6 +25,8 @@ ZERO_IF_MISSING = (f"{_KEY}.error", f"{_KEY}.unsent")
 
 
 def state_dict_of(worker: Worker) -> dict[str, Any]:
+    if not worker.is_agreed:
+        worker.follow_parameters()
     saved, anchors = worker.inner.optimizer.state_dict(), worker.anchors
     state = dict(saved["state"])
     kinds = {
@@ -49,8 +51,8 @@ def state_dict_of(worker: Worker) -> dict[str, Any]:
         "is_absent": worker.is_absent,
     }
     if (edits := worker.edits.saved()) or worker.overwritten:
-        changes = zip(worker.indices_of(list(edits)), map(list, edits.values()), strict=True)
-        rest |= {"edits": dict(changes), "overwritten": list(worker.overwritten)}
+        changes = {index: list(edits[p]) for index, p in enumerate(worker.inner.params()) if p in edits}
+        rest |= {"edits": changes, "overwritten": list(worker.overwritten)}
     first, *others = saved["param_groups"]
     return {**saved, "state": state, "param_groups": [{**first, _KEY: rest}, *others]}
 
@@ -75,6 +77,7 @@ def load_into(worker: Worker, saved: dict[str, Any]) -> None:
                 outer_state.setdefault(param, {})[name.removeprefix(_OUTER)] = _copy_outer(name, value, param)
             else:
                 kinds[name][param] = _copy_like(param, value, f"{name} of parameter {key}")
+    worker.follow_parameters()  # so that the indices of the saved flight are not taken for old ones
     inner = {**saved, "state": inner_state, "param_groups": [first, *others]}
     worker.inner.load_state_dict(
         inner, kinds["master"], [params[key] for key in inner_state if key in params]

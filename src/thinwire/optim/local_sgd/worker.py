@@ -10,6 +10,7 @@ from torch import Tensor
 
 from thinwire.comm import Group, describe_tensor, equalize, require_equal
 from thinwire.comm.shards import local
+from thinwire.errors import InputError
 from thinwire.exchange.mean import MEAN_VERSION, Mean
 from thinwire.hashing import bytes_of, hash_tensors
 from thinwire.optim.caster import is_trained
@@ -19,6 +20,7 @@ from thinwire.optim.local_sgd.flat import Flat, split_evenly
 from thinwire.optim.local_sgd.inner import Inner
 from thinwire.optim.local_sgd.options import Options
 from thinwire.optim.local_sgd.weighing import History
+from thinwire.optim.remainder import Remainder
 from thinwire.optim.signature import matches, signature_of
 
 COUNT = ["count"]  # the last task on the agenda of a step
@@ -69,6 +71,7 @@ class Worker:
         self.edits = Edits()
         self.overwritten: list[int] = []
         self._signature: list[Any] | None = None
+        self._known: list[Tensor] = []  # the parameters that a flight's indices refer to
 
     @property
     def is_warming_up(self) -> bool:
@@ -90,6 +93,31 @@ class Worker:
 
     def forget_agreement(self) -> None:
         self._signature = None
+
+    def follow_parameters(self) -> None:
+        """State goes with a parameter to another device, and is dropped if it was resized or removed."""
+        params, anchors, flight = self.inner.params(), self.anchors, self.progress.flight
+        index_of = {param: index for index, param in enumerate(params)}
+        gone = {p for p, anchor in anchors.of.items() if p not in index_of or anchor.shape != p.shape}
+        outer = {param: anchors.outer_state(param) for param in anchors.of if param not in gone}
+        tables = (anchors.of, self.errors, self.unsent, self.sent, self.inner.masters)
+        for param, table in itertools.product(gone, (*tables, self.inner.optimizer.state)):
+            table.pop(param, None)
+        if gone:
+            anchors.replace(anchors.of, outer)
+        for param in [param for param, anchor in anchors.of.items() if anchor.device != param.device]:
+            states = [value for name, value in anchors.outer_state(param).items() if name != "step"]
+            for tensor in filter(torch.is_tensor, [*states, *(table.get(param) for table in tables)]):
+                tensor.data = tensor.to(param.device)
+        if flight is not None and self._known:
+
+            def moved(indices: list[int]) -> list[int]:
+                return [index_of[param] for i in indices if (param := self._known[i]) in index_of]
+
+            flight["params"], self.overwritten = moved(flight["params"]), moved(self.overwritten)
+            if not flight["params"]:
+                self.progress.flight, self.sent = None, {}
+        self._known = params
 
     def indices_of(self, params: list[Tensor]) -> list[int]:
         index_of = {param: index for index, param in enumerate(self.inner.params())}
@@ -123,7 +151,7 @@ class Worker:
             if group.get(name) is not None
         }
 
-    def agree(self, group: Group, topic: str, shard: str) -> Agreement:
+    def agree(self, group: Group, topic: str, shard: str, remainder: Remainder | None) -> Agreement:
         """Checks shapes and settings, and makes the shared state equal."""
         params, progress = self.inner.params(), self.progress
         facts = {
@@ -140,11 +168,18 @@ class Worker:
         trained = [index for index, param in enumerate(params) if param in held or is_trained(param)]
         first_gradients = _hash_gradients(params) if group.size > 1 and progress.steps == 0 else None
         reports, hashes = zip(*group.share(topic, [trained, first_gradients]), strict=True)
-        indices = sorted(set().union(*reports))
+        indices = sorted(chosen := set().union(*reports))
         synced = [params[index] for index in indices]
+        if not synced:
+            raise InputError(
+                f"LocalSGD has no trainable parameter: the {len(params)} that it was given are all frozen. "
+                "Call requires_grad_() on those that should learn, or build it after adding the adapters"
+            )
         if refused := [param.dtype for param in synced if not param.is_floating_point()]:
             raise ValueError(f"LocalSGD takes real floating-point parameters, not {refused[0]}")
         split_evenly(synced, self.options.fragments)  # raises before anything has changed
+        if remainder is not None:
+            remainder.agree(group, topic, [params[index] for index in range(len(params)) if index not in chosen])
         differing = equalize(
             group, topic, [t for param in synced for t in self.shared_tensors(param).values()]
         )
@@ -159,6 +194,7 @@ class Worker:
             if param not in self.anchors.of:
                 self.anchors.add(param, self.inner.weight(param))
         self.fragments, self._signature = fragments, list(signature_of(params))
+        self._known = params
 
     def shared_tensors(self, param: Tensor) -> dict[str, Tensor]:
         """Until a parameter has an anchor, its weights are what is shared."""
