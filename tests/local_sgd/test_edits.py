@@ -61,8 +61,8 @@ def test_the_other_parameters_go_on_as_before_and_different_weights_are_averaged
     def worker(rank, group):
         params, optimizer = build(group, sync_interval=3, **DILOCO)
         train(params, optimizer, rank, 5)
-        params[0].requires_grad_(False)[rank].fill_(5)
-        before = params[0].clone()
+        params[0].data[rank] = 5
+        before = params[0].detach().clone()
         backward(params, rank, 5)
         params[0].grad = None
         optimizer.step()
@@ -71,6 +71,21 @@ def test_the_other_parameters_go_on_as_before_and_different_weights_are_averaged
     before, after = zip(*run_ranks(2, worker), strict=True)
     assert same_bits(*after)
     assert_close(after[0], [sum(before) / 2, *expected(2, 6, interval=3, outer=NESTEROV)[0][1:]])
+
+
+def test_a_parameter_that_is_frozen_in_mid_run_stays_where_the_workers_had_it():
+    def worker(rank, group):
+        params, optimizer = build(group, sync_interval=3, compress="int4", **DILOCO)
+        train(params, optimizer, rank, 7)
+        before = params[0].requires_grad_(False).clone()
+        for step in range(7, 18):
+            backward(params, rank, step)
+            params[0].grad = None
+            optimizer.step()
+        return before, params[0]
+
+    before, after = zip(*run_ranks(2, worker), strict=True)
+    assert_close(list(after), [sum(before) / 2] * 2)
 
 
 def test_a_change_at_every_step_is_training_and_weights_that_come_back_are_no_change():

@@ -21,7 +21,9 @@ def network(seed):
 
 
 def local_sgd(params, group, **options):
-    return thinwire.LocalSGD(torch.optim.AdamW(params, 0.01), sync_interval=3, group=group, **DILOCO, **options)
+    return thinwire.LocalSGD(
+        torch.optim.AdamW(params, 0.01), sync_interval=3, group=group, **DILOCO, **options
+    )
 
 
 def step(model, optimizer, rank, factor=1.0, scaler=None):

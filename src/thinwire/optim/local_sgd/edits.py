@@ -1,7 +1,8 @@
 """Notices weights that the loop has set between two steps, as by `model.load_state_dict()`.
 
 Such a jump is not progress: an outer optimizer would overshoot it, and compression would blur it. But a
-change that the loop makes at every step, such as clipping, is part of training.
+change that the loop makes at every step, such as clipping, is part of training. Freezing a
+parameter counts as a jump, or else the outer momentum would go on moving it.
 """
 
 import math
@@ -40,16 +41,19 @@ class Edits:
     def __init__(self) -> None:
         self._changes: dict[Tensor, Changes] = {}
         self._sums: dict[Tensor, Tensor] = {}
+        self._trained: list[Tensor] = []
         self._unread: list[tuple[list[Tensor], Tensor]] = []
 
     def remember(self, params: Iterable[Tensor]) -> None:
         """At the end of each call that moves them."""
         self._sums = {param: _row_sums(param) for param in params}
+        self._trained = [param for param in self._sums if param.requires_grad]
 
     def compare(self) -> None:
         """At the beginning of the next."""
         self._unread += self._comparison()
-        self._sums = {}
+        self._changes = self._with_frozen(self._changes)
+        self._sums, self._trained = {}, []
 
     def has_jumped(self, param: Tensor) -> bool:
         self._read()
@@ -63,11 +67,16 @@ class Edits:
 
     def saved(self) -> dict[Tensor, Changes]:
         """With what has happened since the last step. It changes nothing."""
-        return self._including([*self._unread, *self._comparison()])
+        return self._with_frozen(self._including([*self._unread, *self._comparison()]))
 
     def load(self, changes: dict[Tensor, Changes]) -> None:
         """The weights that go with them may be loaded afterwards, which is no jump."""
-        self._changes, self._sums, self._unread = changes, {}, []
+        self._changes, self._sums, self._trained, self._unread = changes, {}, [], []
+
+    def _with_frozen(self, changes: dict[Tensor, Changes]) -> dict[Tensor, Changes]:
+        return changes | {
+            param: Changes(largest=math.inf) for param in self._trained if not param.requires_grad
+        }
 
     def _read(self) -> None:
         if self._unread:

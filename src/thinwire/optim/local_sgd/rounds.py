@@ -26,7 +26,16 @@ from thinwire.exchange.mean import Report, Standing
 from thinwire.hashing import hash_json
 from thinwire.optim.accelerated import SAME_GRADIENTS
 from thinwire.optim.local_sgd import warmup
-from thinwire.optim.local_sgd.link import OVERWRITTEN, SYNC, TO_COMPARE, DriftError, Link, Offer, Outcome, Stage
+from thinwire.optim.local_sgd.link import (
+    OVERWRITTEN,
+    SYNC,
+    TO_COMPARE,
+    DriftError,
+    Link,
+    Offer,
+    Outcome,
+    Stage,
+)
 from thinwire.optim.local_sgd.weighing import History, weigh
 from thinwire.optim.local_sgd.worker import COUNT, Worker
 from thinwire.optim.loss_scale import Scaling

@@ -179,7 +179,9 @@ class Worker:
             raise ValueError(f"LocalSGD takes real floating-point parameters, not {refused[0]}")
         split_evenly(synced, self.options.fragments)  # raises before anything has changed
         if remainder is not None:
-            remainder.agree(group, topic, [params[index] for index in range(len(params)) if index not in chosen])
+            remainder.agree(
+                group, topic, [params[index] for index in range(len(params)) if index not in chosen]
+            )
         differing = equalize(
             group, topic, [t for param in synced for t in self.shared_tensors(param).values()]
         )
