@@ -154,7 +154,7 @@ def test_in_the_warm_up_a_missing_gradient_is_zero_unless_all_lack_it():
 def test_frozen_parameters_cost_nothing_until_they_thaw():
     def worker(rank, group):
         params, optimizer = build(group, seed=rank, shapes=[(100_000,), (4,)], sync_interval=2, delay=1)
-        params[0].requires_grad_(False)
+        params[0].requires_grad_(False).fill_(1)  # weights that differed would be sent
         for step in range(3):
             backward(params[1:], rank, step)
             optimizer.step()
