@@ -322,3 +322,14 @@ def test_format_version_1_still_opens_whole():
         assert (optimizer.steps, optimizer.param_groups[0]["betas"]) == (1, (0.9, 0.5))
 
     run_ranks(2, worker)
+
+
+def test_weights_that_are_meant_to_differ_are_kept_without_a_word(tmp_path):
+    def worker(rank, group):
+        model, optimizer = build(group)
+        model[1].weight.data.fill_(rank)
+        thinwire.keep_local(model[1])
+        thinwire.save(tmp_path, model, optimizer)
+
+    run_ranks(2, worker)
+    assert [model[1].weight[0].item() for model, *_ in load_run(2, lambda _: tmp_path)] == [0, 1]

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from thinwire.checkpoint import durable
-from thinwire.checkpoint.durable import Checksum, write_atomically  # noqa: F401
+from thinwire.checkpoint.durable import Checksum
 
 FORMAT = "thinwire checkpoint"
 FORMAT_VERSION = 2  # 1 has no lineage and no sharded tensors

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from thinwire.comm.agreement import kept_local
 from thinwire.comm.shards import is_sharded, local
 from thinwire.errors import warn
 from thinwire.optim import LocalSGD
@@ -119,11 +120,15 @@ def restore_random(states: dict[str, Any], device: torch.device | None = None) -
 
 
 def trained_names(model: nn.Module) -> list[str]:
-    return [_plain(name) for name, param in unwrap(model).named_parameters() if param.requires_grad]
+    """Without those that `keep_local` has marked as each worker's own."""
+    own, named = kept_local(model), unwrap(model).named_parameters()
+    return [_plain(name) for name, param in named if param.requires_grad and id(param) not in own]
 
 
 def parameter_names(model: nn.Module) -> set[str]:
-    return {_plain(name) for name, _ in unwrap(model).named_parameters(remove_duplicate=False)}
+    """Likewise."""
+    own, named = kept_local(model), unwrap(model).named_parameters(remove_duplicate=False)
+    return {_plain(name) for name, param in named if id(param) not in own}
 
 
 def has_own_weights(optimizer: Optimizer | None) -> bool:

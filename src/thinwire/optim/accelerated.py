@@ -16,6 +16,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from thinwire.comm.agreement import kept_local
 from thinwire.tree import Encoder, decode
 
 SAME_GRADIENTS = (
@@ -55,7 +56,7 @@ def load_own_state(state_dict: dict[str, Any], params: Sequence[Tensor]) -> dict
 
 
 def _call_of(function: str, folder: str) -> tuple[Path, dict[str, Tensor], bool] | None:
-    """This worker's file, its models' buffers, and whether it is the one that Accelerate saves."""
+    """This worker's file, its buffers and `keep_local` weights, and whether Accelerate saves them."""
     frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
     if (frame := next((each for each in frames if each.f_code.co_name == function), None)) is None:
         return None
@@ -65,6 +66,8 @@ def _call_of(function: str, folder: str) -> tuple[Path, dict[str, Tensor], bool]
     for index, model in enumerate(accelerator._models):
         persistent = set(map(id, model.state_dict(keep_vars=True).values()))
         buffers |= {f"{index}.{name}": t for name, t in model.named_buffers() if id(t) in persistent}
+        own = kept_local(model)
+        buffers |= {f"{index}.{name}": p for name, p in model.named_parameters() if id(p) in own}
     return path, buffers, accelerator.is_main_process
 
 

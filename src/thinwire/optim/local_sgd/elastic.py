@@ -15,6 +15,7 @@ from torch import Tensor
 
 from thinwire.comm import Group
 from thinwire.comm.elastic import DroppedError, ElasticGroup, uninterrupted
+from thinwire.comm.parts import named_parts
 from thinwire.comm.shards import is_sharded, local
 from thinwire.comm.site import Site
 from thinwire.exchange.mean import roll_call
@@ -121,7 +122,7 @@ class SharedState:
         synced = {*self._worker.synced, *self._worker.anchors.of}
         for index, param in enumerate(self._worker.inner.params()):
             if param not in synced:
-                frozen[f"parameter {index}"] = local(param)
+                frozen |= named_parts(f"parameter {index}", param)
                 continue
             for name, tensor in self._worker.shared_tensors(param).items():
                 changing[f"the outer {name} of parameter {index}" if name else f"parameter {index}"] = tensor
