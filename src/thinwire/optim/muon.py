@@ -112,6 +112,12 @@ class Muon(Lion):
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_hidden": self._hidden, "_matrices": self._matrices}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_matrices" not in vars(self):  # a pickle that has only the names, by which it told stacks
+            named = self._hidden.items()
+            self._matrices = {p: len(p) if p.dim() == 3 and "expert" in name else 1 for p, name in named}
+
     def _settings(self) -> dict[str, Any]:
         places = [[i, self._matrices[p]] for i, p in enumerate(self._params()) if p in self._hidden]
         return {**super()._settings(), "the parameters that Muon orthogonalises": places}

@@ -45,6 +45,7 @@ class Backward:
     def watching(self, params: Iterable[Tensor], on_arrival: Callable[[], None]) -> Iterator[None]:
         lock = threading.Lock()  # autograd has a thread for each device
 
+        @torch._disable_dynamo
         @torch.no_grad()
         def hook(param: Tensor) -> None:
             if not is_sharded(param) or param.grad.placements == param.placements:  # type: ignore[attr-defined, union-attr]
