@@ -31,7 +31,7 @@ class ScaledLoss(Tensor):
     def __torch_function__(
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
-        kwargs = kwargs or {}
+        kwargs = dict(kwargs or {})
         scaling = next(leaf.scaling for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls))
         with torch._C.DisableTorchFunctionSubclass():
             if func is Tensor.backward:

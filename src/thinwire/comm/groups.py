@@ -185,7 +185,8 @@ class FixedGroup(Group):
             return _Columns([self.all_to_all(part) for part in columns], received)
 
         def start(group: Any) -> dist.Work:
-            options, pieces = dist.AllToAllOptions(), []
+            options = dist.AllToAllOptions()
+            pieces: list[dist.Work] = []
             if watchdog.is_duplex:  # a small one too, since a large one may overtake it
                 options.timeout = NO_TIMEOUT
             if watchdog.is_duplex and row_bytes >= LEAST_ROW_BYTES:

@@ -187,7 +187,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             args = parse(argv)
             train(args, accelerate(args)[0])
     except (ValueError, ThinwireError, ConnectionError) as error:
-        if is_first:
+        if is_first or not isinstance(error, ValueError):  # a bad flag is the same on every rank
             complain(f"error: {error}")
         return 2 if isinstance(error, ValueError) else 1
     return 0

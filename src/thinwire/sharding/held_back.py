@@ -51,7 +51,7 @@ class Marks:
 
 
 def _may_have_empty_shards(param: Any) -> bool:
-    return param.ndim > 0 and len(param) <= (param.device_mesh.size() - 1) ** 2
+    return bool(param.ndim and len(param) <= (param.device_mesh.size() - 1) ** 2)
 
 
 def _first(gradient: Tensor) -> Tensor:
