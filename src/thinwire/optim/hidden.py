@@ -40,7 +40,7 @@ def layers_of(modules: Iterable[nn.Module]) -> Layers:
 
 def hidden_in_model(model: nn.Module) -> list[str]:
     """The head is what the model declares, or else its last Linear."""
-    heads: list[nn.Module] = [module for module in model.modules() if isinstance(module, nn.Linear)][-1:]
+    heads = [module for module in model.modules() if isinstance(module, nn.Linear)][-1:]
     if hasattr(model, "get_output_embeddings"):
         heads = list(filter(None, [model.get_output_embeddings()]))  # type: ignore[operator]
     outer, layers = {param for head in heads for param in head.parameters()}, layers_of(model.modules())
@@ -118,12 +118,11 @@ def _is_hidden(name: str, param: Tensor, layer: nn.Module | None, *, knows_head:
     parts = [part for part in name.lower().split(".") if not _ADAPTER_OR_WRAPPER.fullmatch(part)]
     *outer, parent, own = ["", "", *(parts[:-1] if parts[-1:] == ["weight"] else parts)]
     is_in_a_block = any(part.isdigit() for part in (*outer, parent))
-    is_head = _HEAD.search(own) or _HOLDER_OF_HEAD.search(parent)
-    is_head = is_head or (_HEAD_AT_THE_TOP.fullmatch(own) and not (knows_head and parent))
+    may_be_head = _HEAD_AT_THE_TOP.fullmatch(own) and not (knows_head and parent)
+    is_head = may_be_head or _HEAD.search(own) or _HOLDER_OF_HEAD.search(parent)
+    is_table = bool(_TABLE.search(own))
     if layer is None:
-        is_table = _TABLE.search(own) or "embed" in name.lower()
+        is_table |= "embed" in name.lower()
     elif _is_dense(layer):  # it may be the input layer, as one that embeds patches is
-        is_table = not is_in_a_block and (_TABLE.search(own) or "embed" in parent)
-    else:
-        is_table = _TABLE.search(own)
+        is_table = not is_in_a_block and (is_table or "embed" in parent)
     return not (is_table or (is_head and not is_in_a_block))

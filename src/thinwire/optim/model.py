@@ -148,4 +148,5 @@ def _instances(kind: type[T]) -> list[T]:
     fill = map(objects.extend, starmap(gc.get_objects, [()]))
     pick = compress(objects, map(kinds.__contains__, map(type, objects)))
     release = starmap(objects.clear, [()])
-    return list(chain(fill, pick, release))[1:-1]
+    found: list[Any] = list(chain(fill, pick, release))
+    return found[1:-1]

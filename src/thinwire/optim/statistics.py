@@ -28,16 +28,19 @@ class _Copy:
     def __init__(self, buffers: list[_Buffer], values: list[Tensor]) -> None:
         self.buffers = buffers
         self._tables, self._names, _ = zip(*buffers, strict=True)
-        self._forms = _forms_of(live := list(map(operator.getitem, self._tables, self._names)))
+        self._forms = _forms_of(live := self._tensors())
         self.flat = torch.cat([value.to(now).flatten() for value, now in zip(values, live, strict=True)])
 
     def live(self) -> list[Tensor] | None:
         """None if one of them has gone, or was cast, moved or resized."""
         try:
-            tensors = list(map(operator.getitem, self._tables, self._names))
+            tensors = self._tensors()
             return tensors if _forms_of(tensors) == self._forms else None
         except (KeyError, AttributeError):
             return None
+
+    def _tensors(self) -> list[Any]:
+        return list(map(operator.getitem, self._tables, self._names))
 
     def values(self) -> list[Tensor]:
         shapes = self._forms[0]
