@@ -150,6 +150,20 @@ def test_all_end_with_the_weights_that_were_evaluated_whoever_has_them(pair, tmp
     assert first == second
 
 
+def on_keeping_a_part_local(rank, folder, value, checkpoint):
+    model, extra = tiny.model(), {"eval_dataset": dataset("plain").select(range(2))}
+    norm = model.transformer.ln_f.requires_grad_(False)
+    thinwire.keep_local(norm)
+    norm.weight.fill_(value + rank)
+    build("plain", folder, model=model, extra=extra, max_steps=2, **BEST).train(checkpoint)
+    return norm.weight.unique().tolist()
+
+
+def test_what_is_kept_local_survives_the_best_model_and_a_resume(pair, tmp_path):
+    assert pair(on_keeping_a_part_local, tmp_path, 1, None) == ([1], [2])
+    assert pair(on_keeping_a_part_local, tmp_path, 5, True) == ([1], [2])
+
+
 def test_a_damaged_best_model_is_named(tmp_path):
     with pytest.raises(CheckpointError, match="checkpoint-3/model.safetensors is damaged"):
         best_of(tmp_path, lambda best: zero_the_end(best / "model.safetensors"))

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from thinwire.comm import Group, equalize, resolve_group
+from thinwire.comm.agreement import kept_local
 from thinwire.errors import CheckpointError, warn
 from thinwire.hf import folders
 from thinwire.hf.mixin_base import TrainerMixin, overriding
@@ -33,6 +34,12 @@ def _keeping_parameters(model: nn.Module) -> Iterator[None]:
             param.data = loaded.data.to(dtype)
             owner, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(owner), attribute, param)
+
+
+def local_weights(model: nn.Module) -> dict[str, Tensor]:
+    """What `keep_local` has marked. The Trainer's files hold only one worker's values."""
+    marked = kept_local(model)
+    return {name: t.detach() for name, t in model.state_dict(keep_vars=True).items() if id(t) in marked}
 
 
 class WeightsMixin(TrainerMixin):
@@ -103,6 +110,7 @@ class WeightsMixin(TrainerMixin):
         if self.is_fsdp_enabled or self.is_deepspeed_enabled:
             super()._load_best_model()
             return
+        own = {name: tensor.clone() for name, tensor in local_weights(self.model).items()}
         best = self._find_best()
         problem = None if best else f"{self.state.best_model_checkpoint} is on no worker's disk"
         if best:
@@ -114,7 +122,10 @@ class WeightsMixin(TrainerMixin):
             self.state.best_model_checkpoint = str(best)
             with _keeping_parameters(self.model), overriding(self, _loading_from=best):
                 super()._load_best_model()
-        tensors = [value for value in self.model.state_dict().values() if isinstance(value, Tensor)]
+        weights = self.model.state_dict()
+        for name, tensor in own.items():
+            weights.pop(name).copy_(tensor)
+        tensors = [value for value in weights.values() if isinstance(value, Tensor)]
 
         def spread(members: Group) -> None:
             problems, have = zip(*members.share(_TOPIC, [problem, best is not None]), strict=True)

@@ -9,6 +9,7 @@ from thinwire.checkpoint import DiskError, folder, load, save_if_possible, state
 from thinwire.errors import CheckpointError, NoCheckpointError
 from thinwire.hf.checkpoints import CheckpointMixin
 from thinwire.hf.folders import SUBFOLDER
+from thinwire.hf.weights import local_weights
 from thinwire.optim import LocalSGD
 from thinwire.optim.base import unwrap_optimizer
 
@@ -24,6 +25,7 @@ class WorkerStateMixin(CheckpointMixin):
             return None
         scaler = self.accelerator.scaler
         extra = {"scheduler": self.lr_scheduler.state_dict(), "scaler": scaler and scaler.state_dict()}
+        extra["local"] = local_weights(self.model)
         try:
             if save_if_possible(draft / SUBFOLDER, self._own_weights(), self.optimizer, extra=extra):
                 return None
@@ -42,6 +44,8 @@ class WorkerStateMixin(CheckpointMixin):
                 "with. To start from the weights alone, load them with from_pretrained into a new run."
             ) from error
         self.lr_scheduler.load_state_dict(extra["scheduler"])
+        for name, tensor in local_weights(self.model).items():
+            tensor.copy_(extra.get("local", {}).get(name, tensor))
         self._saved_dealer = extra.get("data")
         if self.accelerator.scaler and extra["scaler"]:
             self.accelerator.scaler.load_state_dict(extra["scaler"])
