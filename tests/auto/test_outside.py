@@ -117,3 +117,14 @@ def with_an_optimizer_of_its_own(rank):
 def test_an_optimizer_that_the_user_builds_is_checked_too():
     first, second = on_ranks(2, with_an_optimizer_of_its_own)
     assert first == second
+
+
+def with_a_local_loss(rank):
+    loss = Loss(rank)
+    thinwire.keep_local(loss)
+    train(accelerate(loss_func=loss, load_strategy=[])[1], torch.optim.SGD(loss.parameters()).step)
+    assert loss.frozen.weight.equal(Loss(rank).frozen.weight)
+
+
+def test_what_is_kept_local_is_left_alone():
+    on_ranks(2, with_a_local_loss)

@@ -15,6 +15,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from thinwire.auto.task import Task, leaves_of, on_each_gradient, parameters_of
 from thinwire.comm import Group, describe_tensor, sync_tensors
+from thinwire.comm.agreement import is_local, kept_local
 from thinwire.comm.shards import is_sharded
 from thinwire.errors import MismatchError
 from thinwire.hashing import hash_tensors
@@ -46,8 +47,12 @@ class Outside:
         self._reduced, self._groups = set(reduced), groups
         own = [*model.parameters(), *model.buffers()]
         given = [] if optimizer is None else parameters_of(optimizer)
-        self._equal = set(own)
-        self._equalize([*given, *_tensors_of(task.loss_func), *_tensors_of(task.prepare_input)])
+        modules = _modules_among(task.loss_func, task.prepare_input)
+        held = [tensor for module in modules for tensor in (*module.parameters(), *module.buffers())]
+        local_ids = set().union(*map(kept_local, modules))
+        self._local = {tensor for tensor in held if id(tensor) in local_ids}.difference(given)
+        self._equal = {*own, *self._local}  # or not meant to be
+        self._equalize([*given, *held])
         self._model_params = set(model.parameters())
         self._reached = WeakTensorKeyDictionary()  # by the first loss
         self._cleared = WeakTensorKeyDictionary()  # known to stay equal under the optimizer that has them
@@ -116,7 +121,7 @@ class Outside:
         if self._model_params.isdisjoint(params):
             params = [param for param in params if param in self._reached or param in self._equal]
         params = [p for p in params if p.requires_grad and not (p in self._reduced or is_sharded(p))]
-        params = [param for param in params if param not in self._cleared]
+        params = [p for p in params if not (p in self._cleared or p in self._local or is_local(p))]
         if isinstance(optimizer, Lion | LocalSGD) or (
             params and self._have_equal_gradients(optimizer, params)
         ):
@@ -162,7 +167,9 @@ class _ParameterHashes(TorchFunctionMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         for leaf in tree_leaves((args, kwargs)):
-            is_new = type(leaf) is nn.Parameter and leaf not in self._known and leaf not in self.hashes
+            is_new = type(leaf) is nn.Parameter and not (
+                leaf in self._known or leaf in self.hashes or is_local(leaf)
+            )
             if (
                 is_new
                 and leaf.layout == torch.strided
@@ -173,7 +180,7 @@ class _ParameterHashes(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _tensors_of(function: Any) -> list[Tensor]:
-    """Those of a function that is a module, or a method of one."""
-    module = getattr(function, "__self__", function)
-    return [*module.parameters(), *module.buffers()] if isinstance(module, nn.Module) else []
+def _modules_among(*functions: Any) -> list[nn.Module]:
+    """A method stands for its module."""
+    owners = (getattr(function, "__self__", function) for function in functions)
+    return [owner for owner in owners if isinstance(owner, nn.Module)]
