@@ -202,3 +202,23 @@ def refusals(rank):
 
 def test_voting_on_the_axis_of_the_shards_is_refused():
     on_ranks(4, refusals)
+
+
+def beside_the_vote(rank):
+    model = fully_shard(build(seed=rank // 2), mesh=grid(2, 2)["shard"])
+    model[0].requires_grad_(False)
+    optimizer = thinwire.Lion([model[2].weight], check_every=1)
+    train(model, optimizer, rank, 2)
+    weights = whole(model)
+    adamw = torch.optim.AdamW([model[2].bias])  # its second shard is empty, and that worker raises too
+    with pytest.raises(MismatchError, match=r"AdamW steps 2\.bias"):
+        for step in (2, 3):  # the first moves it by its gradient's sign, which the replicas share
+            backward(model, rank, step)
+            adamw.step()
+            optimizer.step()
+    return weights
+
+
+def test_shards_outside_the_optimizer_are_made_equal_and_adamw_on_them_is_refused():
+    results = on_ranks(4, beside_the_vote)
+    assert same_bits(*results) and same_bits(results[0][:2], whole(build())[:2])

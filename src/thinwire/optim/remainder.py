@@ -24,6 +24,7 @@ from thinwire.optim.model import Model
 logger = logging.getLogger(__name__)
 
 CHECKED_BYTES = 2**28  # at one check. The tensors of a larger frozen base take turns
+_DOUBTS = 3  # steps after which a loop is taken to even out the weights by itself
 _UNAVERAGED = (
     "{kind} steps {name} with each worker's own gradient, so the replicas would drift apart. Give all the "
     "model's parameters to thinwire's optimizer: Muon(model) looks after embeddings, head and vectors too. "
@@ -74,10 +75,11 @@ class Remainder:
         self._has_met = False
         self._places: dict[str, _Place] = {}
         self._buffer_hashes: dict[str, int] = {}  # of those that have not been seen to change
-        # Of parameters that other optimizers step, by id. Each is looked at once.
+        # Of parameters that other optimizers step, by id. Those cleared are not looked at again.
         self._stepped: dict[int, list[Any]] = {}
         self._unaveraged: dict[int, int | None] = {}
         self._cleared: set[int] = set()
+        self._doubts: Counter[int] = Counter()
         self._pending: weakref.WeakKeyDictionary[Optimizer, tuple[int, list[Any]]]
         self._pending = weakref.WeakKeyDictionary()
         _listen_to_optimizers()
@@ -115,7 +117,7 @@ class Remainder:
             for key in sorted(own)
             if all(key in theirs for theirs in everyone)
         }
-        self._refuse_unaveraged(group, topic, reports, tensors)
+        doubted = self._refuse_unaveraged(group, topic, reports, tensors)
         watched = [key for key, rows in reports.items() if self._is_shared(key, rows, tensors[key])]
         names = list(map(self._name, watched))
         copied = equalize(group, topic, [tensors[key] for key in watched], names=names) if watched else []
@@ -127,7 +129,9 @@ class Remainder:
                 names[copied[0]],
             )
         hashes |= {key: _hash(tensors[key]) for index in copied if (key := watched[index]) in hashes}
-        self._cleared |= self._stepped.keys()
+        # Adam's first steps are little more than signs, so equal weights prove nothing yet.
+        self._doubts.update(doubted)
+        self._cleared |= {key for key in self._stepped if key not in doubted or self._doubts[key] > _DOUBTS}
         self._unaveraged = {
             id(tensors[key]): own[key].gradient
             for key in watched
@@ -263,15 +267,17 @@ class Remainder:
 
     def _refuse_unaveraged(
         self, group: Group, topic: str, reports: dict[str, list[_Report]], tensors: dict[str, Tensor]
-    ) -> None:
+    ) -> set[int]:
+        """Returns those whose weights are equal although their gradients were not, by id."""
         suspects = [key for key, rows in reports.items() if any(r.stepped != rows[0].stepped for r in rows)]
         if not suspects:
-            return
+            return set()
         weights = group.share(topic, [_hash(tensors[key]) for key in suspects])
         for key, hashes in zip(suspects, zip(*weights, strict=True), strict=True):
             if len(set(hashes)) > 1:
                 kind = next(row.stepped[0] for row in reports[key] if row.stepped)
                 raise MismatchError(_UNAVERAGED.format(kind=kind, name=self._name(key)))
+        return {id(tensors[key]) for key in suspects}
 
     def _before_step_of(self, optimizer: Optimizer) -> None:
         """It never communicates, since the other workers may not be here. The next agreement does."""
