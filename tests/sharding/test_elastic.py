@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -11,6 +12,7 @@ from torch.distributed.fsdp import fully_shard
 
 import thinwire
 from tests.elastic.fleet import free_address
+from tests.elastic.joining import hold_first_offer
 from tests.ranks import same_bits
 from tests.sharding.pool import Pool, on_ranks
 from tests.sharding.test_votes import SETTINGS, backward, build, expected, grid, whole
@@ -66,13 +68,15 @@ def test_losing_one_shard_drops_its_replica_and_the_others_go_on(tmp_path):
     assert same_bits(whole(model), survivors[0][1])
 
 
-NEW = ("new", "retried", "awaited")
+NEW = ("new", "retried", "awaited", "crossed")
 
 
 def come_in(rank, address, how):
-    options = {"min_workers": 3} if how == "awaited" else {"heartbeat_timeout": 2.0}
-    group, model, optimizer = set_up(address, 2 if how in NEW else 3, **options)
+    options = {"min_workers": 3} if how in ("awaited", "crossed") else {"heartbeat_timeout": 2.0}
+    group, model, optimizer = set_up(address, 1 if how == "crossed" else 2 if how in NEW else 3, **options)
     calm_steps, has_been_hit = 0, False
+    if how == "crossed" and rank in (3, 4):  # so each shard of the donor has another joiner ready first
+        hold_first_offer(SimpleNamespace(group=group), lambda: time.sleep(2))
     if how == "retried" and rank == 4:  # this shard's first try fails before its donor can answer
         joiner = group._joiner
 
@@ -104,7 +108,7 @@ def test_a_replica_joins_with_all_its_shards_at_once(how):
     steps, places, weights = zip(*on_ranks(6, come_in, free_address(), how), strict=True)
     assert len(set(steps)) == 1 and same_bits(*weights) and weights[0][1].abs().max() < 50
     order = range(6) if how in NEW else [4, 5, 0, 1, 2, 3]
-    assert list(places) == [(rank, 6) for rank in order]
+    assert list(sorted(places) if how == "crossed" else places) == [(rank, 6) for rank in order]
 
 
 def without_the_mesh(rank, address):

@@ -11,7 +11,7 @@ from thinwire.comm.elastic.membership import Membership
 from thinwire.comm.elastic.parcel import Parcel
 from thinwire.comm.elastic.rounds import POLL_SECONDS, Rounds, Session
 from thinwire.comm.elastic.transfer import Replicated
-from thinwire.comm.elastic.view import Member
+from thinwire.comm.elastic.view import Member, View
 
 logger = logging.getLogger(__name__)
 
@@ -49,11 +49,7 @@ class Donor:
         ]
 
     def serve(self, session: Session, state: Replicated, *, is_waiting: bool) -> bool:
-        """Runs inside a step, before its ballots. Returns whether a joiner is on its way.
-
-        The shards of a replica must admit at the same step. So unless all are waiting anyway, they go by
-        `agreed`, the readiness that they all reported at the last one.
-        """
+        """Runs inside a step, before its ballots. Returns whether a joiner is on its way."""
         membership, shards = self._membership, session.view.shards
         with membership.changed:
             asking = [(joiner, s.request) for joiner, s in membership.peers.offering() if s.request]
@@ -73,9 +69,7 @@ class Donor:
             self._slow_down_for(donation, session)
         if session is not self._rounds.session:
             return bool(asking)
-        chosen = self.readiness[1]
-        if shards > 1 and not is_waiting:
-            chosen = self.agreed[1] if self.agreed[0] == session.view.epoch else 0
+        chosen = self._choose(session.view, is_waiting=is_waiting)
         if ready := next((d for d in self._active() if int(d.name, 16) == chosen), None):
             self._admit(ready, session, state)
         return bool(asking)
@@ -108,6 +102,23 @@ class Donor:
         with self._membership.changed:
             view, donations = self._membership.view, self._donations.values()
             return [d for d in donations if not d.is_over and view and view.rank_of(d.joiner.id) is None]
+
+    def _choose(self, view: View, *, is_waiting: bool) -> int:
+        """The number of the transfer to admit now, or 0. The shards of a replica must choose alike.
+
+        So they go by `agreed`, the readiness that they all reported at the last step. While they wait for
+        `min_workers` there are no steps, and they follow the first shard.
+        """
+        membership = self._membership
+        if view.shards > 1 and not is_waiting:
+            return self.agreed[1] if self.agreed[0] == view.epoch else 0
+        if membership.status.shard == 0:
+            return self.readiness[1]
+        with membership.changed:
+            for donation in self._active():
+                if any(s.level_at == view.epoch for _, s in membership.peers.joiners(donation.name)):
+                    return int(donation.name, 16)
+        return 0
 
     def _begin(self, joiner: Member, name: str, state: Replicated, replicas: int) -> None:
         share = min(replicas * _SHARE_FOR_A_REPLICA, _LARGEST_SHARE)
