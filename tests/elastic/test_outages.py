@@ -1,10 +1,12 @@
 """Control messages are held up and come late, as TCP delivers them after an outage."""
 
+import threading
 import time
 
 import pytest
 
 from tests.elastic.fleet import (
+    PATIENCE,
     Worker,
     assert_each_step_once,
     assert_identical,
@@ -16,6 +18,8 @@ from tests.elastic.fleet import (
 )
 from tests.elastic.joining import has_members, pace
 from thinwire import ElasticGroup
+from thinwire.comm.elastic import Witness, donation
+from thinwire.errors import ExchangeError
 
 TIMEOUT = 1.5
 
@@ -105,3 +109,37 @@ def test_all_founders_of_a_second_run_go_over_to_the_first(fleet):
     assert_identical(workers)
     assert second_run[1].group.lineage["run"] == name
     assert list(first_run[0].voters) == list(range(first_run[0].steps))
+
+
+def test_the_witness_of_a_run_that_has_ended_does_not_end_the_next(fleet):
+    [first] = fleet.found(1, heartbeat_timeout=TIMEOUT)
+    with Witness(fleet.address) as witness:
+        wait_until(lambda: witness.is_seated)
+        first.group.close()
+        assert witness.wait(PATIENCE)
+        [second] = fleet.found(1, heartbeat_timeout=TIMEOUT)
+        time.sleep(TIMEOUT / 2)
+        second.train(2)
+        assert second.group.lineage["run"] != first.group.lineage["run"]
+
+
+def test_a_joiner_starts_again_if_its_donor_hung_up_unheard(fleet, monkeypatch):
+    """The donor gave it up in an outage that was a little too short for the joiner to notice."""
+    [first] = fleet.found(1)
+    plain, ended = donation.Donation._send, threading.Event()
+
+    def forget_the_joiner(*_):
+        monkeypatch.setattr(donation.Donation, "_send", plain)
+        with first.group._membership.changed:
+            first.group._donor._donations.pop(joiner.group._membership.id).is_over = True
+        ended.wait(4 * PATIENCE)
+        raise ExchangeError("the test is over")
+
+    monkeypatch.setattr(donation.Donation, "_send", forget_the_joiner)
+    pace([first])
+    joiner = fleet.add(first)
+    try:
+        train_until(fleet.workers, has_members(2))
+    finally:
+        ended.set()
+    assert_identical(fleet.workers)

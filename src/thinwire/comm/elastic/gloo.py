@@ -155,6 +155,11 @@ class Connection:
         return bool(self._store.arrived())
 
     @property
+    def is_abandoned(self) -> bool:
+        """Whether it is open, and another member has begun to connect anew. An outage can hide a hang-up."""
+        return self._group is not None and self.is_expected
+
+    @property
     def was_never_begun(self) -> bool:
         """Whether it was severed before the others could learn of it."""
         return self.is_severed and not self._store.has_posted

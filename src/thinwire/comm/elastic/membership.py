@@ -184,7 +184,7 @@ class Membership:
         assert self.view is not None
         if theirs.repeats(self.view):
             self._strays[address] = time.monotonic()
-        elif self.view.repeats(theirs) and has_quorum:
+        elif self.view.repeats(theirs) and has_quorum and theirs.members:  # a witness may outlast its run
             logger.warning(
                 "the run that began earlier at %s has gone on out of reach. This worker drops the steps "
                 "that it took apart from that run, and joins it",
