@@ -11,8 +11,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from tests.elastic.fleet import wait_until
 from tests.ranks import gloo_group, noise, run_ranks
-from thinwire.comm import FixedGroup
+from thinwire.comm import FixedGroup, watchdog
 from thinwire.errors import ExchangeError
 
 TIMEOUT, RATE = 2.0, 10**6  # seconds, and bytes a second
@@ -59,6 +60,20 @@ def test_silence_ends_a_transfer_and_what_waits_behind_it(width):
             for wait in (lambda: group.share("behind it", None), pending):
                 with pytest.raises(ExchangeError, match="did not answer in time"):
                     wait()
+
+    run_ranks(2, worker, timeout=1.0)
+
+
+def test_a_collective_that_a_cut_does_not_wake_lets_go_of_its_group_in_the_end(monkeypatch):
+    """Gloo does not wake one whose message waits behind another that was half sent."""
+    monkeypatch.setattr(watchdog, "close_gloo_connections", lambda _: None)
+    monkeypatch.setattr(watchdog, "_TRANSFER_SECONDS", 0.5)
+
+    def worker(rank, gloo):
+        if rank:
+            FixedGroup(gloo).all_to_all(torch.ones(2, 1))
+            wait_until(lambda: not watchdog.watchdog_of(gloo).is_busy)
+            assert "silence" in watchdog.watchdog_of(gloo).failure
 
     run_ranks(2, worker, timeout=1.0)
 

@@ -19,7 +19,7 @@ from torch.distributed import distributed_c10d
 
 from thinwire.comm.duplex import LEAST_ROW_BYTES, start_duplex
 from thinwire.comm.lending import lend
-from thinwire.comm.watchdog import NO_TIMEOUT, Watchdog, watchdog_of
+from thinwire.comm.watchdog import Watchdog, watchdog_of
 from thinwire.errors import ExchangeError, MismatchError, ThinwireError, first_line
 
 logger = logging.getLogger(__name__)
@@ -188,7 +188,7 @@ class FixedGroup(Group):
             options = dist.AllToAllOptions()
             pieces: list[dist.Work] = []
             if watchdog.is_duplex:  # a small one too, since a large one may overtake it
-                options.timeout = NO_TIMEOUT
+                options.timeout = watchdog.last_resort
             if watchdog.is_duplex and row_bytes >= LEAST_ROW_BYTES:
                 work, pieces = start_duplex(group, sent, received, watchdog.piece_bytes, options)
             else:  # the group's own method, because torch.distributed's functions refuse a bare Gloo group
@@ -253,7 +253,7 @@ class FixedGroup(Group):
 
         def start(group: Any) -> dist.Work:
             if is_queued := self._watchdog.is_busy:
-                options.timeout = NO_TIMEOUT
+                options.timeout = self._watchdog.last_resort
             work: dist.Work = getattr(group, method)(*tensors, options)
             if is_queued:
                 self._watchdog.watch(work, [])

@@ -1,7 +1,7 @@
 """Makes a Gloo group's timeout bound silence, and not the length of a transfer.
 
 Gloo times a collective from its start, and so also counts the time that it spends behind a large transfer.
-Collectives that may wait so run without Gloo's timer. A thread follows the pieces of the transfers
+Collectives that may wait so get hours more on Gloo's timer. A thread follows the pieces of the transfers
 instead, and closes the connections when none has moved for the group's timeout.
 """
 
@@ -21,10 +21,11 @@ from thinwire.comm.duplex import LEAST_ROW_BYTES, can_be_duplex
 from thinwire.comm.severing import close_gloo_connections, gloo_of
 from thinwire.errors import first_line
 
-NO_TIMEOUT = timedelta(days=365)
+_TRANSFER_SECONDS = 6 * 3600.0  # beyond any exchange that a run could bear
+_LONGEST_SECONDS = 365 * 86400.0
 _SLOWEST_RATE = 2**14  # bytes a second. On a slower link, a piece for each peer outlasts the timeout
 _FIRST_PIECE_BYTES = 2**16
-_TICK_SECONDS = 0.1
+_TICK_SECONDS, _SLOWEST_TICK_SECONDS = 0.1, 5.0
 _EXIT_SECONDS = 1.0
 
 
@@ -55,12 +56,17 @@ class Watchdog:
         return math.inf if gloo is None else float(gloo.options._timeout.total_seconds())
 
     @property
+    def last_resort(self) -> timedelta:
+        """For Gloo's timer, which alone frees the group of a collective that was cut in mid-message."""
+        return timedelta(seconds=self.seconds + _TRANSFER_SECONDS)
+
+    @property
     def is_busy(self) -> bool:
         return bool(self._watched)
 
     def agree(self, timeouts: Iterable[float]) -> None:
         """Every member calls it with the same values, between the same two collectives."""
-        allowed = min(*timeouts, NO_TIMEOUT.total_seconds()) * _SLOWEST_RATE / self._peers
+        allowed = min(*timeouts, _LONGEST_SECONDS) * _SLOWEST_RATE / self._peers
         self.piece_bytes, self.is_agreed = max(LEAST_ROW_BYTES, int(allowed)), True
 
     def watch(self, work: dist.Work, pieces: list[dist.Work]) -> None:
@@ -82,9 +88,11 @@ class Watchdog:
                 self._moved_at = time.monotonic()
 
     def _run(self) -> None:
+        pause = _TICK_SECONDS
         while True:
-            time.sleep(_TICK_SECONDS)
+            time.sleep(pause)
             self._check()
+            pause = min(2 * pause, _SLOWEST_TICK_SECONDS) if self.failure else _TICK_SECONDS
             with self._lock:
                 if not self._watched:
                     self._thread = None
@@ -99,22 +107,24 @@ class Watchdog:
                 try:
                     piece.wait(timedelta(seconds=self.seconds))  # once only: a second would be for more data
                 except RuntimeError as error:
-                    self._cut(first_line(error))
+                    self.cut(first_line(error))
                 self._moved_at = time.monotonic()
         if self._watched and not self.failure and time.monotonic() - self._moved_at > self.seconds:
-            self._cut(f"timed out after {self.seconds:g} s of silence")
+            self.cut(f"timed out after {self.seconds:g} s of silence")
 
-    def _cut(self, failure: str) -> None:
+    def cut(self, failure: str) -> None:
         self.failure = failure
         close_gloo_connections(self._group())
+        with self._lock:
+            for _, pieces, waiting in self._watched.values():  # they hold the large buffers
+                pieces.clear()
+                waiting.clear()
 
-    def finish(self) -> None:
-        """A thread that comes back from Gloo while Python shuts down aborts the process."""
-        if (thread := self._thread) is not None and not self.failure:
-            thread.join(_EXIT_SECONDS)
-            if thread.is_alive():
-                self._cut("this process is exiting")
-                thread.join(3 * _TICK_SECONDS)
+    def outlasts(self, deadline: float) -> bool:
+        """Waits for its thread to end, and returns whether that still runs."""
+        if (thread := self._thread) is not None:
+            thread.join(max(0.0, deadline - time.monotonic()))
+        return thread is not None and thread.is_alive()
 
 
 def _take_first(waiting: deque[dist.Work]) -> dist.Work | None:
@@ -135,5 +145,14 @@ def watchdog_of(group: Any) -> Watchdog:
 
 @atexit.register
 def _finish_all() -> None:
-    for watchdog in list(_watchdogs.values()):
-        watchdog.finish()
+    """A thread that comes back from Gloo while Python shuts down aborts the process.
+
+    They share the deadlines, since each outage may have left one.
+    """
+    deadline = time.monotonic() + _EXIT_SECONDS
+    running = [dog for dog in list(_watchdogs.values()) if not dog.failure and dog.outlasts(deadline)]
+    for watchdog in running:
+        watchdog.cut("this process is exiting")
+    deadline = time.monotonic() + 3 * _TICK_SECONDS
+    for watchdog in running:
+        watchdog.outlasts(deadline)
