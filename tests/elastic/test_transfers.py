@@ -186,6 +186,25 @@ def test_outages_during_its_transfers_never_use_up_a_joiners_tries(fleet):
     assert_identical(fleet.workers)
 
 
+def test_nor_do_outages_too_short_for_the_joiner_to_count_its_donor_as_lost(fleet):
+    [first] = fleet.found(1, heartbeat_timeout=1.5)
+    pace([first])
+    joiner, outages = fleet.add(first), []
+    tracked, plain = joiner.group._tracked, joiner.group._tracked.load
+
+    def load(*args):
+        if len(outages) < 3:
+            outages.append(first.freeze())
+            time.sleep(1.0)
+            first.thaw()
+            raise ExchangeError("Connection reset by peer")
+        plain(*args)
+
+    tracked.load = load
+    train_until(fleet.workers, has_members(2))
+    assert_identical(fleet.workers)
+
+
 def test_a_transfer_that_was_cancelled_before_the_joiner_heard_of_it_begins_again(fleet, monkeypatch):
     members, plain, cancelled = fleet.found(2), donation.Donation.run, []
     monkeypatch.setattr(

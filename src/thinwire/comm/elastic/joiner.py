@@ -56,6 +56,7 @@ class Joiner:
             # Donors serve only a whole replica, so without that shard no answer would come.
             statuses = filter(None, (membership.peers.status(sibling.id) for sibling in membership.siblings))
             is_left_alone = any(status.ended_transfer == name for status in statuses)
+            self._was_cut_off |= not membership.peers.is_in_touch(donor.id)  # a short outage breaks Gloo too
             if membership.is_stopped or not is_member or is_lost or is_left_alone or connection.is_abandoned:
                 self._was_cut_off = True
                 connection.sever()

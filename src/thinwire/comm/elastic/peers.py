@@ -65,8 +65,7 @@ class Peers:
             elif not self.is_alive(id) and not (view and view.has_voter(id)):
                 del self.known[id]
         if view is not None and view.has_voter(own_id):
-            since = now - _MISSED_HEARTBEATS * self._limits.heartbeat_interval
-            if not view.is_quorum([own_id, *(id for id, peer in self.known.items() if peer.heard > since)]):
+            if not view.is_quorum([own_id, *filter(self.is_in_touch, self.known)]):
                 self.out_of_touch_at = now
             self.had_outage |= any(not self.is_alive(voter.id) for voter in view.voters if voter.id != own_id)
 
@@ -94,6 +93,11 @@ class Peers:
         """Whether it was heard lately, whatever a link that is still dialling says."""
         peer = self.known.get(id)
         return peer is not None and time.monotonic() - peer.heard <= self._limits.heartbeat_timeout
+
+    def is_in_touch(self, id: str) -> bool:
+        """Stricter than `is_alive`: whether hardly a heartbeat of it is missing."""
+        since = time.monotonic() - _MISSED_HEARTBEATS * self._limits.heartbeat_interval
+        return id in self.known and self.known[id].heard > since
 
     def status(self, id: str) -> Status | None:
         """None unless the peer is well, and has spoken."""
