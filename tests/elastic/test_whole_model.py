@@ -4,8 +4,10 @@ import pytest
 import torch
 
 from tests.elastic.fleet import Worker, run_all, train_until
+from tests.elastic.joining import has_members
 from tests.ranks import same_bits
 from tests.test_remainder import Net, backward, muon_and_adamw, with_frozen_base
+from thinwire import keep_local
 from thinwire.errors import MismatchError
 
 
@@ -45,3 +47,20 @@ def test_adamw_beside_the_vote_is_refused(fleet, adamw_first):
                 optimizer.step()
 
     assert run_all(fleet.found(2), step) == [None, None]
+
+
+def test_a_joiner_keeps_its_own_part_of_a_tracked_model(fleet):
+    def make(group, seed):
+        worker = Worker(group, seed)
+        worker.model = torch.nn.Sequential(torch.nn.BatchNorm1d(2), torch.nn.BatchNorm1d(3 + seed))
+        for tensor in worker.model.state_dict().values():
+            tensor.fill_(seed)
+        keep_local(worker.model[1])
+        group.track(model=worker.model)
+        return worker
+
+    [first] = fleet.found(1, worker=make)
+    shared, own = fleet.add(first, worker=make).model
+    train_until(fleet.workers, has_members(2))
+    assert all((tensor == 0).all() for tensor in shared.state_dict().values())
+    assert all((tensor == 1).all() for tensor in own.state_dict().values())

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from thinwire.comm.agreement import describe_tensor
+from thinwire.comm.agreement import describe_tensor, kept_local
 from thinwire.comm.elastic.transfer import Replicated
 from thinwire.comm.shards import local
 
@@ -67,6 +67,7 @@ class Tracked:
             f"{name}.{key}": tensor
             for name, item in self.objects.items()
             if isinstance(item, nn.Module)
+            for own in [kept_local(item)]
             for key, tensor in item.state_dict(keep_vars=True).items()
-            if isinstance(tensor, Tensor)
+            if isinstance(tensor, Tensor) and id(tensor) not in own
         }
