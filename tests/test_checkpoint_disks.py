@@ -132,6 +132,19 @@ def test_an_unfinished_copy_is_an_error_and_outlives_later_saves(tmp_path, name)
     assert contents(copy) == before and len(list(tmp_path.iterdir())) == 2
 
 
+def test_an_unfinished_copy_that_follows_a_whole_snapshot_outlives_later_saves(tmp_path):
+    save_run(1, lambda _: tmp_path)
+    [whole] = tmp_path.iterdir()
+    copy = shutil.copytree(whole, tmp_path / "snapshot-000009-0123abcd")
+    (copy / "manifest.json").unlink()
+    before = contents(copy)
+    with pytest.warns(ThinwireWarning, match=f"{copy.name} is not complete.*finish it"):
+        thinwire.load(tmp_path, *build())
+    for _ in range(2):
+        save_run(1, lambda _: tmp_path)
+    assert contents(copy) == before and len(list(tmp_path.iterdir())) == 2
+
+
 @pytest.mark.parametrize("trace", ["unfinished", ".shared.safetensors.0123abcd"])
 def test_the_debris_of_a_killed_save_is_no_checkpoint_and_goes_before_the_next(tmp_path, monkeypatch, trace):
     (debris := tmp_path / "snapshot-000001-0123abcd").mkdir()

@@ -66,7 +66,7 @@ def choose(path: Path, together: Together, cut_of: Callable[[], int], *, is_elas
         elif copies := [snapshot for snapshot in incomplete if not folder.was_killed(snapshot)]:
             warn(
                 f"{copies[-1]} is not complete on all workers: it has no {folder.MANIFEST} here, so {name} "
-                "is loaded instead. If it is a copy, finish it and start again, or the next save removes it"
+                "is loaded instead. If it is a copy, finish it and start again before the next save"
             )
 
     together.run(give_notice)  # a filter may turn the warning into an error

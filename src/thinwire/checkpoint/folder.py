@@ -112,17 +112,8 @@ def was_killed(snapshot: Path) -> bool:
 
 
 def debris(folder: Path) -> list[Path]:
-    """The snapshots with no manifest that cannot be anybody's only weights.
-
-    A save was killed in them, or they follow a complete one, which is what a killed save leaves too.
-    """
-    found, follows_complete = [], False
-    for snapshot in snapshots(folder):
-        if is_complete(snapshot):
-            follows_complete = True
-        elif follows_complete or was_killed(snapshot):
-            found.append(snapshot)
-    return found
+    """The snapshots in which a save or a removal was killed."""
+    return [snapshot for snapshot in snapshots(folder) if not is_complete(snapshot) and was_killed(snapshot)]
 
 
 def unfinished_copies(path: Path) -> list[Path]:
