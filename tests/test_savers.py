@@ -92,3 +92,23 @@ def on_distributed_checkpoint(rank, kind, folder):
 @every_kind
 def test_distributed_checkpoint_refuses_to_save_unless_each_worker_has_a_key(kind, tmp_path):
     on_ranks(2, on_distributed_checkpoint, kind, tmp_path)
+
+
+def on_a_folder_without_marks(rank, kind, folder):
+    model, optimizer = trained(kind, rank, 2)
+    state = get_optimizer_state_dict(model, optimizer)
+    with pytest.raises(dcp.CheckpointException, match="would keep a mix"):
+        dcp.async_save({"optimizer": state}, checkpoint_id=folder).result()
+    del state["param_groups"][0]["worker"]
+    dcp.save({f"optimizer{rank}": state}, checkpoint_id=folder)
+    twin, loaded = trained(kind, 5 + rank, 1)
+    state = {f"optimizer{rank}": get_optimizer_state_dict(twin, loaded)}
+    dcp.load(state, checkpoint_id=folder)
+    set_optimizer_state_dict(twin, loaded, state[f"optimizer{rank}"])
+    assert same_bits(momentum(twin, loaded), momentum(model, optimizer)) and loaded.steps == 2
+    assert "worker" not in loaded.param_groups[0]
+
+
+@pytest.mark.parametrize("kind", ["Lion", "LocalSGD"])
+def test_distributed_checkpoint_loads_a_folder_from_before_the_mark(kind, tmp_path):
+    on_ranks(2, on_a_folder_without_marks, kind, tmp_path)

@@ -4,6 +4,7 @@ The mark lies in the first parameter group, because some wrappers keep no other 
 """
 
 import re
+from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -40,6 +41,23 @@ class _Owner(tuple[int, int]):
         return [WriteItem(index=MetadataIndex(name), type=WriteItemType.BYTE_IO)]
 
 
+class _Mark(dict[str, Any]):
+    """Holds an `_Owner` under "place", until torch.distributed.checkpoint begins to load into it.
+
+    That load sets every entry anew, and then asks the folder for each value that is not a dict. Older folders
+    have no mark, and the others have the rank in their keys, so it must find nothing to ask for here.
+    """
+
+    def __setitem__(self, key: str, _: Any) -> None:
+        super().__setitem__(key, {})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OrderedDict, (list(self.items()),)
+
+    def __deepcopy__(self, _: Any) -> "_Mark":
+        return _Mark(self)  # or async_save would write a plain copy
+
+
 def for_saving(
     state_dict: dict[str, Any],
     group_of: Callable[[], Group],
@@ -57,7 +75,7 @@ def for_saving(
         return state_dict
     if is_own:
         first, *others = state_dict["param_groups"]
-        state_dict = {**state_dict, "param_groups": [{**first, _KEY: _Owner(place)}, *others]}
+        state_dict = {**state_dict, "param_groups": [{**first, _KEY: _Mark(place=_Owner(place))}, *others]}
     save_own_state(state_dict, weights or {})
     return state_dict
 
@@ -83,15 +101,19 @@ def for_loading(
 
 
 def unmarked(state_dict: dict[str, Any]) -> dict[str, Any]:
-    if _owner_of(state_dict) is None:
+    if _mark_of(state_dict) is None:
         return state_dict
     first, *others = state_dict["param_groups"]
     return {**state_dict, "param_groups": [{k: v for k, v in first.items() if k != _KEY}, *others]}
 
 
-def _owner_of(state_dict: dict[str, Any]) -> tuple[int, ...] | None:
+def _mark_of(state_dict: dict[str, Any]) -> Any:
     first: dict[str, Any] = next(iter(state_dict["param_groups"]), {})
-    return tuple(first[_KEY]) if _KEY in first else None
+    return first.get(_KEY)
+
+
+def _owner_of(state_dict: dict[str, Any]) -> tuple[int, ...] | None:
+    return tuple((_mark_of(state_dict) or {}).get("place", ())) or None
 
 
 def _place_in(group_of: Callable[[], Group]) -> tuple[int, int] | None:
