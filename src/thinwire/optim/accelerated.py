@@ -62,7 +62,7 @@ def _call_of(function: str, folder: str) -> tuple[Path, dict[str, Tensor], bool]
         return None
     names, accelerator = frame.f_locals, next(frames).f_locals["self"]
     path = Path(names[folder], f"optimizer_{names['i']}_worker_{names['process_index']}.safetensors")
-    buffers = {}
+    buffers: dict[str, Tensor] = {}
     for index, model in enumerate(accelerator._models):
         persistent = set(map(id, model.state_dict(keep_vars=True).values()))
         buffers |= {f"{index}.{name}": t for name, t in model.named_buffers() if id(t) in persistent}
