@@ -10,6 +10,7 @@ from tests.elastic import fleet as elastic
 from tests.local_sgd.runs import DILOCO, NESTEROV, SHAPES, assert_close, backward, build, expected, sgd, train
 from tests.local_sgd.test_elastic import Worker
 from tests.ranks import clones, make_params, run_ranks, same_bits
+from thinwire.optim.local_sgd.edits import Edits
 
 WANTED = clones(make_params(*SHAPES, seed=7))
 
@@ -71,6 +72,44 @@ def test_the_other_parameters_go_on_as_before_and_different_weights_are_averaged
     before, after = zip(*run_ranks(2, worker), strict=True)
     assert same_bits(*after)
     assert_close(after[0], [sum(before) / 2, *expected(2, 6, interval=3, outer=NESTEROV)[0][1:]])
+
+
+@pytest.mark.parametrize("options", [{}, {"fragments": 2, "delay": 1, "compress": "int4"}])
+def test_sync_averages_weights_that_were_set_with_no_step_since_the_last(options):
+    def worker(rank, group):
+        params, optimizer = build(group, sync_interval=4, **DILOCO, **options)
+        train(params, optimizer, rank, 8)
+        optimizer.sync()
+        if rank == 1:
+            params[0].data.fill_(5)
+        before = clones(params)
+        optimizer.sync()
+        after = clones(params)
+        overwrite(params, optimizer, WANTED)
+        optimizer.sync()  # equal weights need no mean, which would round them
+        assert same_bits(WANTED, params)
+        return before, after
+
+    before, after = zip(*run_ranks(3, worker), strict=True)
+    assert same_bits(*after) and same_bits(after[0][1:], before[0][1:])
+    assert_close(after[0][0], sum(weights[0] for weights in before) / 3)
+
+
+def test_sync_does_so_in_an_elastic_group(fleet):
+    workers = elastic.train(fleet.found(2, worker=partial(Worker, sync_interval=3, **DILOCO)), 3)
+    for value, worker in enumerate(workers):
+        worker.params[0].data.fill_(value)
+    assert elastic.run_all(workers, lambda worker: worker.optimizer.sync()) == [None, None]
+    assert all((worker.params[0] == 0.5).all() for worker in workers)
+
+
+def test_watching_the_weights_reads_nothing_from_their_device():
+    edits, params = Edits(), [torch.empty(shape, device="meta") for shape in SHAPES]
+    for _ in range(3):
+        edits.remember(params)
+        edits.compare()
+    with pytest.raises(NotImplementedError, match="meta"):  # as any read would have
+        edits.has_jumped(params[0])
 
 
 def test_a_parameter_that_is_frozen_in_mid_run_stays_where_the_workers_had_it():

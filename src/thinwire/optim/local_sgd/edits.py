@@ -55,6 +55,10 @@ class Edits:
         self._changes = self._with_frozen(self._changes)
         self._sums, self._trained = {}, []
 
+    def has_changed(self, param: Tensor) -> bool:
+        self._read()
+        return param in self._changes and self._changes[param].largest > 0
+
     def has_jumped(self, param: Tensor) -> bool:
         self._read()
         return param in self._changes and self._changes[param].is_jump

@@ -52,6 +52,9 @@ class ElasticLink(Link):
     def meet(self, activity: str) -> None:
         """The group's heartbeats show who is in which call."""
 
+    def share(self, topic: str, value: Any) -> list[Any]:
+        return self.group.across_replicas(topic, lambda voters: voters.share(topic, value))
+
     def carry(self, stage: Stage, offer: Offer) -> Outcome:
         while True:
             outcome = self._try(stage, offer)

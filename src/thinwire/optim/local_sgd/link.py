@@ -74,6 +74,10 @@ class Link:
         if self._has_met:  # until then the others are in `share`, which tells for itself
             roll_call(self.group, activity)
 
+    def share(self, topic: str, value: Any) -> list[Any]:
+        """Every replica's JSON `value`, while no mean is in flight."""
+        return self.group.share(topic, value)
+
     def carry(self, stage: Stage, offer: Offer) -> Outcome:
         try:
             outcome = self._advance(self.group, stage, offer)

@@ -166,7 +166,7 @@ class LocalSGD(Optimizer):
     def sync(self) -> None:
         """Ends the round now, so that all workers hold the same weights. Every worker must call it.
 
-        It does nothing if no step was taken since the last, and does not move later rounds.
+        It changes nothing if the weights have not moved since the last, and does not move later rounds.
         """
         rounds = self._current_rounds()
         try:

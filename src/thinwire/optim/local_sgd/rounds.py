@@ -20,10 +20,11 @@ from typing import Any
 
 from thinwire.comm import describe_workers
 from thinwire.comm.elastic import DroppedError, ElasticGroup, uninterrupted
+from thinwire.comm.shards import local
 from thinwire.errors import NonFiniteError, warn
 from thinwire.exchange.codec import Dense
 from thinwire.exchange.mean import Report, Standing
-from thinwire.hashing import hash_json
+from thinwire.hashing import hash_json, hash_tensors
 from thinwire.optim.accelerated import SAME_GRADIENTS
 from thinwire.optim.local_sgd import warmup
 from thinwire.optim.local_sgd.link import (
@@ -82,13 +83,29 @@ class Rounds:
         if not worker.anchors.of:
             worker.forget_agreement()  # which makes the weights equal
         self._agree()
-        if worker.anchors.of and (progress.agenda or progress.stale or progress.flight):
-            self.link.meet(SYNC)
+        if not worker.anchors.of:
+            return
+        self.link.meet(SYNC)
+        self._work(scaling)
+        progress.agenda += [["land"]] if progress.flight else []
+        for fragment in progress.stale:
+            progress.agenda += [["take", fragment, progress.steps, False], ["land"]]
+        self._work(scaling)
+        if indices := self._set_differently():
+            flight = {"fragment": 0, "params": indices, "step": progress.steps, "is_regular": False}
+            progress.flight, progress.agenda = {**flight, "is_reset": True}, [["land"]]
+            worker.is_absent = False
             self._work(scaling)
-            progress.agenda += [["land"]] if progress.flight else []
-            for fragment in progress.stale:
-                progress.agenda += [["take", fragment, progress.steps, False], ["land"]]
-            self._work(scaling)
+
+    def _set_differently(self) -> list[int]:
+        """The parameters that a loop has set since their last round, unless all loops did the same."""
+        worker = self.worker
+        changed = [param for param in worker.synced if worker.edits.has_changed(param)]
+        own = [worker.indices_of(changed), hash_tensors([local(param) for param in changed])]
+        replicas = self.link.share(SYNC, self.link.site.share(SYNC, own))
+        if all(shards == replicas[0] for shards in replicas):
+            return []
+        return sorted({index for shards in replicas for indices, _ in shards for index in indices})
 
     def _agree(self) -> None:
         worker, site = self.worker, self.link.site
