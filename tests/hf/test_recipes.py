@@ -311,6 +311,16 @@ def test_results_are_overwritten_only_on_request(gpt2, text, tmp_path):
         cook("run_clm", flags)
 
 
+@pytest.mark.parametrize("more", ["", "--lion --async_grad"])
+def test_a_resume_with_larger_batches_ends_at_its_last_step_and_with_its_data(gpt2, text, tmp_path, more):
+    flags = f"--model_name_or_path {gpt2} --train_file {text} --do_train --output_dir {tmp_path}/out {more}"
+    flags += " --disable_tqdm --block_size 16 --max_train_samples 40 --per_device_train_batch_size"
+    cook("run_clm", f"{flags} 1 --max_steps 8")
+    state = cook("run_clm", f"{flags} 4 --num_train_epochs 0.5")[0].state
+    # Half an epoch of such batches is 5 steps, and 8 are taken already. Its other 12 rows need 3 more.
+    assert (state.global_step, state.max_steps, state.epoch) == (11, 11, 0.5)
+
+
 def test_a_finished_run_takes_no_more_steps_and_another_run_cannot_take_its_folder(
     llama, questions, tmp_path
 ):

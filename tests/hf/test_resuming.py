@@ -139,6 +139,14 @@ def test_a_run_that_is_past_its_end_takes_no_step_with_another_batch_size(tmp_pa
     assert run(tmp_path, tmp_path / "checkpoint-3", per_device_train_batch_size=1, **end)[0] == {}
 
 
+def test_a_finished_part_of_an_epoch_takes_no_step_in_an_elastic_group(tmp_path):
+    options = {"max_steps": -1, "num_train_epochs": 0.75, "per_device_train_batch_size": 4}
+    assert list(run(tmp_path, **SAVING, **options)[0]) == [1, 2, 3, 4, 5, 6]  # 24 rows, where 22.5 are due
+    assert run(tmp_path, tmp_path / "checkpoint-6", elastic=True, **options)[0] == {}
+    as_without_a_record(tmp_path / "checkpoint-6")
+    assert run(tmp_path, tmp_path / "checkpoint-6", elastic=True, **options)[0] == {}
+
+
 def one_cycle(optimizer):
     return torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-3, total_steps=5, cycle_momentum=False)
 
