@@ -38,7 +38,8 @@ def run(folder, checkpoint=None, *, shards=0, elastic=False, **options):
         if elastic:
             stack.callback(AcceleratorState._reset_state, True)
             extra["group"] = stack.enter_context(thinwire.ElasticGroup(free_address(), rank=0, world_size=1))
-        trainer = build("plain", folder, data=numbered_rows(shards), extra=extra, logging_steps=1, **options)
+        options = {"data": numbered_rows(shards), "logging_steps": 1, **options}
+        trainer = build("plain", folder, extra=extra, **options)
         step = trainer.training_step
 
         def noting(model, inputs, *args):

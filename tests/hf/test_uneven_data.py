@@ -5,10 +5,12 @@ import warnings
 import datasets
 import pytest
 import torch
+from datasets.distributed import split_dataset_by_node
 
 from tests.hf import tiny
+from tests.hf.test_resuming import rows_of, run
 from tests.hf.trainers import bits_of, build, every_kind
-from thinwire.errors import InputError
+from thinwire.errors import InputError, ThinwireWarning
 
 
 def read(files):
@@ -51,6 +53,69 @@ def on_streaming(rank, name, folder):
 def test_uneven_streams_train_and_are_predicted_as_by_the_stock_trainer(pair, name, tmp_path):
     first, second = pair(on_streaming, name, tmp_path)
     assert first == second
+
+
+class Numbered(torch.utils.data.IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return ({"input_ids": [row] * 4, "labels": [row] * 4} for row in self.rows)
+
+
+class Sized(Numbered):
+    def __len__(self):
+        return len(self.rows)
+
+
+def on_own_streams(rank, folder, name, options):
+    rows = [range(4), range(10, 18)][rank]
+    if name == "split by rank":
+        data = split_dataset_by_node(
+            datasets.Dataset.from_list([*Numbered(range(16))]).to_iterable_dataset(), rank, 2
+        )
+    else:
+        data = {"own": Numbered, "sized": Sized}[name](rows)
+    options = {"data": data, "max_steps": 8, "save_strategy": "steps", "save_steps": 1, **options}
+    with pytest.warns(ThinwireWarning, match="each is trained on in full"):
+        steps, trainer = run(folder, **options)
+        for start in (4,) if options["save_strategy"] == "epoch" else (3, 4):
+            later, resumed = run(folder / "again", folder / f"checkpoint-{start}", **options)
+            assert later == {step: rows for step, rows in steps.items() if step > start}
+            assert bits_of(resumed.model.parameters()) == bits_of(trainer.model.parameters())
+    with pytest.warns(ThinwireWarning, match="only a part of each is evaluated"):
+        trainer.evaluate(Numbered(rows))
+    return rows_of(steps)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("split by rank", {}),
+        ("own", {}),
+        ("own", {"save_strategy": "epoch"}),
+        ("sized", {"max_steps": -1, "num_train_epochs": 2}),
+    ],
+    ids=str,
+)
+def test_workers_with_streams_of_their_own_train_on_every_row(pair, tmp_path, name, options):
+    expected = [*range(4)] * 4, [*range(10, 18)] * 2
+    if name == "split by rank":
+        expected = [*range(0, 16, 2)] * 2, [*range(1, 16, 2)] * 2
+    assert pair(on_own_streams, tmp_path, name, options) == expected
+
+
+class Measured(Numbered):
+    def __iter__(self):
+        return ({**row, "level": 0.3 + 1e-7 * torch.distributed.get_rank()} for row in super().__iter__())
+
+
+def on_reading_once(rank, folder):
+    return rows_of(run(folder, data=Measured(iter(range(8))), max_steps=2)[0])
+
+
+def test_one_stream_is_shared_though_it_can_be_read_only_once_and_machines_round_apart(pair, tmp_path):
+    assert pair(on_reading_once, tmp_path) == ([0, 1, 4, 5], [2, 3, 6, 7])
 
 
 def unevenly_labelled(kind):

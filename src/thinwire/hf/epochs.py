@@ -54,8 +54,7 @@ class Epochs(TrainerCallback):
         self._loader, self._order, self._args = loader, order, args
         self.length: int | None
         if order is None:
-            self.length = len(loader.dataset) if hasattr(loader.dataset, "__len__") else None
-            self._in_a_batch = loader.total_batch_size
+            self.length, self._in_a_batch = loader.length, loader.total_batch_size
         elif isinstance(sampler := order.sampler, BatchRebalanceSampler):
             self.length = len(sampler.lengths)
             self._in_a_batch = sampler.effective_batch_size // sampler.grad_accum

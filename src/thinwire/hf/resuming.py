@@ -20,7 +20,7 @@ from thinwire.hf.epochs import Epochs
 from thinwire.hf.mixin_base import overriding
 from thinwire.hf.position import Position, data_seed, of_dealer, of_state, pack_rows, shuffled, workers_of
 from thinwire.hf.schedules import following_the_data
-from thinwire.hf.streams import EvaluationStreamLoader, StreamLoader
+from thinwire.hf.streams import EvaluationStreamLoader, TrainingStreamLoader
 from thinwire.hf.weights import WeightsMixin
 
 
@@ -41,7 +41,7 @@ class ResumingMixin(WeightsMixin, CheckpointMixin):
         is_ours = isinstance(dataset, IterableDataset) and (is_training or self.args.world_size > 1)
         if not is_ours or accelerator.dispatch_batches or accelerator.parallelism_config:
             return super()._get_dataloader(dataset, description, batch_size, *args, **kwargs)
-        loader = StreamLoader if is_training else EvaluationStreamLoader
+        loader = TrainingStreamLoader if is_training else EvaluationStreamLoader
         return loader(*self._without_unused_columns(dataset, description), batch_size, self.args)
 
     def _without_unused_columns(self, dataset: Any, description: str) -> tuple[Any, Any]:
@@ -51,6 +51,8 @@ class ResumingMixin(WeightsMixin, CheckpointMixin):
         return dataset, self._get_collator_with_removed_columns(self.data_collator, description=description)
 
     def set_initial_training_values(self, args: TrainingArguments, dataloader: Any) -> Any:
+        if isinstance(dataloader, TrainingStreamLoader):
+            dataloader.compare_streams()
         passes, *others = super().set_initial_training_values(args, dataloader)
         self._epochs = Epochs.of(dataloader, args) if self.group is None else None
         self._passes, self._saved_dealer = passes, None

@@ -5,6 +5,7 @@ others waiting, and a place in the data means nothing to another number of worke
 """
 
 import itertools
+import json
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -17,12 +18,14 @@ from torch.utils.data import DataLoader
 from transformers import TrainingArguments
 
 from thinwire.comm import resolve_group
+from thinwire.errors import InputError, warn
 from thinwire.hashing import hash_json
 from thinwire.tree import Encoder, decode
 
 T = TypeVar("T")
 
 _TOPIC = "the reading of a stream"
+_ROWS_COMPARED = 4
 
 
 class Reading(NamedTuple):
@@ -74,11 +77,29 @@ def own_share(rows: Sequence[T], rank: int, size: int) -> list[T]:
     return list(rows[start : start + least + (rank < more)]) or [rows[rank % len(rows)]]
 
 
+def _summary(row: Any) -> tuple[int, float]:
+    """A hash of all but the floats, and their sum, since machines round apart."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return dict(value)
+        return value.tolist() if hasattr(value, "tolist") else None
+
+    floats: list[str] = []
+    others = json.loads(json.dumps(row, default=plain, skipkeys=True), parse_float=floats.append)
+    return hash_json(others), sum(abs(float(text)) for text in floats)
+
+
+def _is_alike(summary: Sequence[Any], other: Sequence[Any]) -> bool:
+    return summary[0] == other[0] and math.isclose(summary[1], other[1], rel_tol=1e-5)
+
+
 class StreamLoader(DataLoader[Any]):
-    """For training. All workers get the same number of batches, and a pass ends with the first worker's.
+    """All workers get the same number of batches, and a pass ends with the first worker's.
 
     Attributes:
         rows: of this pass, that all workers together have been given.
+        length: the rows of a pass, where that is known.
     """
 
     _is_accelerate_prepared = True
@@ -93,21 +114,39 @@ class StreamLoader(DataLoader[Any]):
         self.total_batch_size = batch_size * self._group.size
         self._own_reading = self.reading = Reading(args.dataloader_num_workers, batch_size)
         self.epoch = self.rows = 0
+        self.length = len(stream) if hasattr(stream, "__len__") else None
         self._resumed: Iterator[Any] | None = None
         self._has_compared = False
         # Hosts may have streams of their own. Their ends matter only if something happens there.
         self._compares = "epoch" in (args.logging_strategy, args.eval_strategy, args.save_strategy)
 
     def __len__(self) -> int:
-        return math.ceil(len(self.dataset) / self.total_batch_size)  # type: ignore[arg-type]
+        return math.ceil(self.length / self.total_batch_size)  # type: ignore[operator]
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
 
+    def _find_peers(self) -> list[int]:
+        """The workers whose stream begins as this one's does. The next iteration keeps the rows it reads."""
+        self.rows, self.reading = 0, self._own_reading
+        source = read_pass(self.dataset, self.epoch, self.reading, self._args)
+        ahead = list(itertools.islice(source, _ROWS_COMPARED))
+        self._resumed = itertools.chain(ahead, source)
+        everyones = self._group.share(_TOPIC, list(map(_summary, ahead)))
+        own = everyones[self._group.rank] if all(everyones) else []  # a worker with no rows is sent batches
+        return [rank for rank, theirs in enumerate(everyones) if all(map(_is_alike, own, theirs))]
+
+    def _open(self, epoch: int, reading: Reading) -> Iterator[Any]:
+        """Some streams can be read only once, so a pass that is open and still whole is kept."""
+        source, self._resumed = self._resumed, None
+        if source is None or (epoch, 0, reading) != (self.epoch, self.rows, self.reading):
+            return read_pass(self.dataset, epoch, reading, self._args)
+        return source
+
     def seek(self, epoch: int, rows: int, reading: Reading) -> None:
         """Reads up to a place, which may lie in a later pass. The next iteration goes on from there."""
         while True:
-            source = read_pass(self.dataset, epoch, reading, self._args)
+            source = self._open(epoch, reading)
             skipped = sum(1 for _ in itertools.islice(source, rows))
             ahead = list(itertools.islice(source, 1))
             if ahead or not skipped:
@@ -150,6 +189,72 @@ class StreamLoader(DataLoader[Any]):
         return decode(tree, safetensors.torch.load(bytes.fromhex(data)).__getitem__)[group.rank]
 
 
+class TrainingStreamLoader(StreamLoader):
+    """Where streams differ, as when each host has its own data, only workers with the same one share it.
+
+    A pass then lasts until the longest stream ends, and shorter ones start again. Every batch is full, so
+    `rows` tells each worker its own place.
+    """
+
+    _peers: list[int] | None = None  # None if all have the same stream
+    _numbered: Iterator[tuple[int, Any]] | None = None
+
+    def compare_streams(self) -> None:
+        """Every worker calls it before training, while their random states are still equal."""
+        group = self._group
+        if group.size == 1:
+            return
+        peers = self._find_peers()
+        counts, lengths = zip(*group.share(_TOPIC, [len(peers), self.length]), strict=True)
+        if min(counts) == group.size:
+            return
+        warn("the workers' streams begin with different rows, so each is trained on in full")
+        self._peers, self.length = peers, None
+        if None not in lengths:
+            own_rows = max(length / count for length, count in zip(lengths, counts, strict=True))
+            self.length = math.ceil(own_rows * group.size / self.total_batch_size) * self.total_batch_size
+
+    def seek(self, epoch: int, rows: int, reading: Reading) -> None:
+        if self._peers is None:
+            super().seek(epoch, rows, reading)
+            return
+        source = itertools.islice(self._laps(epoch), rows * len(self._peers) // self._group.size, None)
+        ahead = next(source)
+        self.epoch, self.rows, self._numbered = epoch, rows, itertools.chain([ahead], source)
+        if self._has_ended(lap=ahead[0]):
+            self.epoch, self.rows, self._numbered = epoch + 1, 0, None
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        if (peers := self._peers) is None:
+            yield from super().__iter__()
+            return
+        source, self._numbered = self._numbered, None
+        if source is None:
+            source, self.rows = self._laps(self.epoch), 0
+        size = self.total_batch_size // self._group.size * len(peers)
+        while True:
+            laps, rows = zip(*itertools.islice(source, size), strict=True)
+            if self._has_ended(laps[0]):
+                return
+            self.rows += self.total_batch_size
+            yield self.collate_fn(own_share(rows, peers.index(self._group.rank), len(peers)))
+
+    def _laps(self, epoch: int) -> Iterator[tuple[int, Any]]:
+        """Without end: how often the stream has started again, and a row."""
+        for lap in itertools.count():
+            is_empty = True
+            for row in self._open(epoch + lap, self._own_reading):
+                is_empty = False
+                yield lap, row
+            if is_empty:
+                raise InputError(f"the training stream gave no rows on pass {epoch + lap + 1}")
+
+    def _has_ended(self, lap: int) -> bool:
+        if self.length is not None:
+            return self.rows >= self.length
+        return self._compares and all(self._group.share(_TOPIC, lap))
+
+
 class EvaluationStreamLoader(StreamLoader, DataLoaderStateMixin):
     """Gathers need batches of one size, so the last are padded, and Accelerate is told what to drop."""
 
@@ -157,6 +262,8 @@ class EvaluationStreamLoader(StreamLoader, DataLoaderStateMixin):
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         self.gradient_state, self._compares, self._first_rows = GradientState(), True, ()
+        if len(self._find_peers()) < self._group.size:
+            warn("the workers' streams differ, so only a part of each is evaluated: give all the same stream")
         self.begin()
         try:
             batches = super().__iter__()
