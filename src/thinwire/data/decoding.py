@@ -39,8 +39,7 @@ def open_text(path: Location, file: IO[bytes], notify: Notify, scan: int | None)
             f"{path} is a binary file ({found['mime_type']}), not text: unpack it, or save it as text, CSV, "
             "JSON or .xlsx"
         )
-    # A sample in ASCII fits every code page, and what follows it is most likely UTF-8.
-    encoding = "utf-8" if sample.isascii() and not name.lower().startswith("utf") else name.lower()
+    encoding = "utf-8" if _is_mostly_utf8(sample) and not name.lower().startswith("utf") else name.lower()
     if not encoding.startswith("utf"):
         words = [word for word in sample.decode(encoding, "replace").split() if not word.isascii()]
         notify(
@@ -60,6 +59,12 @@ def open_text(path: Location, file: IO[bytes], notify: Notify, scan: int | None)
                 f"{path}, line {_first_undecodable_line(file, encoding)}: not valid {encoding} text "
                 f"({error.reason}): save all of it as UTF-8"
             ) from error
+
+
+def _is_mostly_utf8(sample: bytes) -> bool:
+    """ASCII is too. A stray byte must be an error at its line, and not garble the rest as a code page."""
+    text = sample.decode("utf-8", "replace")
+    return 2 * text.count("\ufffd") <= len(text) - len(text.encode("ascii", "ignore"))
 
 
 def _sample(file: IO[bytes], scan: int | None) -> bytes:
