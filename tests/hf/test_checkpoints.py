@@ -34,8 +34,8 @@ def on_resuming(rank, kind, folder, options):
     [
         ("plain", {}),
         ("plain", {"streamed": True, "weights": torch.bfloat16}),
-        ("sft", {"lora": True, "activation_checkpointing": True, "bf16": True}),
-        ("dpo", {"lora": True, "activation_checkpointing": True}),
+        ("sft", {"lora": True, "gradient_checkpointing": True, "bf16": True}),
+        ("dpo", {"lora": True, "gradient_checkpointing": True}),
     ],
     ids=str,
 )

@@ -63,7 +63,7 @@ def on_cooking(rank, folder, recipe, flags):
         "notices": notices,
         "classes": (type(trainer).__name__, type(trainer.optimizer.optimizer).__name__),
         "in 4 bits": getattr(trainer.model, "is_loaded_in_4bit", False),
-        "checkpointing": trainer.args.activation_checkpointing,
+        "checkpointing": trainer.args.gradient_checkpointing,
     }
 
 
@@ -204,7 +204,7 @@ def test_run_clm_from_a_json_file_of_flags_builds_a_new_model(gpt2, text, tmp_pa
         257,
         1,
     )
-    assert (args.warmup_steps, args.train_sampling_strategy, args.activation_checkpointing) == (
+    assert (args.warmup_steps, args.train_sampling_strategy, args.gradient_checkpointing) == (
         0.5,
         "group_by_length",
         True,

@@ -34,7 +34,7 @@ def build(kind, folder, *, votes=True, model=None, data=None, lora=False, extra=
     plain_class, voting_class, config_class = KINDS[kind]
     settings = {
         **{"max_steps": 6, "per_device_train_batch_size": 2, "learning_rate": 1e-3, "weight_decay": 0.1},
-        **{"use_cpu": True, "bf16": False, "activation_checkpointing": False, "dataloader_pin_memory": False},
+        **{"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "dataloader_pin_memory": False},
         **{"save_strategy": "no", "logging_steps": 3, "disable_tqdm": True},
     }
     arguments = {"model": model or tiny.model(), "train_dataset": dataset(kind) if data is None else data}
