@@ -130,6 +130,7 @@ def test_evaluating_in_16_bits_leaves_the_rotary_table(tmp_path):
     exact = 10000 ** -(torch.arange(0, 32, 2) / 32)
     assert trainer.model.dtype == torch.bfloat16
     torch.testing.assert_close(trainer.model.model.rotary_emb.inv_freq, exact)
+    assert trainer.model.float()(torch.arange(4)[None]).logits.dtype == torch.float32
 
 
 @pytest.mark.parametrize("by_name", [False, True])

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
 from huggingface_hub import hf_hub_download, is_offline_mode, model_info, try_to_load_from_cache
 from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError, OfflineModeIsEnabled
 from safetensors import SafetensorError
@@ -138,13 +137,6 @@ def saving_on_any_rank(model: Any) -> Iterator[None]:
         yield
     finally:
         del model.should_save_on_this_rank
-
-
-def cast_weights(model: torch.nn.Module, dtype: torch.dtype) -> None:
-    """Buffers of modules with no weights, such as rotary tables, keep their precision."""
-    for module in model.modules():
-        if any(True for _ in module.parameters(recurse=False)):
-            module._apply(lambda t: t.to(dtype) if t.is_floating_point() else t, recurse=False)
 
 
 def require_vocabulary(tokenizer: Any, config: Any) -> None:

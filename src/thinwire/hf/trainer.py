@@ -14,12 +14,12 @@ from thinwire.hf.arguments import adapt_to_voting
 from thinwire.hf.elastic.loop import ElasticLoopMixin
 from thinwire.hf.elastic.options import elastic_group_of, taking_a_group
 from thinwire.hf.mixin_base import overriding
-from thinwire.hf.models import cast_weights
 from thinwire.hf.optimizers import OptimizerMixin
 from thinwire.hf.thrift import ThriftMixin
 from thinwire.hf.worker_state import WorkerStateMixin
 from thinwire.optim import Lion, LocalSGD
 from thinwire.optim.base import unwrap_optimizer
+from thinwire.sharding.casts import cast_weights
 
 
 class VotingMixin(OptimizerMixin, ThriftMixin, ElasticLoopMixin, WorkerStateMixin):

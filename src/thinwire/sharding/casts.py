@@ -23,8 +23,15 @@ def cast_weights(model: nn.Module, dtype: torch.dtype) -> None:
         keeps_any |= bool(kept)
     for module in model.modules() if keeps_any else ():
         # What a table is added to becomes fp32, and torch's layers refuse that.
-        if _has_weights(module) and module.forward.__module__.startswith("torch.nn"):
-            module.register_forward_pre_hook(partial(cast_all_inputs, dtype), with_kwargs=True)
+        is_torchs = _has_weights(module) and module.forward.__module__.startswith("torch.nn")
+        if is_torchs and _match_weights not in module._forward_pre_hooks.values():
+            module.register_forward_pre_hook(_match_weights, with_kwargs=True)
+
+
+def _match_weights(module: nn.Module, args: Any, kwargs: Any) -> Any:
+    """It looks the dtype up each time, since the model may be cast again."""
+    dtypes = (param.dtype for param in module.parameters(recurse=False) if param.is_floating_point())
+    return cast_all_inputs(dtype, module, args, kwargs) if (dtype := next(dtypes, None)) else None
 
 
 def cast_inputs(dtype: torch.dtype, _: nn.Module, args: Any, kwargs: Any) -> Any:
