@@ -118,6 +118,15 @@ def test_one_stream_is_shared_though_it_can_be_read_only_once_and_machines_round
     assert pair(on_reading_once, tmp_path) == ([0, 1, 4, 5], [2, 3, 6, 7])
 
 
+def on_running_out(rank, folder):
+    with pytest.warns(ThinwireWarning, match="each is trained on in full"):
+        return rows_of(run(folder, data=Numbered(iter(range(rank, 10, 2))), max_steps=9)[0])
+
+
+def test_training_ends_with_own_streams_that_can_be_read_only_once(pair, tmp_path):
+    assert pair(on_running_out, tmp_path) == ([0, 2, 4, 6, 8], [1, 3, 5, 7, 9])
+
+
 def unevenly_labelled(kind):
     """Every other row has few labelled tokens, and some have none."""
     if kind == "dpo":

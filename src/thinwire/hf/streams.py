@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 from transformers import TrainingArguments
 
 from thinwire.comm import resolve_group
-from thinwire.errors import InputError, warn
+from thinwire.errors import warn
 from thinwire.hashing import hash_json
 from thinwire.tree import Encoder, decode
 
@@ -219,9 +219,9 @@ class TrainingStreamLoader(StreamLoader):
             super().seek(epoch, rows, reading)
             return
         source = itertools.islice(self._laps(epoch), rows * len(self._peers) // self._group.size, None)
-        ahead = next(source)
-        self.epoch, self.rows, self._numbered = epoch, rows, itertools.chain([ahead], source)
-        if self._has_ended(lap=ahead[0]):
+        ahead = list(itertools.islice(source, 1))
+        self.epoch, self.rows, self._numbered = epoch, rows, itertools.chain(ahead, source)
+        if self._has_ended(ahead):
             self.epoch, self.rows, self._numbered = epoch + 1, 0, None
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
@@ -232,27 +232,26 @@ class TrainingStreamLoader(StreamLoader):
         if source is None:
             source, self.rows = self._laps(self.epoch), 0
         size = self.total_batch_size // self._group.size * len(peers)
-        while True:
-            laps, rows = zip(*itertools.islice(source, size), strict=True)
-            if self._has_ended(laps[0]):
-                return
+        while not self._has_ended(numbered := list(itertools.islice(source, size))):
             self.rows += self.total_batch_size
+            rows = [row for _, row in numbered]
             yield self.collate_fn(own_share(rows, peers.index(self._group.rank), len(peers)))
 
     def _laps(self, epoch: int) -> Iterator[tuple[int, Any]]:
-        """Without end: how often the stream has started again, and a row."""
+        """How often the stream has started again, and a row. It ends if the stream can be read only once."""
         for lap in itertools.count():
             is_empty = True
             for row in self._open(epoch + lap, self._own_reading):
                 is_empty = False
                 yield lap, row
             if is_empty:
-                raise InputError(f"the training stream gave no rows on pass {epoch + lap + 1}")
+                return
 
-    def _has_ended(self, lap: int) -> bool:
-        if self.length is not None:
-            return self.rows >= self.length
-        return self._compares and all(self._group.share(_TOPIC, lap))
+    def _has_ended(self, ahead: list[tuple[int, Any]]) -> bool:
+        if self.length is None and self._compares:
+            laps = self._group.share(_TOPIC, ahead[0][0] if ahead else None)
+            return None in laps or all(laps)
+        return not ahead or self.rows >= (self.length or math.inf)
 
 
 class EvaluationStreamLoader(StreamLoader, DataLoaderStateMixin):
