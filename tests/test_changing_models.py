@@ -228,3 +228,67 @@ def test_an_optimizer_does_not_keep_its_model_alive():
     gc.collect()
     optimizer.step()
     assert frozen() is None
+
+
+def test_the_model_is_still_looked_after_once_a_wrapper_has_gone():
+    model = ConvNet()
+    wrapper = nn.Sequential(model)
+    step(model, optimizer := build(Lion, wrapper), 0)
+    del wrapper
+    step(model, optimizer, 1)
+    before = clones(model.buffers())
+    step(model, optimizer, 2, scale=torch.nan)
+    assert same_bits(before, model.buffers())
+
+
+def test_a_loss_module_that_is_built_at_each_step_costs_no_traffic():
+    def run(rank, group, rebuilds):
+        model = ConvNet()
+        optimizer, sent = build(Lion, model, group), []
+        for index in range(3):
+            if rebuilds:
+                model.criterion = nn.CrossEntropyLoss()
+            step(model, optimizer, rank, index)
+            sent.append(optimizer.stats.bytes_sent)
+        return sent[2] - sent[1]
+
+    assert all(run_ranks(2, lambda *args: run(*args, True) == run(*args, False)))
+
+
+@pytest.mark.parametrize("through_data", [False, True])
+def test_a_large_queue_loses_the_nans_of_a_skipped_batch(through_data):
+    model = ConvNet()
+    model.register_buffer("queue", torch.ones(4, 2**15))
+    optimizer = build(Lion, model)
+    for row, value in [(0, torch.nan), (1, 2.0), (2, 3.0), (1, 1.0 if through_data else torch.nan)]:
+        (model.queue.data if through_data else model.queue)[row] = value
+        step(model, optimizer, row, scale=value)
+    assert model.queue.unique(dim=1).tolist() == [[1], [1 if through_data else 2], [3], [1]]
+
+
+def test_only_spoilt_modules_go_back_also_after_an_evaluation_in_inference_mode():
+    model = ConvNet()
+    model.register_buffer("temperature", torch.tensor(1.0))
+    model.register_buffer("positions", torch.zeros(3).expand(2, 3))
+    model.metric = nn.Module()
+    model.metric.register_buffer("total", torch.zeros(2, 2))
+    model.metric.register_buffer("count", torch.tensor(0))
+    step(model, optimizer := build(Lion, model), 0)
+    before = clones(model.norm.buffers())
+    model.temperature.fill_(2)
+    with torch.inference_mode():
+        model.metric.total, model.metric.count = model.metric.total + torch.nan, model.metric.count + 1
+    step(model, optimizer, 1, scale=torch.nan)
+    assert same_bits(before, model.norm.buffers()) and model.temperature == 2
+    assert not model.metric.total.any() and model.metric.count == 0
+
+
+def test_buffers_on_another_device_are_looked_after_without_reading_a_value(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "is_meta", False)  # a meta tensor has no value, so reading one raises
+    model = ConvNet()
+    model.norm.to("meta")
+    optimizer = build(FusedLion, model.fc)
+    for _ in range(2):
+        optimizer.zero_grad()
+        optimizer.zero_grad()
+        optimizer.step()

@@ -46,7 +46,7 @@ class CountingOptimizer(Optimizer):
     @torch._disable_dynamo
     def zero_grad(self, set_to_none: bool = True) -> None:
         if not self._has_stepped:  # the loop itself, or a GradScaler, may have dropped a bad batch
-            self._model.statistics.restore()
+            self._model.statistics.restore(may_wait=False)
         self._has_stepped = False
         super().zero_grad(set_to_none)
 

@@ -1,9 +1,8 @@
 """What a joiner's optimizer inherits: settings, counts, the schedule and the loss scale."""
 
-import gc
 import logging
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -11,6 +10,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from thinwire.optim.base import unwrap_optimizer
+from thinwire.optim.instances import instances_of
 from thinwire.optim.loss_scale import calling_scaler
 
 logger = logging.getLogger(__name__)
@@ -95,17 +95,10 @@ class Heritage:
 
 
 def _schedulers_of(optimizer: Optimizer) -> list[LRScheduler]:
-    """An optimizer does not know its schedulers. Each refers to its class, though, and so gc finds it."""
     found = [
         item
-        for item in gc.get_referrers(*_subclasses(LRScheduler))
-        if issubclass(type(item), LRScheduler) and unwrap_optimizer(vars(item).get("optimizer")) is optimizer
+        for item in instances_of(LRScheduler)
+        if unwrap_optimizer(vars(item).get("optimizer")) is optimizer
     ]
     parts = {id(part) for scheduler in found for part in getattr(scheduler, "_schedulers", ())}
     return sorted((item for item in found if id(item) not in parts), key=lambda item: type(item).__name__)
-
-
-def _subclasses(kind: type[Any]) -> Iterator[type]:
-    yield kind
-    for subclass in kind.__subclasses__():
-        yield from _subclasses(subclass)

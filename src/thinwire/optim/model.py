@@ -1,34 +1,29 @@
 """The modules around an optimizer's parameters. torch gives an optimizer no way back to them."""
 
-import gc
 import operator
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from itertools import chain, compress, starmap
-from typing import Any, TypeVar
+from itertools import chain
+from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from thinwire.comm.shards import is_sharded
 from thinwire.errors import ThinwireError, warn
+from thinwire.optim.instances import instances_of
 from thinwire.optim.statistics import Statistics
-
-T = TypeVar("T")
-
-_CONTENTS = operator.attrgetter("_parameters", "_modules")
-_VALUES = operator.methodcaller("values")
 
 
 class Model:
     """Every module that holds one of the parameters, however deep, and all that is inside those.
 
-    It keeps none of them alive.
+    It lets go of them once the outermost one has gone.
 
     Attributes:
-        statistics: a sound copy of their small buffers.
-        changes: grows whenever they gain or lose a module or a parameter's name.
+        statistics: a sound copy of their buffers.
+        changes: grows whenever they gain or lose a parameter, or a buffer's name.
     """
 
     def __init__(self, params: Sequence[Tensor] = ()) -> None:
@@ -36,7 +31,9 @@ class Model:
         self.statistics, self.changes = Statistics(), 0
         self._roots: list[weakref.ref[nn.Module]] = []
         self._modules: list[weakref.ref[nn.Module]] = []
+        self._views: list[Iterable[Any]] = []  # of their parameters and children, as those change
         self._contents: list[int] = []
+        self._outline: set[tuple[int, str]] = set()
         self._names: dict[tuple[int, str], int] = {}  # from a root and a name to the parameter, by id
         self.follow(params)
 
@@ -55,14 +52,19 @@ class Model:
         Raises if the model has another parameter in the place of one of these, and nothing trains it.
         """
         if len(params) != len(self.params) or not all(map(operator.is_, params, self.params)):
-            self._survey(params, _roots_around(params))
-        elif self._contents != _contents_of(self.modules):
-            self._survey(params, self.roots)
+            self._survey(params, _roots_around(params, instances_of(nn.Module) if params else []))
+        elif self._contents != _ids_in(self._views):
+            self._survey(params, _roots_around(params, self.modules) if self._has_lost_a_root else self.roots)
 
     def search_again(self) -> None:
         """Finds modules that were built around the known ones since."""
-        if self.roots:
-            self._survey(self.params, _roots_around(self.params))
+        if self.modules:
+            self._survey(self.params, _roots_around(self.params, instances_of(nn.Module)))
+
+    @property
+    def _has_lost_a_root(self) -> bool:
+        """Such as a wrapper that was garbage. What it held lives on."""
+        return len(self.roots) < len(self._roots)
 
     def _survey(self, params: Sequence[Tensor], roots: list[nn.Module]) -> None:
         named = {
@@ -72,11 +74,16 @@ class Model:
         }
         self._check_newcomers(params, named)
         modules = list({id(module): module for root in roots for module in root.modules()}.values())
-        if named.keys() != self._names.keys() or {*map(id, modules)} != {*map(id, self.modules)}:
+        # Not a module without weights: a forward pass may build its loss or activation anew each time.
+        outline = {(id(root), name) for root in roots for name, _ in root.named_buffers()} | named.keys()
+        holders = [{id(one) for one in of if len(one._parameters)} for of in (modules, self.modules)]
+        if outline != self._outline or holders[0] != holders[1]:
             self.changes += 1
         self.params, self._names = list(params), {place: id(param) for place, param in named.items()}
-        self._roots, self._modules = list(map(weakref.ref, roots)), list(map(weakref.ref, modules))
-        self._contents = _contents_of(modules)
+        views: list[Any] = [table.values() for one in modules for table in (one._parameters, one._modules)]
+        self._roots = [weakref.ref(root, lambda _: views.clear()) for root in roots]
+        self._modules, self._outline = list(map(weakref.ref, modules)), outline
+        self._views, self._contents = views, _ids_in(views)
         self.statistics.watch(modules)
 
     def _check_newcomers(self, params: Sequence[Tensor], named: dict[tuple[int, str], nn.Parameter]) -> None:
@@ -89,7 +96,7 @@ class Model:
         }
         if not new:
             return
-        groups = (group for one in _instances(Optimizer) for group in getattr(one, "param_groups", ()))
+        groups = (group for one in instances_of(Optimizer) for group in getattr(one, "param_groups", ()))
         trained = {id(param) for group in groups for param in group["params"]}
         for place, param in new.items():
             old = held.get(self._names.get(place, 0))
@@ -107,20 +114,17 @@ class Model:
                 return
 
 
-def _contents_of(modules: Iterable[nn.Module]) -> list[int]:
-    return list(map(id, chain.from_iterable(map(_VALUES, chain.from_iterable(map(_CONTENTS, modules))))))
+def _ids_in(views: list[Iterable[Any]]) -> list[int]:
+    return list(map(id, chain.from_iterable(views)))
 
 
 def _still_alive(references: list["weakref.ref[nn.Module]"]) -> list[nn.Module]:
-    modules: list[Any] = list(map(operator.call, references))
-    return list(compress(modules, map(operator.is_not, modules, [None] * len(modules))))
+    return [module for reference in references if (module := reference()) is not None]
 
 
-def _roots_around(params: Sequence[Tensor]) -> list[nn.Module]:
-    if not params:
-        return []
+def _roots_around(params: Sequence[Tensor], modules: list[nn.Module]) -> list[nn.Module]:
     holders: defaultdict[int, list[nn.Module]] = defaultdict(list)
-    for module in _instances(nn.Module):
+    for module in modules:
         for table in ("_parameters", "_modules"):  # another thread may be building it
             for item in list(vars(module).get(table, {}).values()):
                 holders[id(item)].append(module)
@@ -132,21 +136,3 @@ def _roots_around(params: Sequence[Tensor]) -> list[nn.Module]:
                 found[id(module)] = module
                 climbing.append(module)
     return [module for key, module in found.items() if key not in holders]
-
-
-def _instances(kind: type[T]) -> list[T]:
-    """Asks the garbage collector, in one call that runs no bytecode and starts no collection.
-
-    A thread that ran while we held all objects would fail to finish a tuple that it had begun.
-    """
-    kinds, unseen = {kind}, [kind]
-    while unseen:
-        subclasses = set(type.__subclasses__(unseen.pop())) - kinds
-        kinds |= subclasses
-        unseen += subclasses
-    objects: list[Any] = []
-    fill = map(objects.extend, starmap(gc.get_objects, [()]))
-    pick = compress(objects, map(kinds.__contains__, map(type, objects)))
-    release = starmap(objects.clear, [()])
-    found: list[Any] = list(chain(fill, pick, release))
-    return found[1:-1]
