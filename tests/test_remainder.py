@@ -222,3 +222,56 @@ def test_another_model_and_a_part_that_nobody_steps_are_no_concern():
         return model.parameters()
 
     assert same_bits(*run_ranks(2, worker))
+
+
+@pytest.mark.parametrize("how", ["on the first worker", "given to the optimizer", "of local weights"])
+def test_a_moving_average_inside_the_model_starts_equal_and_is_then_the_loops(how):
+    def worker(rank, group):
+        model = Net(rank)
+        task = nn.ModuleDict({"net": model, "ema": Net(rank).requires_grad_(False)})
+        optimizer = Lion((task if "given" in how else model).parameters(), 0.1, group=group, check_every=1)
+        if "local" in how:
+            del optimizer
+            optimizer = thinwire.LocalSGD(
+                torch.optim.SGD(model.parameters(), 0.1), sync_interval=2, group=group
+            )
+        train(model, [optimizer], rank, 2)
+        assert same_bits(task.ema.parameters(), Net(0).parameters())
+        for step in range(4):
+            if rank == 0 or "local" in how:
+                for mean, param in zip(task.ema.parameters(), model.parameters(), strict=True):
+                    mean.lerp_(param.detach(), 0.5)
+            before = clones(task.ema.parameters())
+            if step == 2:
+                optimizer.load_state_dict(optimizer.state_dict())  # which makes them agree again
+            train(model, [optimizer], (rank, step), 1)
+            assert same_bits(before, task.ema.parameters())
+
+    run_ranks(2, worker)
+
+
+def test_a_resumed_worker_keeps_the_buffers_that_it_loaded():
+    def worker(rank, group):
+        model = Net(0)
+        train(model, [optimizer := Lion(model.parameters(), group=group)], rank, 1)
+        state, model = optimizer.state_dict(), Net(0)
+        model.register_buffer("best_loss", torch.tensor(float(rank)))
+        model.register_buffer("unsaved", torch.tensor(float(rank)), persistent=False)
+        (optimizer := Lion(model.parameters(), group=group)).load_state_dict(state)
+        train(model, [optimizer], rank, 1)
+        return model.best_loss.item(), model.unsaved.item()
+
+    assert run_ranks(2, worker) == [(0, 0), (1, 0)]
+
+
+def test_a_backward_pass_that_is_pending_at_the_first_step_still_runs():
+    def worker(rank, group):
+        generator, critic = gan = nn.Sequential(Net(rank), nn.Linear(2, 1))
+        optimizer = Lion(critic.parameters(), group=group)
+        fake = generator(noise(3, 4, seed=rank))
+        critic(fake.detach()).sum().backward()
+        optimizer.step()
+        critic(fake).sum().backward()
+        return gan.parameters()
+
+    assert same_bits(*run_ranks(2, worker))

@@ -2,12 +2,13 @@
 
 import pytest
 import torch
+from torch import nn
 
 from tests.elastic.fleet import Worker, run_all, train_until
 from tests.elastic.joining import has_members
 from tests.ranks import same_bits
 from tests.test_remainder import Net, backward, muon_and_adamw, with_frozen_base
-from thinwire import keep_local
+from thinwire import Lion, keep_local
 from thinwire.errors import MismatchError
 
 
@@ -64,3 +65,25 @@ def test_a_joiner_keeps_its_own_part_of_a_tracked_model(fleet):
     train_until(fleet.workers, has_members(2))
     assert all((tensor == 0).all() for tensor in shared.state_dict().values())
     assert all((tensor == 1).all() for tensor in own.state_dict().values())
+
+
+def test_a_joiner_gets_a_teacher_that_was_added_after_the_optimizer_and_garbage_does_not_count(fleet):
+    class Learner(Worker):
+        def __init__(self, group, seed):
+            super().__init__(group, seed)
+            self.model = Net(seed)
+            garbage = nn.Sequential(self.model, nn.Linear(1, 1 + seed))
+            garbage.cycle = [garbage]
+            self.optimizer = Lion(self.model.parameters(), group=group, check_every=1)
+            self.task = nn.ModuleDict({"net": self.model, "teacher": Net(seed).head})
+
+        def step(self):
+            backward(self.model, self.seed, self.steps)
+            self.optimizer.step()
+            self.voters[self.steps - 1] = None
+
+    founders = fleet.found(2, worker=Learner)
+    assert run_all(founders, lambda worker: worker.train(1)) == [None, None]
+    fleet.add(founders[0], worker=Learner)
+    train_until(fleet.workers, lambda worker: worker.group.is_member and worker.group.size == 3)
+    assert same_bits(*(worker.task.parameters() for worker in fleet.workers))

@@ -1,6 +1,7 @@
 """Keeps the replicas equal in those tensors of the model that an optimizer does not train."""
 
 import functools
+import gc
 import logging
 import threading
 import weakref
@@ -15,11 +16,13 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from thinwire.comm import Group, SoloGroup, describe_tensor, equalize
 from thinwire.comm.agreement import is_local, kept_local
+from thinwire.comm.elastic import ElasticGroup
 from thinwire.comm.parts import named_parts, parts_of
 from thinwire.comm.shards import is_sharded
 from thinwire.errors import MismatchError, warn
 from thinwire.hashing import hash_tensors
 from thinwire.optim.model import Model
+from thinwire.optim.twins import twins_in
 
 logger = logging.getLogger(__name__)
 
@@ -48,6 +51,10 @@ class _Place(NamedTuple):
         table = getattr(self.module(), "_buffers" if self.is_buffer else "_parameters", {})
         return table[self.attribute] if self.attribute in table else None  # noqa: SIM401 (TorchScript's)
 
+    @property
+    def is_saved(self) -> bool:
+        return self.attribute not in getattr(self.module(), "_non_persistent_buffers_set", ())
+
 
 class _Report(NamedTuple):
     """One worker's word on one tensor."""
@@ -57,6 +64,7 @@ class _Report(NamedTuple):
     value: int | None = None  # the hash of a buffer, unless it is a norm layer's
     gradient: int | None = None  # the hash of one that no optimizer has used yet
     stepped: list[Any] | None = None  # the optimizer that first stepped it, and the hash of that gradient
+    is_twin: bool = False  # the loop may keep an average there, on one worker or of each worker's weights
 
 
 class Remainder:
@@ -73,6 +81,7 @@ class Remainder:
         self._optimizer, self._model = weakref.ref(optimizer), model
         self._agreed_at: int | None = None
         self._has_met = False
+        self._twins: set[str] = set()  # the keys of those that were made equal once, and then left alone
         self._places: dict[str, _Place] = {}
         self._buffer_hashes: dict[str, int] = {}  # of those that have not been seen to change
         # Of parameters that other optimizers step, by id. Those cleared are not looked at again.
@@ -98,19 +107,24 @@ class Remainder:
 
     def note_buffers(self) -> None:
         """Those that have other values by the next agreement follow each worker's own batches."""
-        if not isinstance(self._group_argument, SoloGroup):
-            places = self._survey()
-            self._buffer_hashes = {key: _hash(at.tensor) for key, at in places.items() if at.is_buffer}
+        if isinstance(self._group_argument, SoloGroup):
+            return
+        # What a resumed worker has loaded is its own, although no batch has changed it yet.
+        is_resumed = getattr(self._optimizer(), "steps", 0) > 0
+        self._buffer_hashes = {
+            key: _hash(at.tensor)
+            for key, at in self._survey().items()
+            if at.is_buffer and (key in self.watched or not (self._has_met or (is_resumed and at.is_saved)))
+        }
 
     def agree(self, group: Group, topic: str, frozen: Sequence[Tensor]) -> None:
         """Makes them equal, or raises on all members. `frozen` are the optimizer's that no member trains."""
-        if not self._has_met:
-            self._model.search_again()
-            self._has_met = True
+        self._meet()
         self._places = self._survey()
+        twins = self._find_twins(frozen)
         tensors = {**self._own(frozen), **{key: place.tensor for key, place in self._places.items()}}
         hashes = {key: _hash(tensors[key]) for key, place in self._places.items() if place.is_buffer}
-        own = {key: self._report(key, tensor, hashes.get(key)) for key, tensor in tensors.items()}
+        own = {key: self._report(key, tensor, hashes.get(key), twins) for key, tensor in tensors.items()}
         everyone = group.share(topic, own)
         reports = {
             key: [_Report(*theirs[key]) for theirs in everyone]
@@ -120,7 +134,10 @@ class Remainder:
         doubted = self._refuse_unaveraged(group, topic, reports, tensors)
         watched = [key for key, rows in reports.items() if self._is_shared(key, rows, tensors[key])]
         names = list(map(self._name, watched))
-        copied = equalize(group, topic, [tensors[key] for key in watched], names=names) if watched else []
+        # A backward pass may be pending, as a generator's is at the step of its discriminator.
+        parts = tuple(part for key in watched for part in parts_of(tensors[key]) if not part.is_inference())
+        with torch.autograd._unsafe_preserve_version_counter(parts):
+            copied = equalize(group, topic, [tensors[key] for key in watched], names=names) if watched else []
         if copied and group.rank == 0:
             logger.warning(
                 "%d tensors that the optimizer does not train differed between workers, such as %s: all now "
@@ -138,7 +155,8 @@ class Remainder:
             if len({row.gradient for row in reports[key]}) > 1
         }
         self._buffer_hashes = {key: hashes[key] for key in watched if key in hashes}
-        self.watched, self._stepped = watched, {}
+        self._twins = {key for key, rows in reports.items() if all(row.is_twin for row in rows)}
+        self.watched, self._stepped = [key for key in watched if key not in self._twins], {}
         self._agreed_at = self._model.changes
         self._pending.clear()
 
@@ -174,8 +192,8 @@ class Remainder:
     def adopt(self, watched: list[str]) -> None:
         """On a joiner, once it holds the members' `tensors()`."""
         self._places = self._survey()
-        self.note_buffers()
         self.watched, self._agreed_at = watched, self._model.changes
+        self.note_buffers()
         self._stepped, self._cleared = {}, set()
         self._pending.clear()
 
@@ -187,6 +205,18 @@ class Remainder:
     def _is_in_charge(self) -> bool:
         """False for an optimizer that is alone only because nobody gave it a group."""
         return self._group_argument is not None or torch.distributed.is_initialized()
+
+    def _meet(self) -> None:
+        """Before the first exchange, as a founder or as a joiner."""
+        if not self._has_met:
+            if isinstance(self._group_argument, ElasticGroup):
+                gc.collect()  # a wrapper that is garbage on one side would have a joiner refused
+            self._model.search_again()
+            self._has_met = True
+
+    def _find_twins(self, frozen: Sequence[Tensor]) -> set[int]:
+        left_out = set(map(id, frozen))
+        return twins_in(self._model.roots, [p for p in self._model.params if id(p) not in left_out])
 
     def _name(self, key: str) -> str:
         return self._places[key].name if key in self._places else key
@@ -231,13 +261,10 @@ class Remainder:
 
     def _lasting(self) -> dict[str, _Place]:
         """Buffers that a state dict leaves out may be caches, of any size."""
-        return {
-            key: place
-            for key, place in self._survey().items()
-            if place.attribute not in getattr(place.module(), "_non_persistent_buffers_set", ())
-        }
+        self._meet()
+        return {key: place for key, place in self._survey().items() if place.is_saved}
 
-    def _report(self, key: str, tensor: Any, buffer_hash: int | None) -> _Report:
+    def _report(self, key: str, tensor: Any, buffer_hash: int | None, twins: set[int]) -> _Report:
         # Shards of a frozen base may lie across the very workers that vote.
         form = describe_tensor(tensor) if parts_of(tensor) else "no values"
         form += f", shard {tensor.device_mesh.get_coordinate()}" if is_sharded(tensor) else ""
@@ -247,7 +274,10 @@ class Remainder:
                 return _Report(form, is_own=True)
             return _Report(form, is_own=buffer_hash != self._buffer_hashes.get(key), value=buffer_hash)
         gradient = None if id(tensor) in self._cleared else _gradient_hash(tensor)
-        return _Report(form, gradient=gradient, stepped=self._stepped.get(id(tensor)))
+        stepped = self._stepped.get(id(tensor))
+        if id(tensor) in twins and tensor.grad is None and stepped is None:
+            return _Report(form, is_own=key in self._twins, is_twin=True)
+        return _Report(form, gradient=gradient, stepped=stepped)
 
     def _is_shared(self, key: str, rows: list[_Report], tensor: Tensor) -> bool:
         name, is_own = self._name(key), any(row.is_own for row in rows)
