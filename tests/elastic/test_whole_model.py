@@ -67,17 +67,19 @@ def test_a_joiner_keeps_its_own_part_of_a_tracked_model(fleet):
     assert all((tensor == 1).all() for tensor in own.state_dict().values())
 
 
-def test_a_joiner_gets_a_teacher_that_was_added_after_the_optimizer_and_garbage_does_not_count(fleet):
+def test_a_joiner_gets_a_teacher_that_was_added_after_the_optimizer_whatever_else_differs(fleet):
     class Learner(Worker):
         def __init__(self, group, seed):
             super().__init__(group, seed)
             self.model = Net(seed)
+            self.model.register_buffer("history", torch.zeros(0))
             garbage = nn.Sequential(self.model, nn.Linear(1, 1 + seed))
             garbage.cycle = [garbage]
             self.optimizer = Lion(self.model.parameters(), group=group, check_every=1)
             self.task = nn.ModuleDict({"net": self.model, "teacher": Net(seed).head})
 
         def step(self):
+            self.model.history = torch.zeros(1 + self.seed + self.steps)
             backward(self.model, self.seed, self.steps)
             self.optimizer.step()
             self.voters[self.steps - 1] = None

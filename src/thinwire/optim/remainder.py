@@ -81,6 +81,7 @@ class Remainder:
         self._optimizer, self._model = weakref.ref(optimizer), model
         self._agreed_at: int | None = None
         self._has_met = False
+        self._growing: set[str] = set()  # the keys of buffers that began empty
         self._twins: set[str] = set()  # the keys of those that were made equal once, and then left alone
         self._places: dict[str, _Place] = {}
         self._buffer_hashes: dict[str, int] = {}  # of those that have not been seen to change
@@ -111,11 +112,13 @@ class Remainder:
             return
         # What a resumed worker has loaded is its own, although no batch has changed it yet.
         is_resumed = getattr(self._optimizer(), "steps", 0) > 0
+        buffers = {key: at for key, at in self._survey().items() if at.is_buffer}
         self._buffer_hashes = {
             key: _hash(at.tensor)
-            for key, at in self._survey().items()
-            if at.is_buffer and (key in self.watched or not (self._has_met or (is_resumed and at.is_saved)))
+            for key, at in buffers.items()
+            if key in self.watched or not (self._has_met or (is_resumed and at.is_saved))
         }
+        self._growing |= {key for key, at in buffers.items() if _is_empty(at.tensor)}
 
     def agree(self, group: Group, topic: str, frozen: Sequence[Tensor]) -> None:
         """Makes them equal, or raises on all members. `frozen` are the optimizer's that no member trains."""
@@ -260,9 +263,9 @@ class Remainder:
         return {key: place for key, place in found if counts[key] == 1}
 
     def _lasting(self) -> dict[str, _Place]:
-        """Buffers that a state dict leaves out may be caches, of any size."""
+        """Buffers that a state dict leaves out may be caches, of any size. So may those that began empty."""
         self._meet()
-        return {key: place for key, place in self._survey().items() if place.is_saved}
+        return {key: at for key, at in self._survey().items() if at.is_saved and key not in self._growing}
 
     def _report(self, key: str, tensor: Any, buffer_hash: int | None, twins: set[int]) -> _Report:
         # Shards of a frozen base may lie across the very workers that vote.
@@ -357,6 +360,10 @@ def _places_in(holder: nn.Module) -> Iterator[_Place]:
                 if tensor is not None:
                     name = f"{path}.{attribute}".lstrip(".")
                     yield _Place(name, weakref.ref(module), attribute, table is module._buffers)
+
+
+def _is_empty(tensor: Tensor) -> bool:
+    return not nn.parameter.is_lazy(tensor) and not tensor.numel()
 
 
 def _hash(tensor: Tensor) -> int:

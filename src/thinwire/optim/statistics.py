@@ -1,6 +1,7 @@
 """Undoes what a skipped batch did to running statistics, such as BatchNorm's."""
 
 import logging
+import math
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -122,7 +123,10 @@ class Statistics:
             return
         with torch.inference_mode():
             for copy, now in self._pairs():
-                torch.where(now.isfinite(), now, copy.flat, out=copy.flat)
+                if now.is_floating_point():  # isfinite() takes twice as many launches
+                    torch.where(now.abs() < math.inf, now, copy.flat, out=copy.flat)
+                else:
+                    copy.flat.copy_(now)
             for large in self._large.values():
                 large.keep()
 
