@@ -180,7 +180,7 @@ class LocalSGD(Optimizer):
     @torch._disable_dynamo
     def zero_grad(self, set_to_none: bool = True) -> None:
         if not self._has_stepped:  # the loop itself may have dropped a bad batch
-            self._model.statistics.restore()
+            self._model.statistics.restore(may_wait=False)
         self._has_stepped = False
         self.inner.zero_grad(set_to_none)
 
