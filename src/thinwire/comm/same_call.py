@@ -8,10 +8,15 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
+import torch
+from torch import nn
+
 from thinwire.comm.groups import FixedGroup
 from thinwire.comm.shards import REPLICA, is_sharded, local
 from thinwire.errors import MismatchError
 
+FORWARD = "a forward pass"
+CHECKS_CALLS = "_thinwire_checks_calls"  # is set on a module whose forward pass begins with the check
 _TOPIC = "a call on a sharded model"
 
 
@@ -50,3 +55,23 @@ class MeshWorkers:
                 f"this worker is in {activity} while another is in {min(others)}. All workers of a sharded "
                 "model must make the same calls in the same order: is a call inside `if rank == 0`?"
             )
+
+
+def check_bare_fsdp(modules: Iterable[nn.Module]) -> None:
+    """Adds the check to a model from torch's own `fully_shard`. `modules` has the outer ones first."""
+    # By name, since importing FSDP is slow.
+    units = (each for each in modules if any(kind.__name__ == "FSDPModule" for kind in type(each).__mro__))
+    if (root := next(units, None)) is None or hasattr(root, CHECKS_CALLS):
+        return
+    workers, count = MeshWorkers(root.parameters()), sum(map(is_sharded, root.parameters()))
+    # Of several axes, any might be one of replicas that run alone.
+    if sum(axis is not workers._replicas for axis in workers.axes) != 1:
+        return
+
+    def check(module: nn.Module, _: Any) -> None:
+        """Not if the weights may be gathered already, when a worker can run alone."""
+        if sum(map(is_sharded, module.parameters())) >= (1 if torch.is_grad_enabled() else count):
+            workers.require_same_call(FORWARD, with_replicas=False)
+
+    root.register_forward_pre_hook(torch._disable_dynamo(check), prepend=True)
+    setattr(root, CHECKS_CALLS, True)

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from thinwire.comm.same_call import check_bare_fsdp
 from thinwire.comm.shards import is_sharded
 from thinwire.errors import ThinwireError, warn
 from thinwire.optim.instances import instances_of
@@ -85,6 +86,8 @@ class Model:
         self._modules, self._outline = list(map(weakref.ref, modules)), outline
         self._views, self._contents = views, _ids_in(views)
         self.statistics.watch(modules)
+        if any(map(is_sharded, params)):
+            check_bare_fsdp(modules)
 
     def _check_newcomers(self, params: Sequence[Tensor], named: dict[tuple[int, str], nn.Parameter]) -> None:
         held, known = {id(param): param for param in params}, set(self._names.values())

@@ -12,7 +12,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from thinwire.comm.same_call import MeshWorkers
+from thinwire.comm.same_call import CHECKS_CALLS, FORWARD, MeshWorkers
 from thinwire.errors import MismatchError, ThinwireError
 from thinwire.sharding.held_back import Marks
 from thinwire.sharding.mesh import all_reduce, device_of, differing
@@ -59,7 +59,7 @@ class Schedule:
             root.module.register_state_dict_pre_hook(self._hide_scalars),  # as FSDP does with its own
             root.module.register_load_state_dict_pre_hook(self._hide_scalars),
         ]
-        vars(root.module)["zero_grad"] = self._zero_grad
+        vars(root.module).update({"zero_grad": self._zero_grad, CHECKS_CALLS: True})
         for index, block in enumerate(blocks, 1):
             self._hooks.append(
                 block.module.register_forward_pre_hook(partial(self._enter, index), prepend=True)
@@ -160,7 +160,7 @@ class Schedule:
         """Comes before FSDP's own hook, whose all-gather would abort a worker that is in a save."""
         if not self._generating and (self.stage == 3 or not self._training):  # weights will be gathered
             begins_step = torch.is_grad_enabled() and not self._training
-            self._workers.require_same_call("a forward pass", with_replicas=begins_step)
+            self._workers.require_same_call(FORWARD, with_replicas=begins_step)
 
     def _before_forward(self, *_: Any) -> None:
         self._training |= torch.is_grad_enabled()
