@@ -104,7 +104,7 @@ def test_a_character_across_two_chunks_is_no_error(tmp_path, read):
         (b"%PDF-1.7\n" + TEXT.encode(), r"binary file \(application/pdf"),
         (b"short", "too short: 6 bytes.*needs 20"),
         (TEXT.encode() * 1000 + b"caf\xe9\n", "line 9001: not valid utf-8"),
-        ("naïve\nПривет\n".encode() + b"caf\xe9\n", "line 3: not valid utf-8"),
+        ("naïve\nüber\n".encode() + b"caf\xe9\n", "line 3: not valid utf-8"),
         (TEXT.encode("utf-16")[:-1], "not valid utf-16"),
         (gzip.compress(TEXT.encode())[:-9], "damaged gzip"),
     ],
