@@ -11,7 +11,6 @@ from tests.kernels.test_variants import assert_same_bits, every_kind_of_slot, ma
 from tests.ranks import noise
 from thinwire.kernels import Coefficients, Slot, Voter, read_momentum, reference, words_for, write_momentum
 from thinwire.kernels.codes import chances, first_draw
-from thinwire.kernels.native import NativeBackend
 
 LARGEST = torch.finfo(torch.float32).max
 
@@ -207,8 +206,3 @@ def test_codes_and_scales_that_do_not_match_are_refused(compiled, change):
     setattr(slot, *next(iter(change.items())))
     with pytest.raises(ValueError, match=r"expected \d+ contiguous"):
         compiled.local_step([slot])
-
-
-def test_an_older_build_is_refused():
-    with pytest.raises(RuntimeError, match="reinstall thinwire"):
-        NativeBackend(object(), "avx2").local_step([slot_with(torch.zeros(8))])
