@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tests.hf import tiny
-from tests.hf.trainers import build, dataset, outcome
+from tests.hf.trainers import CHECKPOINTING, build, dataset, outcome
 from tests.ranks import momenta
 from thinwire.errors import CheckpointError, ThinwireWarning
 from thinwire.hf import AsyncTrainer
@@ -34,8 +34,8 @@ def on_resuming(rank, kind, folder, options):
     [
         ("plain", {}),
         ("plain", {"streamed": True, "weights": torch.bfloat16}),
-        ("sft", {"lora": True, "gradient_checkpointing": True, "bf16": True}),
-        ("dpo", {"lora": True, "gradient_checkpointing": True}),
+        ("sft", {"lora": True, CHECKPOINTING: True, "bf16": True}),
+        ("dpo", {"lora": True, CHECKPOINTING: True}),
     ],
     ids=str,
 )

@@ -16,6 +16,12 @@ KINDS = {
     "sft": (SFTTrainer, AsyncSFTTrainer, SFTConfig),
     "dpo": (DPOTrainer, AsyncDPOTrainer, DPOConfig),
 }
+# The lowest transformers that we declare has only the older name, and later ones warn of it.
+CHECKPOINTING = next(
+    name
+    for name in ("activation_checkpointing", "gradient_checkpointing")
+    if hasattr(TrainingArguments, name)
+)
 every_kind = pytest.mark.parametrize("kind", KINDS)
 
 
@@ -34,7 +40,7 @@ def build(kind, folder, *, votes=True, model=None, data=None, lora=False, extra=
     plain_class, voting_class, config_class = KINDS[kind]
     settings = {
         **{"max_steps": 6, "per_device_train_batch_size": 2, "learning_rate": 1e-3, "weight_decay": 0.1},
-        **{"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "dataloader_pin_memory": False},
+        **{"use_cpu": True, "bf16": False, CHECKPOINTING: False, "dataloader_pin_memory": False},
         **{"save_strategy": "no", "logging_steps": 3, "disable_tqdm": True},
     }
     arguments = {"model": model or tiny.model(), "train_dataset": dataset(kind) if data is None else data}

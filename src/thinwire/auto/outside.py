@@ -1,6 +1,5 @@
 """Keeps equal the parameters that DDP and FSDP do not see: those outside the model, or unfrozen later."""
 
-import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -8,7 +7,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakTensorKeyDictionary
@@ -20,6 +18,7 @@ from thinwire.comm.shards import is_sharded
 from thinwire.errors import MismatchError
 from thinwire.hashing import hash_tensors
 from thinwire.optim import Lion, LocalSGD
+from thinwire.step_hooks import call_before_steps
 
 _TOPIC = "parameters outside the model"
 
@@ -59,9 +58,7 @@ class Outside:
         self._hashes: list[tuple[str, int]] | None = None
         self._is_compared, self._queued_pass = False, -1
         on_each_gradient({*own, *given}, self._queue)
-        before_step = weakref.WeakMethod(self._before_step)
-        handle = register_optimizer_step_pre_hook(lambda *args: (hook := before_step()) and hook(*args))
-        weakref.finalize(self, handle.remove)
+        call_before_steps(self._before_step)
 
     def around(self, loss_func: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
         """The first call with gradients shows which parameters it uses, however it gets at them."""
@@ -109,7 +106,7 @@ class Outside:
             if share:
                 param.grad = gradient.copy_(mean.view(param.shape))
 
-    def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
+    def _before_step(self, optimizer: Optimizer) -> None:
         params = parameters_of(optimizer)
         if not self._model_params.isdisjoint(params):
             self._compare_values()

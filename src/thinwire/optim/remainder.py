@@ -1,6 +1,5 @@
 """Keeps the replicas equal in those tensors of the model that an optimizer does not train."""
 
-import functools
 import gc
 import logging
 import threading
@@ -12,7 +11,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from thinwire.comm import Group, SoloGroup, describe_tensor, equalize
 from thinwire.comm.agreement import is_local, kept_local
@@ -23,6 +21,7 @@ from thinwire.errors import MismatchError, warn
 from thinwire.hashing import hash_tensors
 from thinwire.optim.model import Model
 from thinwire.optim.twins import twins_in
+from thinwire.step_hooks import call_before_steps
 
 logger = logging.getLogger(__name__)
 
@@ -92,7 +91,6 @@ class Remainder:
         self._doubts: Counter[int] = Counter()
         self._pending: weakref.WeakKeyDictionary[Optimizer, tuple[int, list[Any]]]
         self._pending = weakref.WeakKeyDictionary()
-        _listen_to_optimizers()
         with _lock:
             others = list(_known)
             _known.add(self)
@@ -101,6 +99,7 @@ class Remainder:
             if any(id(place.tensor) in own for place in other._places.values()):
                 other._agreed_at = None
         self.note_buffers()
+        call_before_steps(self._before_step_of)
 
     @property
     def is_agreed(self) -> bool:
@@ -335,18 +334,6 @@ class Remainder:
             else:
                 self._stepped[id(param)], self._agreed_at = [kind, gradient], None
         self._pending[optimizer] = size, left
-
-
-@functools.cache
-def _listen_to_optimizers() -> None:
-    @torch._disable_dynamo
-    def before_step(optimizer: Optimizer, *_: object) -> None:
-        with _lock:
-            remainders = list(_known)
-        for remainder in remainders:
-            remainder._before_step_of(optimizer)
-
-    register_optimizer_step_pre_hook(before_step)
 
 
 def _entries(optimizer: Optimizer) -> list[tuple[Tensor, dict[str, Any]]]:

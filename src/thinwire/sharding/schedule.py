@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from thinwire.comm.same_call import CHECKS_CALLS, FORWARD, MeshWorkers
 from thinwire.errors import MismatchError, ThinwireError
@@ -18,6 +17,7 @@ from thinwire.sharding.held_back import Marks
 from thinwire.sharding.mesh import all_reduce, device_of, differing
 from thinwire.sharding.scalars import Scalar
 from thinwire.sharding.unit import Unit, was_replaced
+from thinwire.step_hooks import call_before_steps
 
 # So many training passes ask before each block whether all ranks are at it, which turns a hang into an error.
 # That is a round trip a block, so later passes compare only a hash of the route, at the end of backward.
@@ -48,10 +48,7 @@ class Schedule:
             unit.postponed = stage == 1
             unit.around_end_of_backward(self._end_backward)
             unit.before_backward(self._before_backward)
-        # Optimizers come later and are not ours, so the hook is global. It must not keep the model alive.
-        before_step = weakref.WeakMethod(self._before_step)
-        step_hook = register_optimizer_step_pre_hook(lambda *args: (hook := before_step()) and hook(*args))
-        weakref.finalize(self, step_hook.remove)
+        call_before_steps(self._before_step)  # optimizers come later, and are not ours
         self._hooks = [
             root.module.register_forward_pre_hook(self._meet, prepend=True),
             root.module.register_forward_pre_hook(self._before_forward),
@@ -224,7 +221,7 @@ class Schedule:
             if count:
                 scalar.add_gradient(total / ranks)
 
-    def _before_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    def _before_step(self, optimizer: torch.optim.Optimizer) -> None:
         if optimizer not in self._checked:
             self._require_shards(optimizer)
             self._checked.add(optimizer)
