@@ -23,6 +23,7 @@ class Onlooker(TrainerCallback):
         step = trainer.training_step
 
         def noting(model, inputs, *args):
+            self.tokens = int((inputs["labels"][:, 1:] != -100).sum()) if "labels" in inputs else 1
             loss = step(model, inputs, *args)
             self.now.append((inputs["input_ids"][:, 0].tolist(), loss.item()))
             return loss
@@ -37,7 +38,7 @@ class Onlooker(TrainerCallback):
     def on_step_end(self, args, state, control, **kwargs):
         if self.was_member:
             rows, loss = [row for rows, _ in self.now for row in rows], sum(loss for _, loss in self.now)
-            self.steps[state.global_step] = SimpleNamespace(rows=rows, loss=loss)
+            self.steps[state.global_step] = SimpleNamespace(rows=rows, loss=loss, tokens=self.tokens)
         self.now = []
 
     def outcome(self):

@@ -54,7 +54,8 @@ def test_survivors_take_over_from_the_first_worker(crowd, kind, tmp_path):
     killed, one, other = crowd.results()
     assert killed is None and one.weights == other.weights and one.seed != other.seed
     assert one.state.global_step == other.state.global_step == 6 and one.state.is_world_process_zero
-    mean = sum(worker.steps[step].loss for worker in (one, other) for step in (5, 6)) / 4
+    pairs = [(one.steps[step], other.steps[step]) for step in (5, 6)]
+    mean = sum((a.loss * a.tokens + b.loss * b.tokens) / (a.tokens + b.tokens) for a, b in pairs) / 2
     assert one.logged["loss"] == other.logged["loss"] and one.logged["loss"][6] == pytest.approx(mean)
     assert one.logged["eval_loss"] == other.logged["eval_loss"] and one.logged["members"][6] == 2
     kept = sorted(tmp_path.glob("checkpoint-*"))
