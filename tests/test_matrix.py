@@ -56,7 +56,8 @@ def training(rank, cell, dtype, address, seed):
     if mesh is not None:
         thinwire.shard(model, mesh, sync_replicas=averages or kind == "solo")
     elif averages and kind == "fixed":
-        forward = nn.parallel.DistributedDataParallel(model)
+        # Otherwise DDP reorders its buckets after one pass, so a resumed run's first sums round differently.
+        forward = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
     with contextlib.ExitStack() as stack:
         group = {"group": thinwire.SoloGroup()} if kind == "solo" and not (averages or mesh) else {}
         if kind == "elastic":
