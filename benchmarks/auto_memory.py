@@ -16,7 +16,7 @@ from memory import status_bytes
 
 import thinwire
 from thinwire.auto.candidates import label
-from thinwire.cli.gpt import ByteGPT
+from thinwire.train.gpt import ByteGPT
 
 RANKS, CONTEXT = 4, 64
 M_MMAP_THRESHOLD = -3  # from malloc.h

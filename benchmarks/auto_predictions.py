@@ -19,8 +19,8 @@ from thinwire.auto.cluster import measure_cluster
 from thinwire.auto.cost import predict
 from thinwire.auto.survey import survey
 from thinwire.auto.task import Task
-from thinwire.cli.gpt import ByteGPT
 from thinwire.comm import resolve_group
+from thinwire.train.gpt import ByteGPT
 
 INTERVAL, CONTEXT = 5, 64
 METHODS = {

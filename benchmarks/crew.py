@@ -27,7 +27,7 @@ _forks = multiprocessing.get_context("forkserver")
 
 def preload(*modules: str) -> None:
     """Has workers begin with these modules too. It counts only before the first worker starts."""
-    _forks.set_forkserver_preload(["torch", "torch._dynamo", "thinwire", "thinwire.comm.elastic", *modules])
+    _forks.set_forkserver_preload(["torch", "torch._dynamo", "thinwire", "thinwire.elastic", *modules])
 
 
 class Worker:

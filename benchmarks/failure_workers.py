@@ -16,7 +16,7 @@ from common import small_gpt2
 from crew import Log, elastic_group
 
 import thinwire
-from thinwire.cli.gpt import ByteGPT
+from thinwire.train.gpt import ByteGPT
 
 LIGHTHOUSE_HOST, LIGHTHOUSE_PORT, STORE_PORT = 0, 29510, 29511
 

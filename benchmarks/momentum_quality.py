@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 import thinwire
-from thinwire.cli.gpt import ByteGPT
+from thinwire.train.gpt import ByteGPT
 
 
 def loss_on(model: ByteGPT, rows: Tensor) -> Tensor:

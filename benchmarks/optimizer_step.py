@@ -20,7 +20,7 @@ from common import gpt2_parameters, paired_ratio, print_table
 import thinwire
 from thinwire.comm import Pending, SoloGroup
 from thinwire.kernels import Coefficients, Kernels, Slot, Voter, words_for
-from thinwire.optim import momentum
+from thinwire.optim.voting import momentum
 
 BASELINE = "torch fused SGD with momentum"
 

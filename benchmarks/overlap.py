@@ -15,7 +15,7 @@ import torch.distributed as dist
 from common import paired_ratio, print_table, small_gpt2
 
 import thinwire
-from thinwire.hashing import hash_tensors
+from thinwire._utils.hashing import hash_tensors
 
 ALONE, PLAIN, OVERLAPPED = "no communication, FusedLion", "the vote", "the vote with overlap"
 

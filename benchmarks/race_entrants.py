@@ -14,8 +14,8 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_
 from torch.nn.parallel import DistributedDataParallel
 
 import thinwire
-from thinwire.cli.gpt import ByteGPT
-from thinwire.optim.hidden import hidden_in_model
+from thinwire.optim.voting.hidden import hidden_in_model
+from thinwire.train.gpt import ByteGPT
 
 HOSTS, CONTEXT = 4, 64
 BATCHES = (4, 16, 64)  # a host's sequences in a step

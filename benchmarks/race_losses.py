@@ -40,8 +40,8 @@ from race_entrants import (
     prepare_torch,
 )
 
+from thinwire._utils.hashing import hash_tensors
 from thinwire.errors import NonFiniteError
-from thinwire.hashing import hash_tensors
 
 SEEDS = (1, 2, 3)
 MOST_STEPS = 2  # times those of the smallest batch at equal tokens

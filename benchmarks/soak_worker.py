@@ -11,7 +11,7 @@ from crew import Log, elastic_group, fingerprint, member_hosts
 from torch import Tensor
 
 import thinwire
-from thinwire.cli.gpt import ByteGPT
+from thinwire.train.gpt import ByteGPT
 
 CONTEXT, BATCH_SIZE, PEAK_RATE, WARMUP = 48, 8, 2e-3, 0.05
 HELD_OUT_SHARE = 0.1

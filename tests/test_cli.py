@@ -20,12 +20,12 @@ import torch
 from safetensors.torch import load_file
 
 from tests.ranks import same_bits
-from thinwire.cli.gpt import ByteGPT
 from thinwire.cli.main import main
-from thinwire.cli.mesh import process_group
-from thinwire.cli.notices import Notices
-from thinwire.cli.options import TrainOptions
 from thinwire.kernels import available_kernels
+from thinwire.train.gpt import ByteGPT
+from thinwire.train.mesh import process_group
+from thinwire.train.notices import Notices
+from thinwire.train.options import TrainOptions
 
 THINWIRE = [sys.executable, "-m", "thinwire"]
 TINY = ["--layers", "1", "--width", "32", "--context", "16", "--lr", "0.003"]
@@ -346,7 +346,7 @@ def test_what_a_launcher_has_said_its_workers_do_not_repeat(tmp_path, capsys):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
 def test_a_log_on_a_full_disk_does_not_change_the_exit_status():
-    program = "from thinwire.console import *; route_notices(show=True); say('a'); complain('b')"
+    program = "from thinwire._utils.console import *; route_notices(show=True); say('a'); complain('b')"
     with Path("/dev/full").open("w") as full:
         environment = {**os.environ, "PYTHONUNBUFFERED": ""}
         done = subprocess.run([sys.executable, "-c", program], stdout=full, stderr=full, env=environment)

@@ -9,9 +9,9 @@ from tests.elastic.conftest import fleet  # noqa: F401 (a fixture)
 from tests.elastic.fleet import PATIENCE, Worker, in_thread, wait_until
 from tests.ranks import run_ranks, same_bits, set_gradients
 from thinwire import LocalSGD
-from thinwire.cli.crew import Crew, ElasticCrew, Post, Request
-from thinwire.cli.totals import Totals
 from thinwire.comm import FixedGroup
+from thinwire.train.leader import Crew, ElasticCrew, Post, Request
+from thinwire.train.totals import Totals
 
 
 @pytest.mark.parametrize(

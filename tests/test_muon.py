@@ -10,7 +10,7 @@ import thinwire
 from tests.ranks import clones, make_params, momenta, noise, run_ranks, same_bits, set_gradients
 from thinwire import Lion, Muon
 from thinwire.errors import MismatchError, ThinwireWarning
-from thinwire.optim import muon
+from thinwire.optim.voting import muon
 
 SHAPES = {
     "embed.weight": (11, 8),

@@ -14,8 +14,8 @@ from tests.test_overlap import Net, always, never, run, step
 from thinwire import Lion, Muon, ThinwireError
 from thinwire.comm import FixedGroup
 from thinwire.exchange import layout
-from thinwire.optim import muon
-from thinwire.optim.overlap import Backward
+from thinwire.optim.voting import muon
+from thinwire.optim.voting.overlap import Backward
 
 small_buckets = test_overlap.small_buckets  # a fixture
 

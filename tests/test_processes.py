@@ -10,7 +10,7 @@ import pytest
 PRELUDE = """
 import os, sys, warnings, torch, thinwire, torch.distributed as dist
 from torch import nn
-from thinwire.hashing import hash_tensors
+from thinwire._utils.hashing import hash_tensors
 rank, size, folder = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), sys.argv[1]
 def join():
     dist.init_process_group("gloo", store=dist.FileStore(folder + "/store", size), rank=rank, world_size=size)
@@ -132,7 +132,9 @@ def test_the_exit_waits_until_a_backend_has_let_go_of_its_tensors(tmp_path):
 def test_the_exit_waits_for_a_connection_that_is_about_to_time_out(tmp_path):
     script = """
         import threading, time, types
-        from thinwire.comm.elastic import gloo, settings, view
+        from thinwire.elastic import process_groups as gloo
+        from thinwire.elastic import settings
+        from thinwire.elastic.membership import view
         class Unanswered(dist.ProcessGroupGloo):
             def __init__(self, store, rank, size, options):
                 is_connecting.set()

@@ -9,7 +9,7 @@ from tests.ranks import clones, noise, run_ranks, same_bits
 from thinwire import Lion, Muon
 from thinwire.comm import resolve_group
 from thinwire.errors import MismatchError, ThinwireWarning
-from thinwire.optim import remainder
+from thinwire.sync.model import untrained as remainder
 
 
 class Net(nn.Module):

@@ -2,7 +2,7 @@
 
 import torch
 
-from thinwire.step_hooks import call_before_steps
+from thinwire._utils.step_hooks import call_before_steps
 
 
 def test_a_listener_may_be_freed_or_added_in_the_middle_of_a_step():

@@ -3,7 +3,7 @@
 from thinwire.auto import Strategy, auto_accelerate, register_replace_pair
 from thinwire.checkpoint import export, load, save
 from thinwire.comm import SoloGroup, keep_local, sync_model
-from thinwire.comm.elastic import ElasticGroup, ElasticSampler
+from thinwire.elastic import ElasticGroup, ElasticSampler
 from thinwire.errors import ThinwireError
 from thinwire.exchange import Quantized, TopK
 from thinwire.optim import AdamFP16, DistributedLamb, FusedLion, Lamb, Lion, LocalSGD, Muon

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.elastic.fleet import free_address
-from thinwire.comm.elastic import membership
+from thinwire.elastic.membership import protocol as membership
 
 
 @pytest.fixture

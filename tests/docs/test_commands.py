@@ -15,11 +15,11 @@ from torch.distributed import run as torchrun
 from tests.docs.blocks import BLOCKS, ROOT, under
 from tests.elastic.fleet import free_address
 from thinwire.cli import main as cli
-from thinwire.cli.options import TrainOptions
-from thinwire.comm.elastic.settings import arguments_from_environment, split_address
+from thinwire.elastic.settings import arguments_from_environment, split_address
 from thinwire.errors import InputError
 from thinwire.recipes import auto_train, running
 from thinwire.recipes.neox import options as neox
+from thinwire.train.options import TrainOptions
 
 
 class Parsed(Exception):

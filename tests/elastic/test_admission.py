@@ -10,7 +10,9 @@ import pytest
 
 from tests.elastic.fleet import assert_each_step_once, free_address, in_thread, train, wait_until
 from thinwire import ElasticGroup
-from thinwire.comm.elastic import channel, handshake, settings
+from thinwire.comm.transport import control as channel
+from thinwire.comm.transport import handshake
+from thinwire.elastic import settings
 from thinwire.errors import ExchangeError, InputError, MismatchError
 
 SECRET = "correct horse battery staple"

@@ -22,7 +22,8 @@ from tests.elastic.joining import Counter, has_members, pace
 from tests.ranks import same_bits, set_gradients
 from thinwire import ElasticGroup
 from thinwire.checkpoint import saving
-from thinwire.comm.elastic import gloo, membership
+from thinwire.elastic import process_groups as gloo
+from thinwire.elastic.membership import protocol as membership
 from thinwire.errors import ExchangeError, NonFiniteError
 
 

@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 from tests.ranks import same_bits
 from tests.test_cli import THINWIRE, TINY, is_alive, metrics_of, summary_of, wait_until, workers_of
 from thinwire.cli.main import main
-from thinwire.cli.run_folder import RunFolder
+from thinwire.train.run_folder import RunFolder
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 

@@ -17,7 +17,10 @@ from tests.elastic.fleet import (
     wait_until,
 )
 from tests.ranks import clones, momenta, run_ranks, same_bits, set_gradients
-from thinwire.comm.elastic import Witness, gloo, membership, parcel
+from thinwire.elastic import Witness
+from thinwire.elastic import process_groups as gloo
+from thinwire.elastic.join import serialization as parcel
+from thinwire.elastic.membership import protocol as membership
 from thinwire.errors import ExchangeError, MismatchError, ThinwireWarning
 
 BALLOTS, RESULTS = 0, 1  # the two collectives of a step among three or more

@@ -18,7 +18,8 @@ from tests.elastic.fleet import (
 )
 from tests.elastic.joining import has_members, pace
 from thinwire import ElasticGroup
-from thinwire.comm.elastic import Witness, donation
+from thinwire.elastic import Witness
+from thinwire.elastic.join import transfer as donation
 from thinwire.errors import ExchangeError
 
 TIMEOUT = 1.5

@@ -6,8 +6,8 @@ import random
 
 import pytest
 
-from thinwire.comm.elastic.paxos import Paxos
-from thinwire.comm.elastic.view import Member, View
+from thinwire.elastic.membership.paxos import Paxos
+from thinwire.elastic.membership.view import Member, View
 
 
 def view_of(workers, witnesses=0):

@@ -17,7 +17,7 @@ EXAMPLE = re.findall(
 # The example runs as it stands, until the test asks for the end.
 PRELUDE = """
 import os, pathlib, sys, time, torch, thinwire
-from thinwire.hashing import hash_tensors
+from thinwire._utils.hashing import hash_tensors
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 def report(optimizer, *_):

@@ -21,8 +21,9 @@ from tests.elastic.fleet import (
 from tests.elastic.joining import Counter, has_members, hold_first_offer, pace, record_offers
 from tests.ranks import same_bits, set_gradients
 from thinwire import SoloGroup
-from thinwire.comm.elastic import donation, parcel
-from thinwire.comm.elastic.parcel import Parcel
+from thinwire.elastic.join import serialization as parcel
+from thinwire.elastic.join import transfer as donation
+from thinwire.elastic.join.serialization import Parcel
 from thinwire.errors import ExchangeError
 
 

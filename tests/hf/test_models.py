@@ -19,7 +19,8 @@ from tests.elastic.fleet import free_address
 from tests.hf import tiny
 from tests.hf.trainers import build, dataset
 from thinwire.errors import InputError, ThinwireWarning
-from thinwire.hf import AsyncDPOTrainer, models
+from thinwire.hf import AsyncDPOTrainer
+from thinwire.train import pretrained as models
 
 
 def cache_model(repository, kind, revision, commit):

@@ -8,9 +8,9 @@ from safetensors.torch import load_file
 from tests.hf.command import TEXT, run
 from tests.ranks import same_bits
 from tests.test_cli import TINY, contents, metrics_of, summary_of
-from thinwire.cli.record import Record
-from thinwire.cli.run_folder import RunFolder
 from thinwire.errors import ThinwireWarning
+from thinwire.train.metrics_log import Record
+from thinwire.train.run_folder import RunFolder
 
 TRAIN = " ".join([*TINY, "--batch-size 2 --eval-tokens 64 --save-every 2"])
 RESULTS = ["model.safetensors", "summary.json"]
@@ -103,7 +103,7 @@ def test_when_nobody_can_save_the_error_names_the_path_and_the_old_files_stay(
 
 
 def test_rows_that_the_disk_refused_are_written_later(tmp_path, monkeypatch):
-    monkeypatch.setattr("thinwire.cli.record._SECONDS_BETWEEN_TRIES", 0)
+    monkeypatch.setattr("thinwire.train.metrics_log._SECONDS_BETWEEN_TRIES", 0)
     record = Record(RunFolder(str(tmp_path / "out")), type("Inputs", (), {"identity": {}}))
     with pytest.warns(ThinwireWarning, match="out/run.json could not be written") as notices:
         for step in range(1, 41):

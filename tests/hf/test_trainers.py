@@ -18,7 +18,7 @@ from tests.elastic.fleet import free_address
 from tests.hf import tiny
 from tests.hf.trainers import KINDS, bits_of, build, dataset, every_kind, outcome
 from tests.ranks import noise
-from thinwire.comm.elastic import membership
+from thinwire.elastic.membership import protocol as membership
 from thinwire.errors import ExchangeError, InputError, MismatchError, ThinwireWarning
 
 

@@ -6,7 +6,7 @@ import itertools
 import pytest
 import torch
 
-from thinwire.hashing import bytes_of
+from thinwire._utils.hashing import bytes_of
 from thinwire.kernels import Coefficients, Slot, TallyRule, Voter, reference, words_for
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]

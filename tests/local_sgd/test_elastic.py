@@ -10,7 +10,7 @@ import thinwire
 from tests.elastic import fleet as elastic
 from tests.local_sgd.runs import DILOCO, NESTEROV, assert_close, backward, build, expected
 from tests.ranks import clones, same_bits
-from thinwire.comm.elastic.parcel import Parcel
+from thinwire.elastic.join.serialization import Parcel
 
 STREAMING = {"sync_interval": 6, "fragments": 2, "delay": 2, **DILOCO}
 TURNS = {3: [0], 6: [1, 2, 3]}

@@ -171,7 +171,7 @@ def test_frozen_parameters_cost_nothing_until_they_thaw():
 _ON_A_KERNEL = """
 import torch
 from thinwire import LocalSGD, TopK
-from thinwire.hashing import hash_tensors
+from thinwire._utils.hashing import hash_tensors
 from tests.ranks import run_ranks
 
 def worker(rank, group):

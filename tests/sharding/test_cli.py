@@ -11,8 +11,8 @@ import torch
 from safetensors.torch import load_file
 
 from tests.test_cli import TINY, metrics_of, summary_of, thinwire
-from thinwire.cli.gpt import ByteGPT
 from thinwire.cli.main import main
+from thinwire.train.gpt import ByteGPT
 
 TEXT = "".join(f"{n} and {n} make {2 * n}.\n" for n in range(400))
 # Of 9 windows, one of 4 workers gets 3, and so runs one more batch than the others.

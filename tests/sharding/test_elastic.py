@@ -16,7 +16,7 @@ from tests.elastic.joining import hold_first_offer
 from tests.ranks import same_bits
 from tests.sharding.pool import Pool, on_ranks
 from tests.sharding.test_votes import SETTINGS, backward, build, expected, grid, whole
-from thinwire.comm.elastic import membership
+from thinwire.elastic.membership import protocol as membership
 from thinwire.errors import ExchangeError
 
 

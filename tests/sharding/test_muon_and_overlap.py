@@ -15,7 +15,7 @@ from tests.sharding.test_votes import LR, backward, build, grid, train, whole
 from tests.test_muon import newton_schulz
 from thinwire.errors import ThinwireWarning
 from thinwire.exchange import layout
-from thinwire.optim import muon
+from thinwire.optim.voting import muon
 from thinwire.sharding import accumulating
 
 

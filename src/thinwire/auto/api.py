@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from thinwire import console
+from thinwire._utils import console
 from thinwire.auto import precision
 from thinwire.auto.apply import apply, settle
 from thinwire.auto.candidates import Wishes

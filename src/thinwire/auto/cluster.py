@@ -10,10 +10,10 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
+from thinwire._utils.console import quantity
 from thinwire.auto.memory import device_capacity
 from thinwire.comm import Group
 from thinwire.comm.job import backend_on
-from thinwire.console import quantity
 
 LONGEST_PROBE_SECONDS = 0.25
 SMALLEST_PROBE_BYTES, LARGEST_PROBE_BYTES = 2**16, 2**26

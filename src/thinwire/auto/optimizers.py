@@ -10,7 +10,7 @@ from thinwire.auto.strategy import Strategy
 from thinwire.comm import GroupLike
 from thinwire.optim import Lion, LocalSGD, Muon
 from thinwire.optim.base import LionBase
-from thinwire.optim.hidden import hidden_in_model
+from thinwire.optim.voting.hidden import hidden_in_model
 from thinwire.optim.workers import SyncedElsewhere
 
 # Each one's best learning rate in the race of docs/benchmarks.md, as a share of AdamW's.

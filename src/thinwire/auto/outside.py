@@ -11,14 +11,14 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from thinwire._utils.hashing import hash_tensors
+from thinwire._utils.step_hooks import call_before_steps
 from thinwire.auto.task import Task, leaves_of, on_each_gradient, parameters_of
 from thinwire.comm import Group, describe_tensor, sync_tensors
 from thinwire.comm.agreement import is_local, kept_local
 from thinwire.comm.shards import is_sharded
 from thinwire.errors import MismatchError
-from thinwire.hashing import hash_tensors
 from thinwire.optim import Lion, LocalSGD
-from thinwire.step_hooks import call_before_steps
 
 _TOPIC = "parameters outside the model"
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from thinwire.auto.methods import Config
-from thinwire.optim.muon import CPU_HAS_BF16
+from thinwire.optim.voting.muon import CPU_HAS_BF16
 
 
 def default_dtype(device: torch.device) -> str:

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from torch import nn
 
+from thinwire._utils.console import quantity
 from thinwire.auto.apply import settle
 from thinwire.auto.candidates import Wishes, advice, candidates, label, ranked
 from thinwire.auto.cluster import measure_cluster
@@ -17,7 +18,6 @@ from thinwire.auto.survey import survey
 from thinwire.auto.task import Task
 from thinwire.auto.trial import FEWEST_STEPS, OUT_OF_TIME, Outcome, dry_run, rehearsing
 from thinwire.comm import Group
-from thinwire.console import quantity
 from thinwire.errors import warn
 
 BEST_FEW = 4

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from thinwire._utils.console import printable, table
 from thinwire.auto.methods import Config, conflict_in, in_order, method_name, read_methods
 from thinwire.checkpoint.durable import write_atomically
-from thinwire.console import printable, table
 
 FORMAT, VERSION = "thinwire strategy", 1
 MAX_FILE_BYTES = 2**20

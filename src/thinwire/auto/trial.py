@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from thinwire._utils.console import quantity
 from thinwire.auto.apply import Training, apply
 from thinwire.auto.cluster import clock
 from thinwire.auto.layout import Groups
@@ -23,7 +24,6 @@ from thinwire.auto.memory import held_bytes, watching_memory
 from thinwire.auto.strategy import Strategy
 from thinwire.auto.task import Gradients, Task, own_random_state
 from thinwire.comm import Group
-from thinwire.console import quantity
 from thinwire.errors import ThinwireWarning
 from thinwire.optim import LocalSGD
 

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from thinwire._utils.hashing import hash_tensors
+from thinwire._utils.tree import Encoder
 from thinwire.checkpoint import durable, folder
 from thinwire.comm import describe_workers
-from thinwire.comm.boxes import Box, box_of
+from thinwire.comm.regions import Box, box_of
 from thinwire.comm.shards import is_sharded, local
-from thinwire.hashing import hash_tensors
-from thinwire.tree import Encoder
 
 
 @dataclass

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
+from thinwire._utils.hashing import hash_json
 from thinwire.checkpoint.together import Together
-from thinwire.hashing import hash_json
 
 
 class Checks:

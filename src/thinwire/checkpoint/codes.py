@@ -7,10 +7,10 @@ from torch import Tensor
 
 from thinwire.checkpoint.reader import Reader
 from thinwire.checkpoint.state import fill
-from thinwire.comm.boxes import Box, box_of
+from thinwire.comm.regions import Box, box_of
 from thinwire.comm.shards import is_sharded
 from thinwire.kernels.codes import dequantize
-from thinwire.optim.momentum import CODES, SCALES
+from thinwire.optim.voting.momentum import CODES, SCALES
 
 
 def as_fp32(node: Any, scales_of: dict[str, str]) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from thinwire.tree import identity
+from thinwire._utils.tree import identity
 
 
 class Conventions:

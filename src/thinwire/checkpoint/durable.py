@@ -13,7 +13,7 @@ from typing import TypedDict
 
 from filelock import FileLock
 
-from thinwire.hashing import hash_file
+from thinwire._utils.hashing import hash_file
 
 CHECKSUMS = "checksums.json"
 _TEMPORARY = re.compile(r"\.(.+)\.[0-9a-f]{8}")

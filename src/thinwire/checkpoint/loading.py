@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from thinwire._utils.hashing import hash_json
+from thinwire._utils.tree import decode, entries
 from thinwire.checkpoint import blocks, codes, folder, state
 from thinwire.checkpoint.checks import Checks
 from thinwire.checkpoint.choosing import Choice, choose
@@ -17,13 +19,11 @@ from thinwire.checkpoint.reader import Reader
 from thinwire.checkpoint.sending import send_state
 from thinwire.checkpoint.together import Together, carry_out, meet
 from thinwire.comm import GroupLike, describe_workers
-from thinwire.comm.boxes import Box, box_of
-from thinwire.comm.elastic import ElasticGroup
+from thinwire.comm.regions import Box, box_of
 from thinwire.comm.shards import is_sharded
+from thinwire.elastic import ElasticGroup
 from thinwire.errors import warn
 from thinwire.exchange import Intent
-from thinwire.hashing import hash_json
-from thinwire.tree import decode, entries
 
 _TORCH_SCALARS = ("/step", "/mu_product", "/eta", "/mu")  # in the state of its optimizers
 

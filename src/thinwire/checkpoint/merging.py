@@ -7,9 +7,9 @@ feedback, and it has no part in the next transfer.
 from collections import Counter, defaultdict
 from typing import Any
 
+from thinwire._utils.tree import decode, entries
 from thinwire.checkpoint.reader import Reader
 from thinwire.optim.local_sgd import saved
-from thinwire.tree import decode, entries
 
 
 def merge_local_sgd(reader: Reader) -> tuple[Any, dict[str, float]]:

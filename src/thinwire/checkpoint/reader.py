@@ -13,7 +13,7 @@ from thinwire.checkpoint import durable, folder
 from thinwire.checkpoint.blocks import Block, Index, hash_block
 from thinwire.checkpoint.checks import Checks
 from thinwire.checkpoint.tensors import TensorFiles
-from thinwire.comm.boxes import Box
+from thinwire.comm.regions import Box
 
 
 class _Piece(NamedTuple):

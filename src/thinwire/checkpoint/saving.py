@@ -10,17 +10,17 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from thinwire._utils.hashing import hash_json, hash_tensors
+from thinwire._utils.tree import Encoder
 from thinwire.checkpoint import blocks, durable, folder, state
 from thinwire.checkpoint.savers import Savers
 from thinwire.checkpoint.tensors import write_tensors
 from thinwire.checkpoint.together import Together, carry_out, meet
 from thinwire.comm import GroupLike, describe_tensor, describe_workers
-from thinwire.comm.elastic import ElasticGroup
 from thinwire.comm.shards import is_sharded, local
+from thinwire.elastic import ElasticGroup
 from thinwire.errors import CheckpointError, warn
 from thinwire.exchange import Intent
-from thinwire.hashing import hash_json, hash_tensors
-from thinwire.tree import Encoder
 
 logger = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from torch.optim import Optimizer
 
 from thinwire.checkpoint import state
 from thinwire.comm import Group
-from thinwire.comm.elastic.parcel import Parcel
 from thinwire.comm.shards import is_sharded, local
+from thinwire.elastic.join.serialization import Parcel
 
 
 def send_state(

@@ -12,7 +12,7 @@ from thinwire.errors import CheckpointError
 from thinwire.exchange import Intent
 from thinwire.optim import Lion, LocalSGD
 from thinwire.optim.base import unwrap_optimizer
-from thinwire.optim.replica import ACTIVITIES
+from thinwire.optim.voting.replica import ACTIVITIES
 from thinwire.optim.workers import SyncedElsewhere
 
 T = TypeVar("T")

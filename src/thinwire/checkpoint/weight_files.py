@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thinwire.hashing import bytes_of
+from thinwire._utils.hashing import bytes_of
 
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 NUMBERED_FILE = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from html import escape
 from itertools import groupby
 
-from thinwire.cli.history import History, Point
-from thinwire.console import printable
+from thinwire._utils.console import printable
+from thinwire.train.history import History, Point
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers, and then three more.
 COLORS = (

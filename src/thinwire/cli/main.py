@@ -8,20 +8,20 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from thinwire import __version__
+from thinwire._utils.console import complain, route_notices
+from thinwire._utils.processes import INTERRUPTED
 from thinwire.cli import plan
-from thinwire.cli.elastic_launch import launch_elastic
-from thinwire.cli.elastic_worker import work_under_torchrun
 from thinwire.cli.info import info
-from thinwire.cli.launch import launch
-from thinwire.cli.options import TrainOptions
 from thinwire.cli.report import report
 from thinwire.cli.sample import sample
 from thinwire.cli.witness import witness
-from thinwire.cli.worker import join_torchrun, under_torchrun
-from thinwire.comm.elastic.settings import Limits
-from thinwire.console import complain, route_notices
+from thinwire.elastic.settings import Limits
 from thinwire.errors import InputError, ThinwireError
-from thinwire.processes import INTERRUPTED
+from thinwire.train.elastic_launch import launch_elastic
+from thinwire.train.elastic_worker import work_under_torchrun
+from thinwire.train.launch import launch
+from thinwire.train.options import TrainOptions
+from thinwire.train.worker import join_torchrun, under_torchrun
 
 
 class _Parser(argparse.ArgumentParser):

@@ -9,6 +9,7 @@ from functools import partial
 
 import torch
 
+from thinwire._utils.console import quantity, say, table
 from thinwire.auto.candidates import Wishes, candidates, label, ranked
 from thinwire.auto.cluster import Cluster, Link, measure_cluster, seconds_each
 from thinwire.auto.cost import Prediction
@@ -18,7 +19,6 @@ from thinwire.auto.precision import default_dtype
 from thinwire.auto.strategy import Strategy
 from thinwire.auto.workload import Workload
 from thinwire.comm.job import job_scope, join_job, own_device
-from thinwire.console import quantity, say, table
 from thinwire.errors import InputError
 
 MOST_WORKERS, MOST_PARAMETERS = 2**20, 1e15

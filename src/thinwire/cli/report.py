@@ -6,12 +6,12 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
 
+from thinwire._utils.console import quantity, say
 from thinwire.checkpoint.durable import write_atomically
 from thinwire.cli.chart import COLORS, Measure, chart, text
-from thinwire.cli.history import History, read_history
-from thinwire.console import quantity, say
 from thinwire.data.files import expand_user
 from thinwire.errors import InputError, warn
+from thinwire.train.history import History, read_history
 
 _OPENING = '<!doctype html>\n<meta name="generator" content="thinwire report">\n'
 _HEAD = """<meta charset="utf-8">

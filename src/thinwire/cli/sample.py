@@ -5,13 +5,13 @@ from collections.abc import Iterator
 
 import torch
 
+from thinwire._utils.console import printable
 from thinwire.checkpoint import load
-from thinwire.cli.families import family_of
-from thinwire.cli.options import weight_dtype
-from thinwire.cli.run_folder import RunFolder
 from thinwire.comm import SoloGroup
-from thinwire.console import printable
 from thinwire.errors import InputError
+from thinwire.train.models import family_of
+from thinwire.train.options import weight_dtype
+from thinwire.train.run_folder import RunFolder
 
 
 @torch.no_grad()

@@ -6,11 +6,11 @@ import signal
 import threading
 from collections.abc import Iterator
 
-from thinwire.cli.notices import Notices
-from thinwire.comm.elastic import Witness
-from thinwire.comm.elastic.settings import split_address
-from thinwire.console import complain, say
+from thinwire._utils.console import complain, say
+from thinwire.elastic import Witness
+from thinwire.elastic.settings import split_address
 from thinwire.errors import InputError, ThinwireError
+from thinwire.train.notices import Notices
 
 _POLL_SECONDS = 0.05
 

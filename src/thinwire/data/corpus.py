@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from thinwire._utils.hashing import hash_file
 from thinwire.data import plain
 from thinwire.data.files import find_files
 from thinwire.data.reader import Reader
@@ -16,7 +17,6 @@ from thinwire.data.shapes import Shapes
 from thinwire.data.source import Columns
 from thinwire.data.templates import Row
 from thinwire.errors import InputError
-from thinwire.hashing import hash_file
 
 MAX_HELD_OUT = 2**16
 _WIDE = np.dtype("<u4")

@@ -14,12 +14,12 @@ import datasets
 import huggingface_hub
 from datasets.utils.file_utils import xopen
 
+from thinwire._utils.hashing import hash_json
 from thinwire.data.files import DataFile, expand_user
 from thinwire.data.records import Record, cells_of
 from thinwire.data.shapes import Shapes
 from thinwire.data.source import Source
 from thinwire.errors import InputError, warn
-from thinwire.hashing import hash_json
 
 RENAMED = {"openwebtext": "Skylion007/openwebtext"}
 _BATCH = 64

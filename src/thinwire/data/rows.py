@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from thinwire._utils.hashing import hash_file, hash_json
 from thinwire.data import plain
 from thinwire.data.files import DataFile, find_files
 from thinwire.data.reader import Reader, row_size
@@ -16,7 +17,6 @@ from thinwire.data.shapes import Shapes
 from thinwire.data.source import Source, Task
 from thinwire.data.templates import Row
 from thinwire.errors import InputError, warn
-from thinwire.hashing import hash_file, hash_json
 
 try:
     import datasets

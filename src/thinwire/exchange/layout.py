@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from thinwire.hashing import hash_json
+from thinwire._utils.hashing import hash_json
 from thinwire.kernels import words_for
 
 BUCKET_WORDS = 2**19  # 4 MiB of ballots: packing less is too quick to be worth hiding

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from accelerate import PartialState
 from transformers import TrainingArguments
 
-from thinwire.comm.elastic import ElasticGroup
 from thinwire.comm.job import start_default_group
+from thinwire.elastic import ElasticGroup
 from thinwire.errors import InputError, warn
 from thinwire.hf.elastic.options import check_arguments, load_on_one_device
 from thinwire.hf.elastic.seat import take_seat

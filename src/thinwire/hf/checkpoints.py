@@ -17,7 +17,6 @@ from thinwire.errors import CheckpointError, NoCheckpointError, warn
 from thinwire.hf import folders
 from thinwire.hf.elastic.seat import Seat
 from thinwire.hf.mixin_base import TrainerMixin, overriding
-from thinwire.hf.models import saving_on_any_rank
 from thinwire.hf.writing import (
     TOPIC,
     is_first_on_its_disk,
@@ -26,6 +25,7 @@ from thinwire.hf.writing import (
     until_none_is_lost,
     write_on_each_disk,
 )
+from thinwire.train.pretrained import saving_on_any_rank
 
 logger = logging.getLogger(__name__)
 

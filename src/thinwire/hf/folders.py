@@ -12,7 +12,7 @@ import torch
 
 from thinwire.checkpoint import durable
 from thinwire.comm import Group, resolve_group, run_on_all
-from thinwire.comm.elastic import ElasticGroup
+from thinwire.elastic import ElasticGroup
 from thinwire.errors import CheckpointError, warn
 from thinwire.hf.writing import is_first_on_its_disk
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from thinwire.comm.elastic import ElasticGroup
+from thinwire.elastic import ElasticGroup
 
 if TYPE_CHECKING:
     from transformers import Trainer as _Base

@@ -15,7 +15,7 @@ from thinwire.hf.arguments import DEFAULTS
 from thinwire.hf.mixin_base import TrainerMixin
 from thinwire.optim import Lion, LocalSGD, Muon
 from thinwire.optim.base import unwrap_optimizer
-from thinwire.optim.hidden import hidden_in_model
+from thinwire.optim.voting.hidden import hidden_in_model
 
 _VOTING = (
     "aggregate",

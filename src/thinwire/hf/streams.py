@@ -17,10 +17,10 @@ from accelerate.state import GradientState
 from torch.utils.data import DataLoader
 from transformers import TrainingArguments
 
+from thinwire._utils.hashing import hash_json
+from thinwire._utils.tree import Encoder, decode
 from thinwire.comm import resolve_group
 from thinwire.errors import warn
-from thinwire.hashing import hash_json
-from thinwire.tree import Encoder, decode
 
 T = TypeVar("T")
 

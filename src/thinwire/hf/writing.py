@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from thinwire.checkpoint import DiskError
 from thinwire.comm import Group
-from thinwire.comm.elastic import ElasticGroup
+from thinwire.elastic import ElasticGroup
 from thinwire.errors import first_line, warn
 
 T = TypeVar("T")

@@ -16,8 +16,8 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from thinwire._utils.tree import Encoder, decode
 from thinwire.comm.agreement import kept_local
-from thinwire.tree import Encoder, decode
 
 SAME_GRADIENTS = (
     "every worker has the same gradients. If the model is wrapped in DistributedDataParallel, they are still "

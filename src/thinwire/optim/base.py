@@ -14,8 +14,8 @@ from thinwire.comm.shards import is_sharded, local
 from thinwire.errors import warn
 from thinwire.kernels import Coefficients, Kernels, Slot
 from thinwire.kernels.codes import first_draw
-from thinwire.optim import momentum
 from thinwire.optim.counting import CountingOptimizer
+from thinwire.optim.voting import momentum
 
 _16_BIT = (torch.bfloat16, torch.float16)
 _SUPPORTED = (torch.float32, *_16_BIT, torch.float64)

@@ -11,9 +11,9 @@ from torch.optim.optimizer import ParamsT
 
 from thinwire.comm.shards import local
 from thinwire.errors import InputError, warn
-from thinwire.optim.model import Model
-from thinwire.optim.momentum import CODES
-from thinwire.optim.signature import matches, signature_of
+from thinwire.optim.voting.momentum import CODES
+from thinwire.optim.voting.signature import matches, signature_of
+from thinwire.sync.model.modules import Model
 
 
 class CountingOptimizer(Optimizer):

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from thinwire.comm import Group
-from thinwire.comm.elastic import ElasticGroup
+from thinwire.elastic import ElasticGroup
 from thinwire.errors import CheckpointError, ThinwireError, warn
 from thinwire.optim.accelerated import load_own_state, save_own_state
 

@@ -8,12 +8,12 @@ from typing import Any, Protocol, TypeVar
 from torch import Tensor
 from torch.optim import Optimizer
 
+from thinwire._utils.hashing import hash_json
 from thinwire.comm import Group, GroupLike, SoloGroup, first_difference, resolve_group
-from thinwire.comm.elastic import ElasticGroup
 from thinwire.comm.shards import is_sharded
 from thinwire.comm.site import Site, replicas_of
+from thinwire.elastic import ElasticGroup
 from thinwire.errors import MismatchError
-from thinwire.hashing import hash_json
 
 OptimizerT = TypeVar("OptimizerT", bound=Optimizer)
 

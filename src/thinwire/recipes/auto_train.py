@@ -17,13 +17,13 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
 
+from thinwire._utils.console import complain, route_notices, say
+from thinwire._utils.processes import is_first_on_host
 from thinwire.auto import Result, Strategy, auto_accelerate
 from thinwire.comm import resolve_group
 from thinwire.comm.job import job_scope
-from thinwire.console import complain, route_notices, say
 from thinwire.errors import InputError, ThinwireError, warn
 from thinwire.optim import LocalSGD
-from thinwire.processes import is_first_on_host
 from thinwire.recipes.auto_models import MODEL_TYPES, example_for
 
 _NUMBERS = {

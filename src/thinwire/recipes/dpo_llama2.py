@@ -13,10 +13,11 @@ from trl import DPOConfig, DPOTrainer
 from trl.trainer.dpo_trainer import DataCollatorForPreference
 
 from thinwire.errors import InputError, warn
-from thinwire.hf import AsyncDPOTrainer, models
+from thinwire.hf import AsyncDPOTrainer
 from thinwire.recipes import lora, running
 from thinwire.recipes.flags import flag, parse
 from thinwire.recipes.output import Output
+from thinwire.train import pretrained as models
 
 DEFAULTS = {
     "beta": 0.1,

@@ -12,10 +12,10 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from thinwire._utils.console import say
+from thinwire._utils.processes import INTERRUPTED, is_first_on_host, stop_requests
 from thinwire.comm import resolve_group, run_on_all
-from thinwire.console import say
 from thinwire.errors import InputError
-from thinwire.processes import INTERRUPTED, is_first_on_host, stop_requests
 from thinwire.recipes.neox import workers
 from thinwire.recipes.neox.inputs import Inputs, prepare
 from thinwire.recipes.neox.options import Options, parse

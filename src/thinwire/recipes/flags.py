@@ -11,8 +11,8 @@ from typing import Any, NoReturn, TypeVar
 from transformers import HfArgumentParser
 from transformers.hf_argparser import string_to_bool
 
-from thinwire.comm.elastic import ElasticGroup
 from thinwire.data import Columns, Source
+from thinwire.elastic import ElasticGroup
 from thinwire.errors import InputError, warn
 
 

@@ -16,10 +16,10 @@ from thinwire.checkpoint.publishing import replacing_model
 from thinwire.data import Source, Task
 from thinwire.data.rows import load_rows
 from thinwire.errors import InputError, warn
-from thinwire.hf import models
 from thinwire.recipes import running, splits
 from thinwire.recipes.flags import RecipeFlags, flag
 from thinwire.recipes.output import Output
+from thinwire.train import pretrained as models
 
 STACK_EXCHANGE = "lvwerra/stack-exchange-paired"
 ADAPTER, MERGED = "final_checkpoint", "final_merged_checkpoint"

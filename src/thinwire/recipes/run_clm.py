@@ -19,10 +19,11 @@ from transformers import CONFIG_MAPPING, AutoModelForCausalLM, EvalPrediction, T
 from thinwire.data import Source, hub
 from thinwire.data.rows import load_rows
 from thinwire.errors import InputError, warn
-from thinwire.hf import AsyncTrainer, models
+from thinwire.hf import AsyncTrainer
 from thinwire.recipes import running, splits
 from thinwire.recipes.flags import RecipeFlags, flag, parse
 from thinwire.recipes.output import Output
+from thinwire.train import pretrained as models
 
 _STREAM_SAMPLE_BLOCKS = 2000
 _SHUFFLED_BLOCKS = 1000

@@ -13,10 +13,11 @@ from transformers import set_seed
 from transformers.integrations import get_available_reporting_integrations
 from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK
 
+from thinwire._utils.console import complain, route_notices
+from thinwire._utils.processes import is_first_on_host
 from thinwire.comm import require_equal, resolve_group, run_on_all
-from thinwire.comm.elastic import ElasticGroup
 from thinwire.comm.job import job_scope, join_job, own_device
-from thinwire.console import complain, route_notices
+from thinwire.elastic import ElasticGroup
 from thinwire.errors import InputError, ThinwireError, warn
 from thinwire.hf.arguments import apply_timeout
 from thinwire.hf.elastic.seat import take_seat
@@ -24,7 +25,6 @@ from thinwire.hf.optimizers import lion_settings, read_optim_args
 from thinwire.hf.resuming import ResumingMixin
 from thinwire.hf.writing import problem_of, until_none_is_lost, write_on_each_disk
 from thinwire.optim import FusedLion
-from thinwire.processes import is_first_on_host
 from thinwire.recipes.flags import RecipeFlags
 
 _TOPIC = "the recipe"

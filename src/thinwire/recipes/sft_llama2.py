@@ -12,10 +12,11 @@ from datasets import Dataset
 from trl import SFTConfig, SFTTrainer
 
 from thinwire.errors import InputError, warn
-from thinwire.hf import AsyncSFTTrainer, models
+from thinwire.hf import AsyncSFTTrainer
 from thinwire.recipes import lora, running
 from thinwire.recipes.flags import flag, parse
 from thinwire.recipes.output import Output
+from thinwire.train import pretrained as models
 
 DEFAULTS = {
     "lr_scheduler_type": "cosine",

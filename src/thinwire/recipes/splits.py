@@ -8,10 +8,10 @@ from typing import Any, TypeAlias
 
 from datasets import Dataset, IterableDataset
 
+from thinwire._utils.hashing import hash_file, hash_json
 from thinwire.data import Source
 from thinwire.data.files import find_files
 from thinwire.errors import InputError, warn
-from thinwire.hashing import hash_file, hash_json
 
 Rows: TypeAlias = Dataset | IterableDataset
 

@@ -14,12 +14,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from thinwire._utils.hashing import hash_json
+from thinwire._utils.processes import LOOPBACK
 from thinwire.comm import FixedGroup, equalize
 from thinwire.comm.job import backend_on, backends_for, own_device, start_default_group, timeout_of_job
 from thinwire.comm.shards import REPLICA, SHARD, TENSOR, is_sharded, local
 from thinwire.errors import MismatchError, warn
-from thinwire.hashing import hash_json
-from thinwire.processes import LOOPBACK
 
 AXES = (REPLICA, SHARD, TENSOR)
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from thinwire.comm.boxes import Box, box_of
+from thinwire.comm.regions import Box, box_of
 from thinwire.comm.shards import local
 from thinwire.errors import CheckpointError, warn
 from thinwire.sharding.weight_files import (

@@ -11,13 +11,13 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from thinwire._utils.step_hooks import call_before_steps
 from thinwire.comm.same_call import CHECKS_CALLS, FORWARD, MeshWorkers
 from thinwire.errors import MismatchError, ThinwireError
 from thinwire.sharding.held_back import Marks
 from thinwire.sharding.mesh import all_reduce, device_of, differing
 from thinwire.sharding.scalars import Scalar
 from thinwire.sharding.unit import Unit, was_replaced
-from thinwire.step_hooks import call_before_steps
 
 # So many training passes ask before each block whether all ranks are at it, which turns a hang into an error.
 # That is a round trip a block, so later passes compare only a hash of the route, at the end of backward.

@@ -13,7 +13,7 @@ import numpy as np
 from torch.utils.data import DataLoader, IterableDataset
 from transformers import TrainingArguments
 
-from thinwire.comm.elastic import ElasticGroup
+from thinwire.elastic import ElasticGroup
 from thinwire.errors import InputError, warn
 from thinwire.hf.position import Position, elastic_order, seen_first
 from thinwire.hf.streams import Reading, loader_options, read_pass

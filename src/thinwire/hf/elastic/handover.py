@@ -7,7 +7,7 @@ from transformers import ProgressCallback, TrainerCallback, TrainerControl, Trai
 from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK
 from transformers.trainer_callback import ExportableState
 
-from thinwire.hashing import hash_json
+from thinwire._utils.hashing import hash_json
 
 _OWN_STATE = ("is_world_process_zero", "is_local_process_zero")
 _COUNTERS = (

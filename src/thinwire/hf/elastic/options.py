@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from transformers import TrainingArguments
 
-from thinwire.comm.elastic import ElasticGroup
+from thinwire.elastic import ElasticGroup
 from thinwire.errors import InputError, warn
 from thinwire.optim import Lion, LocalSGD
 from thinwire.optim.base import unwrap_optimizer

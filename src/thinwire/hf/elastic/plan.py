@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import TrainerControl, TrainerState, TrainingArguments
 
-from thinwire.comm.elastic import ElasticGroup
+from thinwire.elastic import ElasticGroup
 from thinwire.errors import InputError
 from thinwire.hf.elastic.dealer import Dealer
 from thinwire.hf.position import Position, pack_rows

@@ -8,7 +8,7 @@ import torch
 from accelerate import DistributedType, PartialState
 from transformers import TrainingArguments
 
-from thinwire.comm.elastic import ElasticGroup
+from thinwire.elastic import ElasticGroup
 from thinwire.errors import warn
 
 

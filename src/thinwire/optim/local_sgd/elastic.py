@@ -14,17 +14,17 @@ import torch
 from torch import Tensor
 
 from thinwire.comm import Group
-from thinwire.comm.elastic import DroppedError, ElasticGroup, uninterrupted
 from thinwire.comm.parts import named_parts
 from thinwire.comm.shards import is_sharded, local
 from thinwire.comm.site import Site
+from thinwire.elastic import DroppedError, ElasticGroup, uninterrupted
 from thinwire.exchange.mean import roll_call
-from thinwire.optim.heritage import Heritage
 from thinwire.optim.local_sgd.link import SYNC, Link, Offer, Outcome, Stage
 from thinwire.optim.local_sgd.worker import COUNT, Progress, Worker
-from thinwire.optim.remainder import Remainder
-from thinwire.optim.replica import STEP
+from thinwire.optim.voting.replica import STEP
 from thinwire.optim.workers import Majority
+from thinwire.sync.join_state import Heritage
+from thinwire.sync.model.untrained import Remainder
 
 logger = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 
 from thinwire.comm import SoloGroup
 from thinwire.comm.shards import is_sharded, local
-from thinwire.optim.adam_base import AdamBase
 from thinwire.optim.base import LionBase, unwrap_optimizer
+from thinwire.optim.plain.adam_base import AdamBase
 
 
 class Inner:

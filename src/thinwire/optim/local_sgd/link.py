@@ -11,7 +11,7 @@ from thinwire.comm.site import Site
 from thinwire.errors import MismatchError
 from thinwire.exchange.codec import Codec
 from thinwire.exchange.mean import Mean, Report, roll_call
-from thinwire.optim.replica import STEP
+from thinwire.optim.voting.replica import STEP
 
 T = TypeVar("T")
 

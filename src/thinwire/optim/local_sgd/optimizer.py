@@ -9,12 +9,11 @@ import torch
 from torch.optim import Optimizer
 
 from thinwire.comm import Group, GroupLike, resolve_group
-from thinwire.comm.elastic import DroppedError, ElasticGroup
 from thinwire.comm.site import Site
+from thinwire.elastic import DroppedError, ElasticGroup
 from thinwire.errors import ExchangeError
 from thinwire.exchange import Intent, Quantized, TopK
 from thinwire.optim.base import Stats, evaluate
-from thinwire.optim.heritage import Heritage
 from thinwire.optim.local_sgd.anchors import Anchors
 from thinwire.optim.local_sgd.elastic import ElasticLink
 from thinwire.optim.local_sgd.inner import Inner
@@ -24,11 +23,12 @@ from thinwire.optim.local_sgd.rounds import Rounds
 from thinwire.optim.local_sgd.saved import load_into, state_dict_of
 from thinwire.optim.local_sgd.worker import Worker
 from thinwire.optim.loss_scale import Scaling, report_skip, scaling_of
-from thinwire.optim.model import Model
 from thinwire.optim.ownership import for_loading, for_saving
-from thinwire.optim.remainder import Remainder
-from thinwire.optim.replica import ACTIVITIES
+from thinwire.optim.voting.replica import ACTIVITIES
 from thinwire.optim.workers import assemble, deep_copy, find_workers
+from thinwire.sync.join_state import Heritage
+from thinwire.sync.model.modules import Model
+from thinwire.sync.model.untrained import Remainder
 
 logger = logging.getLogger(__name__)
 

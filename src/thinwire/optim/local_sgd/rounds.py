@@ -18,13 +18,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from thinwire._utils.hashing import hash_json, hash_tensors
 from thinwire.comm import describe_workers
-from thinwire.comm.elastic import DroppedError, ElasticGroup, uninterrupted
 from thinwire.comm.shards import local
+from thinwire.elastic import DroppedError, ElasticGroup, uninterrupted
 from thinwire.errors import NonFiniteError, warn
 from thinwire.exchange.codec import Dense
 from thinwire.exchange.mean import Report, Standing
-from thinwire.hashing import hash_json, hash_tensors
 from thinwire.optim.accelerated import SAME_GRADIENTS
 from thinwire.optim.local_sgd import warmup
 from thinwire.optim.local_sgd.link import (
@@ -40,9 +40,9 @@ from thinwire.optim.local_sgd.link import (
 from thinwire.optim.local_sgd.weighing import History, weigh
 from thinwire.optim.local_sgd.worker import COUNT, Worker
 from thinwire.optim.loss_scale import Scaling
-from thinwire.optim.remainder import Remainder
-from thinwire.optim.replica import STEP
-from thinwire.optim.statistics import Statistics
+from thinwire.optim.voting.replica import STEP
+from thinwire.sync.model.statistics import Statistics
+from thinwire.sync.model.untrained import Remainder
 
 logger = logging.getLogger(__name__)
 

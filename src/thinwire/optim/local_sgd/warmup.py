@@ -5,18 +5,18 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from thinwire._utils.hashing import hash_json
 from thinwire.comm.shards import local
 from thinwire.comm.site import Site
 from thinwire.exchange.codec import Dense
 from thinwire.exchange.mean import Report, Standing
-from thinwire.hashing import hash_json
 from thinwire.optim.local_sgd.flat import Flat
 from thinwire.optim.local_sgd.inner import gradient_of
 from thinwire.optim.local_sgd.link import Offer
 from thinwire.optim.local_sgd.weighing import weigh
 from thinwire.optim.local_sgd.worker import Worker
 from thinwire.optim.loss_scale import Scaling
-from thinwire.optim.replica import STEP
+from thinwire.optim.voting.replica import STEP
 
 
 def offer_gradients(worker: Worker, site: Site, scaling: Scaling, *, is_absent: bool) -> Offer:

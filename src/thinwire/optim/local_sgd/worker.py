@@ -8,20 +8,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from thinwire._utils.hashing import bytes_of, hash_tensors
 from thinwire.comm import Group, describe_tensor, equalize, require_equal
 from thinwire.comm.shards import local
 from thinwire.errors import InputError
 from thinwire.exchange.mean import MEAN_VERSION, Mean
-from thinwire.hashing import bytes_of, hash_tensors
-from thinwire.optim.caster import is_trained
 from thinwire.optim.local_sgd.anchors import Anchors
 from thinwire.optim.local_sgd.edits import Edits
 from thinwire.optim.local_sgd.flat import Flat, split_evenly
 from thinwire.optim.local_sgd.inner import Inner
 from thinwire.optim.local_sgd.options import Options
 from thinwire.optim.local_sgd.weighing import History
-from thinwire.optim.remainder import Remainder
-from thinwire.optim.signature import matches, signature_of
+from thinwire.optim.voting.ballots import is_trained
+from thinwire.optim.voting.signature import matches, signature_of
+from thinwire.sync.model.untrained import Remainder
 
 COUNT = ["count"]  # the last task on the agenda of a step
 _COMPARED = ("lr", "betas", "momentum", "dampening", "nesterov", "eps", "weight_decay")

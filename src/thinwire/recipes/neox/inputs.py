@@ -9,10 +9,10 @@ import torch
 
 from thinwire.data import write_tokens
 from thinwire.errors import InputError
-from thinwire.hf import models
 from thinwire.recipes.neox.options import Options
 from thinwire.recipes.neox.output import Output
 from thinwire.sharding.weight_files import find_files, read_regions, shapes_in
+from thinwire.train import pretrained as models
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
+from thinwire._utils.hashing import hash_json
 from thinwire.comm.shards import local
-from thinwire.hashing import hash_json
 from thinwire.recipes.neox.inputs import Inputs
 from thinwire.sharding import shard
 

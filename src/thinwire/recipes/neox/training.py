@@ -9,13 +9,13 @@ import torch.distributed as dist
 from torch import Tensor
 from tqdm import tqdm
 
+from thinwire._utils.console import say
+from thinwire._utils.processes import is_first_on_host
 from thinwire.checkpoint import export
 from thinwire.comm import require_equal, resolve_group
-from thinwire.console import say
 from thinwire.data import Corpus
 from thinwire.errors import NonFiniteError, warn
 from thinwire.optim import AdamFP16
-from thinwire.processes import is_first_on_host
 from thinwire.recipes.neox.inputs import Inputs
 from thinwire.recipes.neox.model import fingerprint, load_sharded, token_losses, trained_part
 from thinwire.recipes.neox.options import Options

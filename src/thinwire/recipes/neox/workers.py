@@ -15,10 +15,8 @@ import torch.distributed as dist
 import torch.multiprocessing as mp
 from tqdm import tqdm
 
-from thinwire.comm.job import local_store, start_default_group
-from thinwire.console import complain
-from thinwire.errors import ExchangeError, InputError, ThinwireError, first_line, warn
-from thinwire.processes import (
+from thinwire._utils.console import complain
+from thinwire._utils.processes import (
     INTERRUPTED,
     MMAP_BYTES,
     MMAP_VARIABLE,
@@ -27,6 +25,8 @@ from thinwire.processes import (
     stop_requests,
     worker_environment,
 )
+from thinwire.comm.job import local_store, start_default_group
+from thinwire.errors import ExchangeError, InputError, ThinwireError, first_line, warn
 from thinwire.recipes import running
 from thinwire.recipes.neox.options import Options
 

@@ -1,0 +1,178 @@
+"""A worker that is not a member catches up with one that is, and is admitted."""
+
+import contextlib
+import logging
+import random
+import time
+import uuid
+from functools import partial
+from typing import Any
+
+from thinwire.comm.agreement import first_difference
+from thinwire.comm.groups import Group
+from thinwire.comm.site import Site
+from thinwire.elastic.join.messages import DONOR, Replicated, fingerprints
+from thinwire.elastic.join.serialization import Parcel
+from thinwire.elastic.membership.protocol import Membership
+from thinwire.elastic.membership.view import Member
+from thinwire.elastic.process_groups import Connection
+from thinwire.elastic.rounds import POLL_SECONDS, Ledger, Rounds
+from thinwire.errors import ExchangeError, MismatchError, ThinwireError, first_line
+
+logger = logging.getLogger(__name__)
+
+_TOPIC = "joining"
+_NOTABLE_BYTES = 2**20  # less takes no time worth explaining
+
+
+class Joiner:
+    """Runs on the training thread. An offer is loaded whole, so a failure leaves a sound state."""
+
+    def __init__(self, membership: Membership, rounds: Rounds, site: Site) -> None:
+        self._membership, self._rounds, self._changed = membership, rounds, membership.changed
+        self._site = site
+        self._transfer: tuple[Member, Connection, str] | None = None
+        self._failures: dict[str, int] = {}  # by the first member of a donor's replica
+        self._problem, self._was_cut_off = "", False
+
+    def join(self, state: Replicated) -> None:
+        """Returns as a member, inside the same step as the others, whose ballots are yet to be cast.
+
+        The shards of a replica join together, each from the same shard of one donor.
+        """
+        site, self._failures = self._site, {}
+        state.begin_transfer()
+        while site.any(self._rounds.session is None):
+            wish = [list(map(vars, site.all_or_none(_TOPIC, self._choose_donor))), uuid.uuid4().hex[:12]]
+            donors, name = site.share(_TOPIC, wish)[0]
+            site.all_or_none(_TOPIC, partial(self._try, [Member(**donor) for donor in donors], name, state))
+
+    def review(self) -> None:
+        """Gives up a donor that is lost. Runs on the control thread, under the lock."""
+        if self._transfer is not None:
+            (donor, connection, name), membership = self._transfer, self._membership
+            is_member = membership.view is not None and membership.view.rank_of(donor.id) is not None
+            is_lost = any(membership.peers.why_lost(peer.id) for peer in (donor, *membership.siblings))
+            # Donors serve only a whole replica, so without that shard no answer would come.
+            statuses = filter(None, (membership.peers.status(sibling.id) for sibling in membership.siblings))
+            is_left_alone = any(status.ended_transfer == name for status in statuses)
+            self._was_cut_off |= not membership.peers.is_in_touch(donor.id)  # a short outage breaks Gloo too
+            if membership.is_stopped or not is_member or is_lost or is_left_alone or connection.is_abandoned:
+                self._was_cut_off = True
+                connection.sever()
+
+    def _try(self, donors: list[Member], name: str, state: Replicated) -> None:
+        self._was_cut_off = False
+        try:
+            self._follow(donors[self._site.index], name, state)
+        except ExchangeError as error:
+            self._problem = first_line(error.__cause__ or error)
+            if not self._was_cut_off:  # an outage says nothing of whether Gloo can get through
+                self._failures[donors[0].id] = self._failures.get(donors[0].id, 0) + 1
+        finally:
+            with self._changed:
+                if self._transfer is not None:
+                    self._transfer[1].sever()
+                self._transfer = self._membership.status.request = self._membership.status.level_at = None
+                self._membership.status.ended_transfer = name
+            self._membership.announce()
+
+    def _choose_donor(self) -> tuple[Member, ...]:
+        """Waits to be in touch with every member, or one of us would drop the other at once."""
+        membership, failures = self._membership, self._failures
+        last_alive = time.monotonic()
+        deadline = last_alive + membership.limits.timeout
+        with self._changed:
+            while True:
+                if membership.failure is not None:
+                    raise membership.failure
+                view = membership.view
+                if view and not all(membership.peers.has_ended(member.id) for member in view.members):
+                    last_alive = time.monotonic()
+                is_over = time.monotonic() - last_alive > membership.limits.heartbeat_timeout
+                if view is None or not view.members or is_over:
+                    raise ThinwireError("the run has ended, so this worker cannot join it")
+                unheard = membership.peers.unwelcoming(view)
+                unheard += [peer for peer in membership.siblings if not membership.peers.is_alive(peer.id)]
+                donor = min(
+                    view.replicas, key=lambda r: (failures.get(r[0].id, 0), random.SystemRandom().random())
+                )
+                if failures.get(donor[0].id, 0) >= 3:
+                    raise ThinwireError(
+                        "no member could send its state. Gloo needs all TCP ports open between workers. "
+                        f"The last error: {self._problem}"
+                    )
+                if not unheard:
+                    return donor
+                if time.monotonic() > deadline:
+                    raise ThinwireError(
+                        f"could not join within {membership.limits.timeout:g} s: this worker cannot hear "
+                        f"{', '.join(peer.address for peer in unheard)}. Has the run ended, or is "
+                        f"{membership.address} out of their reach?"
+                    )
+                self._changed.wait(POLL_SECONDS)
+
+    def _follow(self, donor: Member, name: str, state: Replicated) -> None:
+        membership = self._membership
+        connection = Connection(membership, name, [donor, Member(membership.id, membership.address)])
+        with self._changed:
+            self._transfer, membership.status.request = (donor, connection, name), [donor.id, name]
+            membership.announce()
+            # The donor answers at its next step, which an evaluation may put off for long.
+            deadline = time.monotonic() + membership.limits.longest_wait
+            while not connection.is_expected and not connection.is_severed and time.monotonic() < deadline:
+                self._changed.wait(POLL_SECONDS)
+        group = connection.open()
+        while True:
+            message = Parcel.receive(group, DONOR).open()
+            if "steps" in message:
+                for record in message["steps"]:
+                    state.replay(record)
+            elif "drained" in message:
+                Parcel.of(None).send(group)
+            elif "refusal" in message:
+                Parcel.of(None).send(group)
+                raise ThinwireError(f"this worker cannot join: {message['refusal']}")
+            elif self._take_offer(group, message, state):
+                return
+
+    def _take_offer(self, group: Group, offer: dict[str, Any], state: Replicated) -> bool:
+        """Returns whether this worker has been admitted."""
+        if difference := first_difference([offer["facts"], state.facts()], ["the members", "the new one"]):
+            with contextlib.suppress(ExchangeError):
+                Parcel.of(difference).send(group)
+                Parcel.receive(group, DONOR)  # the donor hangs up once it has read that
+            raise MismatchError(f"this worker cannot join: {difference}")
+
+        def lacking() -> list[str]:
+            changing, frozen = state.tensors()
+            held = fingerprints({n: t for n, t in {**changing, **frozen}.items() if n in offer["hashes"]})
+            return [name for name, fingerprint in offer["hashes"].items() if held.get(name) != fingerprint]
+
+        wanted = lacking()
+        if (nbytes := offer["rest bytes"] + sum(offer["bytes"][name] for name in wanted)) > _NOTABLE_BYTES:
+            logger.warning("joining: fetching %.1f MB of the run's state", nbytes / 1e6)
+        Parcel.of(wanted).send(group)
+        tensors, (rest, ledger) = Parcel.receive(group, DONOR).open()
+        state.load(tensors, rest)
+        if offer["epoch"] is None:
+            return False
+        if wanted and (wrong := lacking()):
+            raise MismatchError(
+                f"this worker cannot join: {wrong[0]} does not keep the value that it was sent"
+            )
+        return self._await_verdict(Ledger.from_tree(ledger), offer["epoch"])
+
+    def _await_verdict(self, ledger: Ledger, epoch: int) -> bool:
+        """Even if the donor dies now, its proposal may be chosen. So nothing may change until we know."""
+        membership = self._membership
+        with self._changed:
+            self._rounds.record(ledger)
+            membership.status.level_at = epoch
+            membership.announce()
+            self._changed.wait_for(
+                lambda: membership.status.epoch > epoch or membership.is_stopped, membership.limits.timeout
+            )
+            if membership.status.epoch <= epoch:
+                raise membership.failure or ThinwireError("the members did not admit this worker in time")
+            return self._rounds.session is not None

@@ -1,0 +1,73 @@
+"""State beside the optimizer's that a joiner must get: models' buffers, samplers, counters."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from thinwire.comm.agreement import describe_tensor, kept_local
+from thinwire.comm.shards import local
+from thinwire.elastic.join.messages import Replicated
+
+
+class Tracked:
+    """A `Replicated` that adds the user's objects to the optimizer's state.
+
+    Attributes:
+        objects: modules, and anything else with `state_dict` and `load_state_dict`, by name.
+        required: facts that a joiner must share.
+    """
+
+    optimizer: Replicated
+
+    def __init__(self) -> None:
+        self.objects: dict[str, Any] = {}
+        self.required: dict[str, Any] = {}
+
+    def begin_transfer(self) -> None:
+        self.optimizer.begin_transfer()
+
+    def facts(self) -> dict[str, Any]:
+        shapes = {name: describe_tensor(local(tensor)) for name, tensor in self._module_tensors().items()}
+        return {**self.required, **self.optimizer.facts(), "what is tracked": sorted(self.objects), **shapes}
+
+    def tensors(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        changing, frozen = self.optimizer.tensors()
+        # Under local SGD each worker has weights of its own, which a joiner has no use for.
+        own: list[Tensor] = getattr(self.optimizer, "own_weights", list)()
+        held = {id(tensor) for tensor in (*changing.values(), *frozen.values(), *own)}
+        for name, tensor in self._module_tensors().items():
+            if id(local(tensor)) not in held:
+                is_frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
+                (frozen if is_frozen else changing)[name] = local(tensor)
+        return changing, frozen
+
+    def rest(self, *, with_own_state: bool) -> Any:
+        states = {
+            name: item.state_dict() for name, item in self.objects.items() if not isinstance(item, nn.Module)
+        }
+        return [self.optimizer.rest(with_own_state=with_own_state), states]
+
+    @torch.no_grad()
+    def load(self, tensors: Mapping[str, Tensor], rest: Any) -> None:
+        own = self._module_tensors()
+        self.optimizer.load({name: tensor for name, tensor in tensors.items() if name not in own}, rest[0])
+        for name in own.keys() & tensors.keys():
+            local(own[name]).copy_(tensors[name])
+        for name, state in rest[1].items():
+            self.objects[name].load_state_dict(state)
+
+    def replay(self, record: Any) -> None:
+        self.optimizer.replay(record)
+
+    def _module_tensors(self) -> dict[str, Tensor]:
+        """Buffers that a state dict leaves out are caches, and may have any size."""
+        return {
+            f"{name}.{key}": tensor
+            for name, item in self.objects.items()
+            if isinstance(item, nn.Module)
+            for own in [kept_local(item)]
+            for key, tensor in item.state_dict(keep_vars=True).items()
+            if isinstance(tensor, Tensor) and id(tensor) not in own
+        }

@@ -1,0 +1,256 @@
+"""Rounds: exchanges that every surviving member completes exactly once, with the same result.
+
+A round cannot complete anywhere until every member has begun it, so members are at most one round
+apart. After a change of members, each first fences the old epoch, so that no late result counts, and
+then says how far it got. If any completed the round in progress, it hands over the result. If none
+did, all try again.
+"""
+
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from thinwire._utils.hashing import hash_json
+from thinwire.comm.groups import Group
+from thinwire.elastic.join.serialization import Parcel
+from thinwire.elastic.membership.protocol import Membership
+from thinwire.elastic.membership.view import Member, View
+from thinwire.elastic.process_groups import Connection
+from thinwire.elastic.threads import start_thread
+from thinwire.errors import ExchangeError, MismatchError
+
+POLL_SECONDS = 0.05
+_FREE_ATTEMPTS = 3
+_ENDING_SECONDS = 0.15
+
+
+class DroppedError(Exception):
+    """The others have gone on without this worker."""
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """How far a member has got."""
+
+    rounds: int = 0
+    history: int = 0  # a hash of all results so far
+    result: Parcel = field(default_factory=lambda: Parcel.of(None))  # of the last round
+    seated: tuple[Member, ...] = ()  # who took part in it
+
+    def after(self, result: Parcel, seated: tuple[Member, ...]) -> "Ledger":
+        return Ledger(self.rounds + 1, hash_json([self.history, result.fingerprint]), result, seated)
+
+    def to_tree(self) -> list[Any]:
+        return [self.rounds, self.history, self.result.open(), [vars(member) for member in self.seated]]
+
+    @classmethod
+    def from_tree(cls, tree: list[Any]) -> "Ledger":
+        rounds, history, result, seated = tree
+        return cls(rounds, history, Parcel.of(result, copy=False), tuple(Member(**m) for m in seated))
+
+
+Attempt = Callable[[Group, Group], Any]
+"""Takes the group of all members, and that of those who hold our shard. Without shards they are one."""
+
+
+class Session:
+    """One epoch's Gloo groups.
+
+    Attributes:
+        group: set once all members are at the same round, and None again if it fails.
+    """
+
+    voters: Group
+
+    def __init__(self, membership: Membership, view: View) -> None:
+        name, shard = f"{view.run}/{view.epoch}", membership.status.shard
+        self.view, self.connection = view, Connection(membership, name, view.members)
+        self._column = self.connection
+        if view.shards > 1:
+            self._column = Connection(membership, f"{name}.{shard}", view.members[shard :: view.shards])
+        self.group: Group | None = None
+
+    def open(self, on_share: Callable[[], None]) -> Group:
+        group = self.connection.open(on_share)
+        self.voters = group if self._column is self.connection else self._column.open()
+        return group
+
+    def sever(self) -> None:
+        self.connection.sever()
+        self._column.sever()
+        self.group = None
+
+
+class Rounds:
+    def __init__(self, membership: Membership) -> None:
+        self._membership, self._changed = membership, membership.changed
+        self.ledger = Ledger()
+        self.session: Session | None = None  # None while we are not a member
+        self.bytes_sent, self.seconds_waited = 0, 0.0
+        self._threads: list[threading.Thread] = []
+        self._last_problem = ""
+
+    def follow_view(self) -> None:
+        """The fence. It runs under the lock that guards `ledger`, so no round can complete behind it."""
+        membership, view = self._membership, self._membership.view
+        if self.session is not None:
+            self.session.sever()
+            self.session = None
+        if view is None or view.rank_of(membership.id) is None or membership.is_stopped:
+            return
+        self.session = Session(membership, view)
+        self.spawn(self._recover, self.session)
+
+    def spawn(self, work: Callable[..., None], *arguments: Any) -> None:
+        with self._changed:
+            self._threads.append(start_thread("thinwire-gloo", partial(work, *arguments)))
+            self._threads = list(filter(threading.Thread.is_alive, self._threads))
+
+    def join_threads(self) -> None:
+        """A thread that wakes in Gloo while Python shuts down aborts the process."""
+        deadline = time.monotonic() + 0.5
+        for thread in self._threads:
+            thread.join(timeout=max(0.0, deadline - time.monotonic()))
+
+    def record(self, ledger: Ledger) -> None:
+        self.ledger, self._membership.status.rounds = ledger, ledger.rounds
+
+    def run(
+        self,
+        topic: str,
+        attempt: Attempt,
+        *,
+        least: int = 1,
+        prepare: Callable[[Session], bool] = lambda _: False,
+    ) -> Any:
+        """Returns what `attempt` returned, here or on another member.
+
+        Args:
+            attempt: gives the same result on all members, and only once all have begun it. It must be
+                safe to repeat.
+            least: waits for this many replicas.
+            prepare: runs before each attempt and while waiting for members. It returns whether a
+                worker is on its way.
+        """
+        membership, number = self._membership, self.ledger.rounds
+        members, failures, troubled_since = None, 0, None
+        while True:
+            with self._changed:
+                if self.ledger.rounds > number:
+                    return self.ledger.result.open()
+                if membership.failure is not None:
+                    raise membership.failure
+                if (session := self.session) is None:
+                    raise DroppedError
+                if session.view.members != members:
+                    members, failures, troubled_since = session.view.members, 0, None
+                group, is_enough = session.group, len(session.view.replicas) >= least
+                if group is not None and is_enough:
+                    membership.status.attempt = [session.view.epoch, number, 0]
+                    membership.status.topic = topic
+            if group is not None and prepare(session):
+                troubled_since = None
+            if group is not None and is_enough and session is self.session:
+                self._attempt(session, group, attempt)
+                failures += 1
+                if failures < _FREE_ATTEMPTS:  # its time may have gone into waiting for a slow member
+                    troubled_since = None
+                continue
+            troubled_since = troubled_since or time.monotonic()
+            if time.monotonic() - troubled_since > membership.limits.timeout:
+                self._give_up(len(session.view.replicas), least)
+            self._pause(session, group)
+
+    def note_progress(self) -> None:
+        """Within a round of several parts, such as a save, a straggler is one that is at an earlier part."""
+        with self._changed:
+            status, wishes = self._membership.status, self._membership.wishes
+            if status.attempt is not None and wishes.waiting_since is not None:
+                status.attempt = [*status.attempt[:2], status.attempt[2] + 1]
+                wishes.waiting_since = time.monotonic()
+
+    def _attempt(self, session: Session, group: Group, attempt: Attempt) -> None:
+        wishes = self._membership.wishes
+        with self._changed:
+            wishes.waiting_since = time.monotonic() if session is self.session else None
+        try:
+            ledger = self.ledger.after(Parcel.of(attempt(group, session.voters)), session.view.members)
+            with self._changed:
+                if session is self.session:
+                    self.record(ledger)
+        except ExchangeError as error:
+            self._break(session, error)
+        except MismatchError:  # in the topics. The heartbeats show which side is to leave
+            with self._changed:
+                self._changed.wait_for(lambda: session is not self.session, self._membership.limits.timeout)
+        finally:
+            wishes.waiting_since = None
+            for used in (group, session.voters):  # what was sent ahead of the round counts too
+                self.bytes_sent += used.bytes_sent
+                self.seconds_waited += used.seconds_waited
+                used.bytes_sent, used.seconds_waited = 0, 0.0
+
+    def _pause(self, session: Session, group: Group | None) -> None:
+        began = time.monotonic()
+        with self._changed:
+            if session is self.session and session.group is group:
+                self._changed.wait(POLL_SECONDS)
+        self.seconds_waited += time.monotonic() - began
+
+    def _give_up(self, members: int, least: int) -> None:
+        membership, seconds = self._membership, self._membership.limits.timeout
+        with self._changed:
+            if self.session is not None and self.session.group is not None and members < least:
+                raise ExchangeError(
+                    f"{members} of the min_workers={least} are left, and none joined within {seconds:g} s. "
+                    "This worker's state is intact"
+                )
+            problem = membership.lack_of_quorum() or ExchangeError(
+                f"the members hear each other, but could not exchange tensors for {seconds:g} s. Gloo needs "
+                f"all TCP ports open between them. Its last error: {self._last_problem}"
+            )
+        membership.stop(problem)
+
+    def _break(self, session: Session, error: ExchangeError) -> None:
+        with self._changed:
+            self._last_problem = str(error.__cause__ or error).partition("\n")[0]
+            if session is self.session:
+                session.group, self._membership.wishes.broken_since = None, time.monotonic()
+
+    def _recover(self, session: Session) -> None:
+        """On a thread of its own, so that a member that is busy computing holds nobody up."""
+        if session.view.events and all(e.kind == "left" and not e.reason for e in session.view.events):
+            time.sleep(_ENDING_SECONDS)  # the run is probably over, and Gloo complains of peers that then go
+        try:
+            group = session.open(self.note_progress)
+            ledger = self._catch_up(group)
+            group.bytes_sent, group.seconds_waited = 0, 0.0  # no step waited for this thread
+        except ExchangeError as error:
+            self._break(session, error)
+            return
+        with self._changed:
+            if session is not self.session:
+                return
+            if ledger is None:
+                self._membership.wishes.farewell = "its history differs from that of the others"
+                self._membership.announce()
+            else:
+                self.record(ledger)
+                session.group = group
+            self._changed.notify_all()
+
+    def _catch_up(self, group: Group) -> Ledger | None:
+        """Returns the ledger of those who got furthest, or None if ours does not lead there."""
+        ours = self.ledger
+        reports = group.share("recovery", [ours.rounds, ours.history])
+        source = max(range(group.size), key=lambda rank: reports[rank][0])
+        if any(rounds < reports[source][0] for rounds, _ in reports):
+            if group.rank == source:
+                Parcel.of(ours.to_tree(), copy=False).send(group)
+            else:
+                theirs = Ledger.from_tree(Parcel.receive(group, source).open())
+                ours = ours.after(theirs.result, theirs.seated) if ours.rounds < theirs.rounds else ours
+        return ours if [ours.rounds, ours.history] == reports[source] else None

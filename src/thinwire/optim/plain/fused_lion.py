@@ -1,0 +1,126 @@
+"""Lion on one worker, in one pass over memory."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim.optimizer import ParamsT
+
+from thinwire.errors import warn
+from thinwire.kernels.codes import first_draw
+from thinwire.optim.base import LionBase, evaluate
+from thinwire.optim.plain.launch_cache import Moving, Shortcuts
+
+
+class FusedLion(LionBase):
+    """Plain Lion with the arguments of DeepSpeed's FusedLion. It never communicates.
+
+    Use it alone, or under DDP or `shard`. With gradient g and momentum m::
+
+        p = p * (1 - lr * weight_decay) - lr * sign(beta1 * m + (1 - beta1) * g)
+        m = beta2 * m + (1 - beta2) * g
+
+    One pass leaves no room to look for inf and NaN first, so they reach the weights, as with torch's
+    optimizers. A GradScaler or `Lion` skips such steps.
+
+    Args:
+        params: parameters or parameter groups, in any mix of fp32, bf16 and fp16.
+        lr: how far each weight moves in a step. Start 3 to 10 times below AdamW's.
+        betas: the weight of momentum in the direction, and in the next momentum.
+        weight_decay: decoupled, so raise it as much as you lowered `lr`.
+        set_grad_none: what `zero_grad()` does when it is not told.
+        compensate: keep what rounding takes from a 16-bit weight, at 2 bytes a parameter. Without
+            it, a step of 1e-4 never moves a bf16 weight above 0.03.
+        momentum_bits: 32, or 8 for momentum in 1.06 bytes a parameter. Each group may have its own.
+        kernel: the CPU kernels, from those that `thinwire info` lists. None takes the fastest.
+
+    Example:
+        >>> model = torch.nn.Linear(4, 1)
+        >>> optimizer = FusedLion(model.parameters(), lr=1e-4)
+        >>> model(torch.ones(4)).backward()
+        >>> optimizer.step()
+        >>> optimizer.steps
+        1
+
+    Paper: Chen et al., Symbolic Discovery of Optimization Algorithms, arXiv 2302.06675.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        weight_decay: float = 0.0,
+        set_grad_none: bool = True,
+        *,
+        compensate: bool = True,
+        momentum_bits: int = 32,
+        kernel: str | None = None,
+    ) -> None:
+        defaults = {"lr": lr, "betas": betas, "weight_decay": weight_decay, "compensate": compensate}
+        super().__init__(params, {**defaults, "momentum_bits": momentum_bits}, kernel)
+        self.set_grad_none, self._shortcuts = set_grad_none, Shortcuts()
+
+    def zero_grad(self, set_to_none: bool | None = None) -> None:
+        super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
+
+    @torch._disable_dynamo
+    @torch.no_grad()
+    def step(
+        self,
+        closure: Callable[[], Any] | None = None,
+        grads: None = None,
+        output_params: None = None,
+        scale: None = None,
+        grad_norms: None = None,
+        grad_scaler: object = None,
+    ) -> Any:
+        """Takes one step. The arguments after `closure` only keep DeepSpeed's signature."""
+        if any(argument is not None for argument in (grads, output_params, scale, grad_norms)):
+            raise RuntimeError(
+                "step() does not take grads, output_params, scale or grad_norms: it reads .grad"
+            )
+        if grad_scaler is not None:
+            warn("grad_scaler= has no effect here: call scaler.step(optimizer) instead")
+        loss = evaluate(closure)
+        self._begin_step()
+        moving = [
+            Moving(group, params, list(map(self.state.__getitem__, params)))
+            for group in self.param_groups
+            if (params := [param for param in group["params"] if param.grad is not None])
+        ]
+        repeat = self._shortcuts.find(moving)
+        if repeat and repeat(
+            [self._coefficients(part.group, 1.0) for part in moving], first_draw(self.steps)
+        ):
+            torch.autograd.graph.increment_version([param for part in moving for param in part.params])
+            states = [state for part in moving for state in part.states]
+        else:
+            states = self._step_slot_by_slot(moving)
+        for state in states:
+            state["step"] = state.get("step", 0) + 1
+        self._count_step()
+        self._end_step(skipped=False)
+        return loss
+
+    def _step_slot_by_slot(self, moving: list[Moving]) -> list[dict[str, Any]]:
+        self._fit_state()
+        self._place_gradients()
+        entries = {param: entry for param, entry in self._entries().items() if param.grad is not None}
+        slots = [self._slot(param, *entry) for param, entry in entries.items()]
+        repeat = self._kernels.repeatable_local_step(slots)
+        # Not for a parameter that is listed twice, or a DTensor, whose own address says nothing.
+        listed = [id(param) for part in moving for param in part.params]
+        if repeat is not None and listed == [id(slot.param) for slot in slots]:
+            current = [
+                part._replace(states=list(map(self.state.__getitem__, part.params))) for part in moving
+            ]
+            self._shortcuts.add(current, repeat)
+        return [self.state[param] for param in entries]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._shortcuts = Shortcuts()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "set_grad_none": self.set_grad_none}
