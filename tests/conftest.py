@@ -5,6 +5,8 @@ import tempfile
 import pytest
 from hypothesis import HealthCheck, settings
 
+pytest_plugins = ["tests.support.fixtures"]
+
 # The suite needs no network, and leaves the user's caches alone. TRL would also send telemetry.
 _cache = tempfile.TemporaryDirectory(prefix="thinwire-tests-")
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", HF_HOME=_cache.name)

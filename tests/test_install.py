@@ -5,14 +5,13 @@ import os
 import subprocess
 import sys
 import sysconfig
-from pathlib import Path
 
 import pytest
 
+from tests.support import ROOT
 from thinwire.kernels import available_kernels
 
 pytestmark = [pytest.mark.install, pytest.mark.timeout(900)]
-ROOT = Path(__file__).parents[1]
 
 
 def run(*command, **options):

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from tests.auto.runs import Net, accelerate, dataset, loss_func, mode
-from tests.sharding.pool import on_ranks
+from tests.support.pool import on_ranks
 from thinwire.auto import Strategy, layout, precision, trial
 from thinwire.auto.candidates import Wishes
 from thinwire.auto.layout import Groups, Layout

@@ -16,7 +16,7 @@ from tests.auto.runs import (
     train,
     train_plainly,
 )
-from tests.sharding.pool import on_ranks
+from tests.support.pool import on_ranks
 from thinwire.auto import replace
 from thinwire.errors import ThinwireWarning
 

@@ -20,7 +20,7 @@ from tests.auto.runs import (
     train,
     train_plainly,
 )
-from tests.sharding.pool import on_ranks
+from tests.support.pool import on_ranks
 from thinwire.errors import ThinwireWarning
 from thinwire.recipes import auto_train
 

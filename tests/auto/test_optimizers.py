@@ -6,7 +6,7 @@ from torch.optim import lr_scheduler
 
 import thinwire
 from tests.auto.runs import SGD, Net, accelerate, loss_func, mode, train, train_plainly
-from tests.sharding.pool import on_ranks
+from tests.support.pool import on_ranks
 from thinwire.errors import ThinwireWarning
 
 

@@ -6,8 +6,8 @@ from torch import nn
 
 import thinwire
 from tests.auto.runs import BATCH, SGD, Net, accelerate, dataset, fingerprint, loss_func, mode, train
-from tests.sharding.pool import on_ranks
-from tests.sharding.toy import assert_close, weights
+from tests.support.pool import on_ranks
+from tests.support.toy import assert_close, weights
 from thinwire.errors import MismatchError
 
 AVERAGING = [[], ["zero1"], [mode(zero=2, data=2), "fsdp"], [mode(tensor=2, data=2)]]

@@ -6,8 +6,8 @@ from torch import nn
 
 import thinwire
 from tests.auto.runs import Net, accelerate, dataset, loss_func
-from tests.sharding.pool import on_ranks
-from tests.sharding.toy import assert_close
+from tests.support.pool import on_ranks
+from tests.support.toy import assert_close
 from thinwire.errors import ThinwireError
 
 BATCH = dataset(8).tensors

@@ -26,7 +26,7 @@ from tests.auto.runs import (
     train,
     train_plainly,
 )
-from tests.sharding.pool import on_ranks
+from tests.support.pool import on_ranks
 from thinwire import Strategy
 from thinwire.auto import cluster, search
 from thinwire.errors import ThinwireError, ThinwireWarning

@@ -3,18 +3,18 @@
 import json
 import pickle
 import re
-from pathlib import Path
 
 import pytest
 import torch
 from torch.utils.data import IterableDataset
 
 from tests.auto.runs import BATCH, Block, Net, accelerate, dataset, fingerprint, train
-from tests.sharding.pool import on_ranks
+from tests.support import ROOT
+from tests.support.pool import on_ranks
 from thinwire import Strategy
 from thinwire.errors import ThinwireWarning
 
-RELEASED = Path(__file__).parents[1] / "released" / "strategy-v1.json"
+RELEASED = ROOT / "tests/released" / "strategy-v1.json"
 
 
 @pytest.mark.parametrize(

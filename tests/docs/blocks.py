@@ -3,14 +3,13 @@
 import re
 import shlex
 from dataclasses import dataclass
-from pathlib import Path
 
 import pytest
 import torch
 
 import thinwire
+from tests.support import ROOT
 
-ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 

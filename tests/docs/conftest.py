@@ -1,6 +1,6 @@
 import pytest
 
-from tests.elastic.fleet import free_address
+from tests.support.fleet import free_address
 from thinwire.elastic.membership import protocol as membership
 
 

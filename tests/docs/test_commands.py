@@ -13,7 +13,7 @@ import pytest
 from torch.distributed import run as torchrun
 
 from tests.docs.blocks import BLOCKS, ROOT, under
-from tests.elastic.fleet import free_address
+from tests.support.fleet import free_address
 from thinwire.cli import main as cli
 from thinwire.elastic.settings import arguments_from_environment, split_address
 from thinwire.errors import InputError

@@ -10,8 +10,9 @@ import transformers
 
 import thinwire
 from tests.docs.blocks import example
-from tests.hf import tiny, trainers
-from tests.ranks import same_bits
+from tests.hf import trainers
+from tests.support import tiny
+from tests.support.ranks import same_bits
 from thinwire.errors import ThinwireWarning
 from thinwire.hf import AsyncTrainer
 

@@ -7,7 +7,7 @@ from torch import nn
 
 import thinwire
 from tests.docs.blocks import example
-from tests.ranks import clones, make_params, noise, run_ranks, same_bits, set_gradients
+from tests.support.ranks import clones, make_params, noise, run_ranks, same_bits, set_gradients
 from thinwire.auto import search
 
 

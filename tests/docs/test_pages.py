@@ -11,7 +11,7 @@ import torch
 
 import thinwire
 from tests.docs.blocks import BLOCKS, PAGES, ROOT, TAKEN
-from tests.elastic.fleet import free_address
+from tests.support.fleet import free_address
 
 
 def test_every_example_has_a_test():

@@ -11,9 +11,9 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import thinwire
 from tests.docs.blocks import example
-from tests.elastic.fleet import free_address
-from tests.ranks import noise, raw_bytes
-from tests.sharding.pool import on_ranks
+from tests.support.fleet import free_address
+from tests.support.pool import on_ranks
+from tests.support.ranks import noise, raw_bytes
 
 RANKS = 4
 

@@ -8,7 +8,7 @@ import threading
 
 import pytest
 
-from tests.elastic.fleet import assert_each_step_once, free_address, in_thread, train, wait_until
+from tests.support.fleet import assert_each_step_once, free_address, in_thread, train, wait_until
 from thinwire import ElasticGroup
 from thinwire.comm.transport import control as channel
 from thinwire.comm.transport import handshake

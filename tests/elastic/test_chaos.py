@@ -7,8 +7,8 @@ from collections import defaultdict
 
 import pytest
 
-from tests.elastic.fleet import PATIENCE, Worker, in_thread, wait_until
-from tests.ranks import raw_bytes
+from tests.support.fleet import PATIENCE, Worker, in_thread, wait_until
+from tests.support.ranks import raw_bytes
 from thinwire.comm import groups
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import thinwire
-from tests.elastic.fleet import (
+from tests.support.fleet import (
     Crash,
     assert_each_step_once,
     assert_identical,
@@ -16,7 +16,7 @@ from tests.elastic.fleet import (
     train,
     wait_until,
 )
-from tests.ranks import clones, momenta, run_ranks, same_bits, set_gradients
+from tests.support.ranks import clones, momenta, run_ranks, same_bits, set_gradients
 from thinwire.elastic import Witness
 from thinwire.elastic import process_groups as gloo
 from thinwire.elastic.join import serialization as parcel

@@ -5,7 +5,7 @@ import time
 import pytest
 import torch
 
-from tests.elastic.fleet import (
+from tests.support.fleet import (
     Crash,
     Worker,
     assert_identical,
@@ -14,7 +14,7 @@ from tests.elastic.fleet import (
     train,
     train_until,
 )
-from tests.elastic.joining import has_members
+from tests.support.joining import has_members
 from thinwire import ElasticSampler
 
 

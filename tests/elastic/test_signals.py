@@ -5,15 +5,13 @@ import re
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-from tests.elastic.fleet import free_address, wait_until
+from tests.support import ROOT
+from tests.support.fleet import free_address, wait_until
 
-EXAMPLE = re.findall(
-    r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/failures.md").read_text(), re.S
-)[0]
+EXAMPLE = re.findall(r"```python\n(.*?)```", (ROOT / "docs/failures.md").read_text(), re.S)[0]
 # The example runs as it stands, until the test asks for the end.
 PRELUDE = """
 import os, pathlib, sys, time, torch, thinwire

@@ -8,9 +8,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from tests.hf import tiny
 from tests.hf.trainers import CHECKPOINTING, build, dataset, outcome
-from tests.ranks import momenta
+from tests.support import tiny
+from tests.support.ranks import momenta
 from thinwire.errors import CheckpointError, ThinwireWarning
 from thinwire.hf import AsyncTrainer
 

@@ -12,10 +12,10 @@ from safetensors.torch import load_file
 from transformers import EarlyStoppingCallback, TrainerCallback
 
 import thinwire
-from tests.elastic.fleet import free_address, wait_until
-from tests.hf import tiny
-from tests.hf.onlooker import Onlooker, die
 from tests.hf.trainers import bits_of, build, dataset, every_kind
+from tests.support import tiny
+from tests.support.fleet import free_address, wait_until
+from tests.support.onlooker import Onlooker, die
 from thinwire.errors import InputError, ThinwireWarning
 from thinwire.recipes import run_clm, sft_llama2
 

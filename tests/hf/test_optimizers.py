@@ -7,10 +7,10 @@ import torch
 from transformers import AutoModelForCausalLM, TrainerCallback
 
 import thinwire
-from tests.hf import tiny
-from tests.hf.onlooker import Onlooker
-from tests.hf.test_recipes import QUICK, TEXT, on_pair
 from tests.hf.trainers import bits_of, build, dataset, every_kind
+from tests.recipes.test_recipes import QUICK, TEXT, on_pair
+from tests.support import tiny
+from tests.support.onlooker import Onlooker
 from thinwire.errors import InputError, ThinwireWarning
 from thinwire.exchange import layout
 

@@ -11,10 +11,10 @@ from accelerate.state import AcceleratorState
 from datasets import Dataset
 
 import thinwire
-from tests.elastic.fleet import free_address
-from tests.hf import tiny
-from tests.hf.onlooker import Onlooker
 from tests.hf.trainers import bits_of, build
+from tests.support import tiny
+from tests.support.fleet import free_address
+from tests.support.onlooker import Onlooker
 from thinwire.errors import ThinwireWarning
 from thinwire.hf import worker_state
 

@@ -14,8 +14,8 @@ import transformers
 from transformers import AutoModelForCausalLM, TrainerCallback
 
 import thinwire
-from tests.hf import tiny
 from tests.hf.trainers import bits_of, build, dataset
+from tests.support import tiny
 from thinwire.errors import CheckpointError, ThinwireWarning
 from thinwire.recipes import output, sft_llama2
 

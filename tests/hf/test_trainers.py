@@ -14,10 +14,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from transformers import TrainerCallback
 
 import thinwire
-from tests.elastic.fleet import free_address
-from tests.hf import tiny
 from tests.hf.trainers import KINDS, bits_of, build, dataset, every_kind, outcome
-from tests.ranks import noise
+from tests.support import tiny
+from tests.support.fleet import free_address
+from tests.support.ranks import noise
 from thinwire.elastic.membership import protocol as membership
 from thinwire.errors import ExchangeError, InputError, MismatchError, ThinwireWarning
 

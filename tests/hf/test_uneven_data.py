@@ -7,9 +7,9 @@ import pytest
 import torch
 from datasets.distributed import split_dataset_by_node
 
-from tests.hf import tiny
 from tests.hf.test_resuming import rows_of, run
 from tests.hf.trainers import bits_of, build, every_kind
+from tests.support import tiny
 from thinwire.errors import InputError, ThinwireWarning
 
 

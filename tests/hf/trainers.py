@@ -7,8 +7,8 @@ from peft import LoraConfig
 from transformers import Trainer, TrainingArguments
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
-from tests.hf import tiny
-from tests.ranks import momenta, raw_bytes
+from tests.support import tiny
+from tests.support.ranks import momenta, raw_bytes
 from thinwire.hf import AsyncDPOTrainer, AsyncSFTTrainer, AsyncTrainer
 
 KINDS = {

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.kernels.test_variants import assert_same_bits, every_kind_of_slot, make_slots, random_words
-from tests.ranks import noise
+from tests.support.ranks import noise
 from thinwire.kernels import Coefficients, Slot, Voter, read_momentum, reference, words_for, write_momentum
 from thinwire.kernels.codes import chances, first_draw
 

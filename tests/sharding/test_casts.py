@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import thinwire
-from tests.sharding.pool import on_ranks
+from tests.support.pool import on_ranks
 
 FREQUENCIES = 10_000 ** -(torch.arange(8) / 8)
 ANGLES = torch.arange(600)[:, None] * FREQUENCIES

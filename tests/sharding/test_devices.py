@@ -9,8 +9,8 @@ from safetensors.torch import save_file
 
 import thinwire
 from tests.auto.runs import Net, accelerate, dataset, hurried, train
-from tests.sharding.pool import on_ranks
-from tests.sharding.toy import Toy, assert_close, batch, sgd, weights
+from tests.support.pool import on_ranks
+from tests.support.toy import Toy, assert_close, batch, sgd, weights
 from thinwire.sharding import mesh
 
 

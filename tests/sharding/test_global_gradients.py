@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from tests.sharding.pool import on_ranks
 from tests.sharding.test_shard import split_blocks, square
-from tests.sharding.toy import Toy, assert_close, batch, sgd, weights
+from tests.support.pool import on_ranks
+from tests.support.toy import Toy, assert_close, batch, sgd, weights
 from thinwire.comm.shards import local
 from thinwire.sharding import ShardedGradScaler, clip_grad_norm_, shard
 

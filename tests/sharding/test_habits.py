@@ -5,9 +5,9 @@ import torch
 from torch import nn
 
 import thinwire
-from tests.sharding.pool import on_ranks
 from tests.sharding.test_shard import assert_like_one_process, train
-from tests.sharding.toy import Toy, assert_close, batch, sgd, weights
+from tests.support.pool import on_ranks
+from tests.support.toy import Toy, assert_close, batch, sgd, weights
 from thinwire import ThinwireError, shard
 
 

@@ -9,8 +9,8 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 
 import thinwire
-from tests.sharding.pool import on_ranks
-from tests.sharding.toy import Toy, assert_close, batch, sgd, weights
+from tests.support.pool import on_ranks
+from tests.support.toy import Toy, assert_close, batch, sgd, weights
 
 
 def some(model):

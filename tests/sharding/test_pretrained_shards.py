@@ -4,9 +4,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.sharding.pool import on_ranks
 from tests.sharding.test_shard import split_blocks, square
-from tests.sharding.toy import Toy, assert_close, weights
+from tests.support.pool import on_ranks
+from tests.support.toy import Toy, assert_close, weights
 from thinwire import export
 from thinwire.errors import CheckpointError, ThinwireWarning
 from thinwire.sharding import shard

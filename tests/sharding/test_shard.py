@@ -12,8 +12,8 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from tests.sharding.pool import on_ranks
-from tests.sharding.toy import Block, Toy, assert_close, batch, sgd, train_alone, weights
+from tests.support.pool import on_ranks
+from tests.support.toy import Block, Toy, assert_close, batch, sgd, train_alone, weights
 from thinwire.comm.shards import is_sharded, local
 from thinwire.errors import MismatchError, ThinwireError, ThinwireWarning
 from thinwire.sharding import accumulating, shard

@@ -5,8 +5,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from tests.sharding.pool import on_ranks
-from tests.sharding.toy import Block, assert_close, batch, sgd, weights
+from tests.support.pool import on_ranks
+from tests.support.toy import Block, assert_close, batch, sgd, weights
 from thinwire.sharding import Zero3Layer, Zero3Sequential
 
 

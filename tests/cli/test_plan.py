@@ -1,0 +1,110 @@
+"""The cost model against figures worked out on paper, and `thinwire plan`."""
+
+import contextlib
+import io
+import re
+
+import pytest
+
+from tests.support.pool import on_ranks
+from thinwire import Strategy
+from thinwire.auto.cluster import Cluster, Link
+from thinwire.auto.cost import predict
+from thinwire.auto.workload import Workload
+from thinwire.cli import main as cli
+
+GIGABIT, INSTANT = Link(125e6, 0.0), Link(1e18, 0.0)
+BILLION = Workload(10**9, (10**8,) * 10, 0)
+
+
+def cost(methods, link=GIGABIT, per_host=1, uses_nccl=True, **sizes):
+    strategy = Strategy([("parallel_mode", (list(sizes.items()), None)), *methods])
+    return predict(strategy, BILLION, Cluster(8, link, per_host, INSTANT, 1e12, uses_nccl, 1e18, 0.0))
+
+
+@pytest.mark.parametrize(
+    ("methods", "options", "gigabytes", "over_the_link", "memory"),
+    [
+        ([], {"data": 8}, 7, 7, 16),
+        ([], {"data": 8, "per_host": 4}, 7, 7, 16),
+        (["zero2"], {"zero": 8}, 7, 7, 2 + 4 + 0.8),
+        (["fsdp"], {"zero": 8}, 10.5, 10.5, 2 + 1.6),
+        (["fsdp"], {"zero": 8, "uses_nccl": False}, 14, 14, 2 + 1.6),
+        (["fsdp"], {"zero": 4, "data": 2, "per_host": 4}, 9 + 1, 4, 4 + 1.6),
+        (["vote"], {"data": 8}, 7 / 32, 7 / 32, 12),
+        (["fsdp", "vote"], {"zero": 4, "data": 2, "per_host": 4}, 9 + 1 / 32, 1 / 8, 3 + 1.6),
+        ([("local_sgd", {"sync_interval": 10})], {"data": 8}, 0.7, 0.7, 32),
+    ],
+)
+def test_bytes_time_and_memory(methods, options, gigabytes, over_the_link, memory):
+    found = cost(methods, **options)
+    expected = [1e9 * gigabytes, 1e9 * over_the_link, 8 * over_the_link, 1e9 * memory]
+    assert [found.sent_bytes, found.host_bytes, found.seconds, found.memory] == pytest.approx(
+        expected, rel=1e-3
+    )
+
+
+def test_latency_counts_by_hops():
+    far = Link(1e18, 0.03)
+    assert cost(["vote"], far, data=8).seconds == pytest.approx(2 * 0.03, rel=1e-3)
+    # Ten blocks, each gathered and then all-reduced, and one small all-reduce.
+    hops = 10 * (7 + 14) + 14
+    assert cost(["zero2"], far, uses_nccl=False, zero=8).seconds == pytest.approx(hops * 0.03, rel=1e-3)
+
+
+@pytest.fixture(autouse=True)
+def _leave_warnings_alone(monkeypatch):
+    monkeypatch.setattr(cli, "route_notices", lambda show: None)
+
+
+def test_a_described_cluster(capsys):
+    flags = "--params 7e9 --workers 64 --link 1gbit --latency 30ms --step-time 2s --memory 80GB"
+    assert cli.main(["plan", *flags.split()]) == 0
+    output = capsys.readouterr().out
+    assert "Predictions" in output and "not measurements" in output
+    assert re.search(r"data parallel +data 64 +112 GB \(too much\) +55.1 GB", output)
+    assert re.search(r"With local SGD, sparse: [\d.]+x", output)
+
+
+def test_a_vote_that_fits_sends_under_two_bits(capsys):
+    cli.main(["plan", "--params", "1B", "--workers", "4", "--link", "100Mbit/s", "--latency", "0ms"])
+    # 1.5 bits a parameter are 15 s, after 1 s of compute.
+    assert re.search(r"vote +data 4 +12 GB +188 MB +16 s", output := capsys.readouterr().out)
+    assert "assumed: pass --step-time" in output
+
+
+def test_on_one_host_the_latency_counts_and_a_vote_alone_may_fit(capsys):
+    flags = "--params 1e5 --workers 2 --per-host 2 --latency 3ms --memory 1.25MB"
+    cli.main(["plan", *flags.split()])
+    assert "3 ms a hop" in (output := capsys.readouterr().out) and "Fastest: vote" in output
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--workers 8", "--params"),
+        ("--params 1e9 --workers 8", "needs --link"),
+        ("--params 1e9 --workers 8 --link 100", "such as 1gbit"),
+        ("--params 1e9 --workers 8 --link 1gbit --latency 30", "such as 30ms"),
+        ("--params 1e999 --workers 8", "not an amount"),
+        ("--params 1e9 --workers 1e9 --link 1gbit", "at most 1,048,576"),
+        ("--params 1e9 --workers 2.5 --link 1gbit", "whole number"),
+        ("--params 1e9 --workers 8 --link 1gbit --per-host 3", "does not divide"),
+        ("--params 1e9 --workers 8 --link 1gbit --local-link 9gbit", "needs --per-host"),
+    ],
+)
+def test_bad_flags(flags, message, capsys):
+    assert cli.main(["plan", *flags.split()]) == 2
+    assert message in capsys.readouterr().err
+
+
+def planning(rank):
+    with contextlib.redirect_stdout(output := io.StringIO()):
+        cli.plan.plan(cli._build_parser().parse_args(["plan", "--params", "1e6"]))
+    return output.getvalue()
+
+
+def test_the_machines_that_it_runs_on():
+    first, second = on_ranks(2, planning)
+    assert re.match(r"Measured: 2 workers, [\d.]+ [MG]bit/s", first) and second == ""
+    assert re.search(r"data parallel +data 2 +16 MB +4 MB", first)

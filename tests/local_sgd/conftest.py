@@ -1,3 +1,0 @@
-from tests.elastic.conftest import fleet
-
-__all__ = ["fleet"]

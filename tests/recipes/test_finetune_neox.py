@@ -1,0 +1,313 @@
+"""The bias-only fine-tune, on a tiny random GPT-NeoX."""
+
+import json
+import multiprocessing
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import warnings
+
+import psutil
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer, GPTNeoXConfig
+
+from tests.support import tiny
+from thinwire.data import Corpus, write_tokens
+from thinwire.errors import InputError, ThinwireError
+from thinwire.recipes import finetune_neox
+from thinwire.recipes.neox import workers
+from thinwire.recipes.neox.inputs import prepare
+from thinwire.recipes.neox.options import parse
+
+TRAINED = ("attention.query_key_value.bias", "attention.dense.bias", "mlp.dense_h_to_4h.bias")
+TEXT = "".join(f"{n} and {n} make {2 * n}.\n" for n in range(49))  # 5 windows are held out
+BLOCK = 16
+
+
+def save_neox(folder, dtype, seed=0, **settings):
+    torch.manual_seed(seed)
+    sizes = {"hidden_size": 32, "intermediate_size": 50, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = GPTNeoXConfig(
+        **sizes, **tiny.SPECIAL, max_position_embeddings=64, initializer_range=0.2, **settings
+    )
+    AutoModelForCausalLM.from_config(config, dtype=dtype).save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def neox(tmp_path_factory):
+    """In fp16, as the published ones are, and with dropout."""
+    return save_neox(tmp_path_factory.mktemp("neox"), torch.float16, hidden_dropout=0.1)
+
+
+@pytest.fixture
+def command(neox, tmp_path):
+    (tmp_path / "text.txt").write_text(TEXT)
+
+    def words(output="out", **changes):
+        flags = {"model_name_or_path": neox, "train_file": tmp_path / "text.txt", "block_size": BLOCK}
+        flags |= {"per_device_train_batch_size": 2, "learning_rate": 1e-2, "max_steps": 4, "use_cpu": True}
+        flags |= {"output_dir": tmp_path / output, **changes}
+        return [f"--{name}={value}" for name, value in flags.items() if value is not None]
+
+    return words
+
+
+def tune(rank, words):
+    """Returns the exit status or the error, and the notices."""
+    with warnings.catch_warnings(record=True) as notices:
+        warnings.simplefilter("always")
+        try:
+            outcome = finetune_neox.main(words)
+        except (InputError, ThinwireError) as error:
+            outcome = str(error)
+    return outcome, " ".join(str(n.message) for n in notices if n.category.__name__ == "ThinwireWarning")
+
+
+def succeed(pair, words):
+    assert pair(tune, words) == ((0, ""), (0, ""))
+
+
+def results(output):
+    return json.loads((output / "results.json").read_text())
+
+
+def weights(folder):
+    return load_file(folder / "model.safetensors")
+
+
+def changed(before, after):
+    assert before.keys() == after.keys()
+    return {k for k in before if not torch.equal(before[k].view(torch.uint8), after[k].view(torch.uint8))}
+
+
+@torch.no_grad()
+def held_out_loss(folder):
+    model, tokenizer = (
+        AutoModelForCausalLM.from_pretrained(folder, dtype="float32"),
+        AutoTokenizer.from_pretrained(folder),
+    )
+    tokens = torch.tensor([*tokenizer(TEXT)["input_ids"], tokenizer.eos_token_id])
+    windows = tokens[-(len(tokens) // 10) :].unfold(0, BLOCK + 1, BLOCK)
+    assert len(windows) == 5  # so the second worker has nothing in the last batch
+    return model(windows, labels=windows).loss.item()
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(None, 1e-5), ("float16", 1e-2), ("bfloat16", 5e-2)])
+def test_only_the_biases_move_and_the_export_has_the_reported_loss(
+    pair, neox, command, tmp_path, dtype, tolerance
+):
+    succeed(pair, command(max_steps=12, eval_steps=5, dtype=dtype))
+    export, history = tmp_path / "out/model", results(tmp_path / "out")["held_out"]
+    assert [entry["step"] for entry in history] == [0, 5, 10, 12]
+    assert history[0]["loss"] == pytest.approx(held_out_loss(neox), abs=tolerance)
+    assert history[-1]["loss"] == pytest.approx(held_out_loss(export), abs=tolerance)
+    assert history[-1]["loss"] < history[0]["loss"] - 0.1
+    expected = {f"gpt_neox.layers.{layer}.{name}" for layer in range(2) for name in TRAINED}
+    assert changed(weights(neox), weights(export)) == expected
+    saved = [load_file(path) for path in (tmp_path / "out/checkpoint").rglob("*.safetensors")]
+    assert all(tensor.dim() < 2 for tensors in saved for tensor in tensors.values())
+
+
+def test_it_trains_as_one_process_with_torchs_adam_does(pair, command, tmp_path):
+    start = save_neox(tmp_path / "fp32", torch.float32)
+    more = {"gradient_accumulation_steps": 2, "activation_checkpointing": True, "max_grad_norm": 0.2}
+    succeed(pair, command(model_name_or_path=start, weight_decay=0.1, **more))
+    model = AutoModelForCausalLM.from_pretrained(start)
+    biases = {name: param for name, param in model.named_parameters() if name.endswith(TRAINED)}
+    optimizer = torch.optim.AdamW(biases.values(), 1e-2, eps=1e-16, weight_decay=0.1)
+    write_tokens(tmp_path / "tokens", [str(tmp_path / "text.txt")], BLOCK, tokenizer=tiny.tokenizer())
+    for step in range(4):
+        windows = Corpus(tmp_path / "tokens", BLOCK, wide=True).training_windows(0, step, 0, 8)
+        optimizer.zero_grad()
+        model(windows, labels=windows).loss.backward()
+        assert torch.nn.utils.clip_grad_norm_(biases.values(), 0.2) > 0.2
+        optimizer.step()
+    ours = weights(tmp_path / "out/model")
+    for name, bias in biases.items():
+        # Softmax ignores most of a key's bias, and Adam makes whole steps of that gradient's rounding errors.
+        real = optimizer.state[bias]["exp_avg_sq"] > 1e-14
+        assert real.float().mean() > 0.7
+        torch.testing.assert_close(ours[name][real], bias.detach()[real], atol=1e-5, rtol=0)
+
+
+@pytest.mark.slow
+def test_a_resumed_run_ends_with_the_same_bits(pair, command, tmp_path):
+    succeed(pair, command("whole", max_steps=8, dtype="float16", eval_steps=4))
+    succeed(pair, command(max_steps=4, dtype="float16"))
+    succeed(pair, command(max_steps=8, dtype="float16"))
+    assert results(tmp_path / "out") == results(tmp_path / "whole")
+    shutil.rmtree(tmp_path / "out/model")
+    assert "has taken all its steps" in pair(tune, command(max_steps=8))[0][1]
+    assert not changed(weights(tmp_path / "whole/model"), weights(tmp_path / "out/model"))
+
+
+@pytest.mark.slow
+def test_overflows_lower_the_scale_and_a_resumed_run_keeps_it(pair, command, tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(folder := save_neox(tmp_path / "steep", torch.float16))
+    model.get_output_embeddings().weight.data *= 50
+    model.save_pretrained(folder)
+    steep = {"model_name_or_path": folder}
+    succeed(pair, command("whole", max_steps=8, **steep))
+    succeed(pair, command(max_steps=5, **steep))
+    succeed(pair, command(max_steps=8, **steep))
+    assert 0 < results(tmp_path / "out")["skipped_steps"] == results(tmp_path / "whole")["skipped_steps"] < 8
+    assert not changed(weights(tmp_path / "whole/model"), weights(tmp_path / "out/model"))
+
+
+@pytest.mark.slow
+def test_under_torchrun_another_number_of_workers_finishes_the_epochs(pair, crowd, command, tmp_path):
+    succeed(pair, command(max_steps=4))
+    crowd.found(1, tune, 0, command(max_steps=None, num_train_epochs=0.5, learning_rate=0.02, workers=2))
+    [(status, notices)] = crowd.results()
+    assert status == 0 and "from the checkpoint's 0.01 to 0.02" in notices and "--workers 2 has no" in notices
+    found = results(tmp_path / "out")
+    assert found["tokens"] == 4 * 64 + (found["step"] - 4) * 32
+    assert 0 <= found["tokens"] - (len(TEXT) + 1) / 2 < 32
+    assert found["held_out"][-1]["loss"] < found["held_out"][1]["loss"] < found["held_out"][0]["loss"]
+
+
+@pytest.mark.slow
+def test_another_run_is_refused_unless_it_may_overwrite(pair, command, tmp_path):
+    succeed(pair, command(max_steps=2))
+    (tmp_path / "other.txt").write_text(TEXT + "more")
+    before = {path: path.read_bytes() for path in (tmp_path / "out").rglob("*") if path.is_file()}
+    for message, changes in {
+        "another model": {"model_name_or_path": save_neox(tmp_path / "other", torch.float16, seed=1)},
+        "another text": {"train_file": tmp_path / "other.txt"},
+        "another --block_size": {"block_size": 8},
+        "its own model": {"model_name_or_path": tmp_path / "out/model", "overwrite_output_dir": True},
+    }.items():
+        assert all(message in error for error, _ in pair(tune, command(**changes)))
+    assert before == {path: path.read_bytes() for path in before}
+    succeed(pair, command(max_steps=1, block_size=8, overwrite_output_dir=True))
+    succeed(pair, command(max_steps=2, block_size=8))
+    assert results(tmp_path / "out")["tokens"] == 2 * 4 * 8
+    shutil.rmtree(tmp_path / "out/checkpoint")
+    assert "no checkpoint to resume" in pair(tune, command())[0][0]
+
+
+def test_a_model_that_overflows_fp16_is_named_before_training(pair, command, tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(folder := save_neox(tmp_path / "large", torch.float32))
+    model.get_input_embeddings().weight.data *= 1e7
+    model.save_pretrained(folder)
+    for error, _ in pair(tune, command(model_name_or_path=folder, dtype="float16")):
+        assert "at step 0: use --dtype bfloat16" in error
+
+
+@pytest.mark.parametrize(
+    ("matrices", "norms", "declared", "expected"),
+    [
+        (torch.bfloat16, torch.bfloat16, "float16", torch.bfloat16),
+        (torch.bfloat16, torch.float32, "float32", torch.bfloat16),
+        (torch.float32, torch.float32, "bfloat16", torch.bfloat16),
+        (torch.float16, torch.float32, "float16", torch.float16),
+    ],
+)
+def test_on_a_gpu_a_model_from_bf16_runs_in_bf16(
+    command, tmp_path, monkeypatch, matrices, norms, declared, expected
+):
+    folder = save_neox(tmp_path / "mixed", torch.float32)
+    mixed = {name: t.to(norms if "norm" in name else matrices) for name, t in weights(folder).items()}
+    save_file(mixed, folder / "model.safetensors", {"format": "pt"})
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps({**config, "dtype": declared}))
+    options = parse(command(model_name_or_path=folder))
+    inputs = prepare(options, tmp_path)
+    monkeypatch.setattr(type(options), "uses_cuda", True)
+    assert options.compute_dtype(is_from_bf16=inputs.is_from_bf16) == expected
+
+
+def test_a_resume_compares_text_and_weights_by_content(pair, neox, command, tmp_path):
+    succeed(pair, command(max_steps=1))
+    moved = {
+        "train_file": shutil.copy(tmp_path / "text.txt", tmp_path / "moved.txt"),
+        "model_name_or_path": shutil.copytree(neox, tmp_path / "moved"),
+    }
+    succeed(pair, command(max_steps=2, **moved))
+    assert [entry["step"] for entry in results(tmp_path / "out")["held_out"]] == [0, 1, 2]
+    (tmp_path / "text.txt").write_text(TEXT.replace("make", "take"))
+    assert all("another text" in error for error, _ in pair(tune, command()))
+
+
+def test_an_unfinished_copy_of_the_checkpoint_is_named_and_kept(pair, command, tmp_path):
+    succeed(pair, command(max_steps=1))
+    copy = shutil.copytree(tmp_path / "out/checkpoint", tmp_path / "copy/checkpoint")
+    next(copy.glob("*/manifest.json")).unlink()
+    before = {path: path.read_bytes() for path in copy.rglob("*") if path.is_file()}
+    assert all("manifest.json" in error for error, _ in pair(tune, command("copy")))
+    assert before == {path: path.read_bytes() for path in before}
+
+
+def test_bad_input_is_refused_before_any_worker_starts(command, gpt2, tmp_path):
+    (tmp_path / "short.txt").write_text("too short")
+    (save_neox(tmp_path / "empty", torch.float16) / "model.safetensors").unlink()
+    for message, changes in {
+        "required: --train_file": {"train_file": None},
+        "--workers must be finite and above 0": {"workers": 0},
+        "--learning_rate must be finite": {"learning_rate": "nan"},
+        "--max_grad_norm must be finite and at least 0": {"max_grad_norm": -1},
+        "is a gpt2": {"model_name_or_path": gpt2},
+        "found none of model.safetensors": {"model_name_or_path": tmp_path / "empty"},
+        "too short": {"train_file": tmp_path / "short.txt"},
+        "is a file": {"output_dir": tmp_path / "short.txt"},
+    }.items():
+        assert message in tune(0, command(**changes))[0]
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.slow
+def test_spawned_workers_stop_on_a_signal_with_a_checkpoint(pair, command, tmp_path):
+    program = [sys.executable, "-m", "thinwire.recipes.finetune_neox", *command(max_steps=10**6, workers=2)]
+    with subprocess.Popen(program, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as launcher:
+        try:
+            printed = ""
+            while "tokens/s" not in printed:
+                printed += (line := launcher.stdout.readline())
+                assert line, printed
+            children = [
+                c for c in psutil.Process(launcher.pid).children() if "spawn_main" in str(c.cmdline())
+            ]
+            assert "devices: " in printed and "gloo" in printed and len(children) == 2
+            for worker in children:
+                assert worker.environ()["MALLOC_MMAP_THRESHOLD_"] == "1048576"
+                assert {socket.laddr.ip for socket in worker.net_connections()} <= {"127.0.0.1", "::1"}
+            launcher.terminate()
+            printed = launcher.stdout.read()
+            assert launcher.wait() == 130, printed
+        finally:
+            launcher.kill()
+    step = results(tmp_path / "out")["step"]
+    assert f"stopped after step {step}:" in printed and step > 0 and "leaked" not in printed
+    succeed(pair, command(max_steps=step + 1))
+    assert [entry["step"] for entry in results(tmp_path / "out")["held_out"]] == [0, step + 1]
+
+
+def spawn_a_worker_that_ends(how, words):
+    """The other one is stuck and deaf to SIGTERM, as inside a collective of NCCL."""
+
+    def work():
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        torch.distributed.barrier()
+        if torch.distributed.get_rank() == 0:
+            threading.Event().wait()
+        if how == "killed":
+            signal.raise_signal(signal.SIGKILL)
+        raise {"bad input": InputError, "bug": KeyError}[how]("it ends")
+
+    start = workers.mp.start_processes  # forked, since new processes take long to import transformers
+    workers.mp.start_processes = lambda *args, **options: start(*args, **options | {"start_method": "fork"})
+    workers._GRACE_SECONDS = 0.1
+    return workers.spawn(work, parse(words), 2), len(multiprocessing.active_children())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("how", "status"), [("killed", 1), ("bad input", 2), ("bug", 1)])
+def test_a_failed_worker_ends_the_run(crowd, command, how, status):
+    crowd.start({}, spawn_a_worker_that_ends, (how, command()))
+    assert crowd.results() == ((status, 0),)

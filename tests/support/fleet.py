@@ -1,0 +1,216 @@
+"""Elastic workers as threads on loopback, with faults that a test can script."""
+
+import contextlib
+import socket
+import threading
+import time
+from concurrent.futures import Future
+
+import torch
+
+from tests.support.ranks import make_params, noise, same_bits, set_gradients
+from thinwire import ElasticGroup, Lion, ThinwireError
+
+SHAPES = ((33, 7), (5,), (130,))
+LR, BETAS, DECAY = 0.01, (0.9, 0.95), 0.1
+PATIENCE = 30.0
+
+
+class Crash(BaseException):
+    """Ends the thread of a worker that has been killed."""
+
+
+def free_address():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+def wait_until(condition, seconds=PATIENCE):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "what the test waits for never happened"
+        time.sleep(0.005)
+
+
+def in_thread(work):
+    future = Future()
+
+    def run():
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+class Worker:
+    """Its gradients follow from its `seed` and the step, so that `expected_weights` can repeat them."""
+
+    def __init__(self, group, seed, shapes=SHAPES, dtype=torch.float32, **options):
+        self.group, self.seed = group, seed
+        self.params = make_params(*shapes, seed=seed, dtype=dtype)
+        options = {"lr": LR, "betas": BETAS, "weight_decay": DECAY, "ties": "zero", **options}
+        self.optimizer = Lion(self.params, group=group, **options)
+        self.voters = {}  # by step: the numbers of the members that took it
+        self.before_step = self.after_step = lambda step: None
+        self._thaw = threading.Event()
+
+    @property
+    def steps(self):
+        return self.optimizer.steps
+
+    def step(self):
+        set_gradients(self.params, self.seed, self.steps)
+        self.before_step(self.steps)
+        self.optimizer.step()
+        self.voters[self.steps - 1] = [member.number for member in self.group.members]
+        self.after_step(self.steps - 1)
+
+    def train(self, steps):
+        while self.steps < steps:
+            self.step()
+
+    def kill(self):
+        """Closes every socket without a word, as the kernel does for a dead process."""
+        self.group._membership.stop(ThinwireError("killed by the test"))
+
+    def die(self):
+        self.kill()
+        raise Crash
+
+    def freeze(self):
+        """Stops the control thread, and leaves every socket open."""
+        self._thaw.clear()
+        self.group._membership.channel.call(lambda: self._thaw.wait(2 * PATIENCE))
+
+    def thaw(self):
+        self._thaw.set()
+
+    def wait_for_thaw(self):
+        assert self._thaw.wait(2 * PATIENCE)
+
+    def on_collective(self, step, number, *, before=None, after=None):
+        """Calls hooks around the `number`-th collective of a step, counted over all its attempts."""
+        rounds, attempt, calls = self.group._rounds, self.group._rounds._attempt, [0]
+
+        def watch(session, group, action):
+            plain = type(group).all_to_all
+
+            def all_to_all(*args, **kwargs):
+                is_chosen = self.steps == step and calls[0] == number
+                calls[0] += self.steps == step
+                if is_chosen and before:
+                    before()
+                finish = plain(group, *args, **kwargs)
+                return (lambda: (finish(), after())[0]) if is_chosen and after else finish
+
+            group.all_to_all = all_to_all
+            try:
+                attempt(session, group, action)
+            finally:
+                del group.all_to_all
+
+        rounds._attempt = watch
+
+    def wait_for_next_epoch(self):
+        """As a hook after a collective, it is as if the data had not come before the members changed."""
+        epoch = self.group._membership.status.attempt[0]
+        wait_until(lambda: self.group._membership.status.epoch > epoch)
+
+
+class Fleet:
+    def __init__(self):
+        self.address, self.workers, self.options = free_address(), [], {}
+
+    def found(self, size, *, worker=Worker, **options):
+        # The timeout is long, so that a loaded machine drops nobody. Tests of freezes shorten it.
+        self.options = {"heartbeat_timeout": 4.0, "timeout": PATIENCE, **options}
+        starting = [
+            in_thread(
+                lambda rank=rank: ElasticGroup(self.address, rank=rank, world_size=size, **self.options)
+            )
+            for rank in range(size)
+        ]
+        self.workers += [worker(group.result(PATIENCE), rank) for rank, group in enumerate(starting)]
+        return self.workers[-size:]
+
+    def add(self, through, *, worker=Worker, **options):
+        group = ElasticGroup(through.group.address, **{**self.options, **options})
+        self.workers.append(worker(group, len(self.workers)))
+        return self.workers[-1]
+
+    def shut_down(self):
+        for worker in self.workers:
+            worker.thaw()
+            worker.kill()
+            worker.group.close()
+
+
+def run_all(workers, action):
+    """Returns each worker's result, or what it raised."""
+    futures = [in_thread(lambda worker=worker: action(worker)) for worker in workers]
+    return [future.exception(2 * PATIENCE) or future.result() for future in futures]
+
+
+def train(workers, steps):
+    """Only a scripted death may end a worker early. Returns those that finished."""
+
+    def work(worker):
+        with contextlib.suppress(Crash):
+            worker.train(steps)
+            return True
+
+    results = run_all(workers, work)
+    for result in results:
+        if isinstance(result, BaseException) and "killed by the test" not in str(result):
+            raise result
+    return [worker for worker, result in zip(workers, results, strict=True) if result is True]
+
+
+def train_until(workers, condition, *, more=3):
+    """Steps until `condition(worker)`, which must come true on all at one step, and then `more` times."""
+
+    def work(worker):
+        while not (worker.voters and condition(worker)):
+            worker.step()
+        worker.train(worker.steps + more)
+
+    results = run_all(workers, work)
+    for result in results:
+        if result is not None and not isinstance(result, Crash) and "killed by the test" not in str(result):
+            raise result
+
+
+def expected_weights(voters):
+    """The paper's formula, for founders with seeds equal to their numbers. `voters` lists them by step."""
+    weights = [param.detach().clone() for param in make_params(*SHAPES, seed=voters[0][0])]
+    momenta = {number: [torch.zeros(shape) for shape in SHAPES] for number in voters[0]}
+    for step in range(len(voters)):
+        for index, weight in enumerate(weights):
+            votes = torch.zeros_like(weight)
+            for number in voters[step]:
+                gradient, momentum = noise(*weight.shape, seed=(number, step, index)), momenta[number][index]
+                votes += (BETAS[0] * momentum + (1 - BETAS[0]) * gradient).sign()
+                momentum.mul_(BETAS[1]).add_((1 - BETAS[1]) * gradient)
+            weight.mul_(1 - LR * DECAY).sub_(LR * votes.sign())
+    return weights, momenta
+
+
+def assert_identical(workers):
+    assert len({worker.steps for worker in workers}) == 1
+    assert len({worker.group.lineage["history"] for worker in workers}) == 1
+    assert same_bits(*(worker.params for worker in workers))
+
+
+def assert_each_step_once(survivors, steps):
+    """For runs that nobody joined: identical replicas, and the weights and momenta of the formula."""
+    assert_identical(survivors)
+    assert all(worker.voters == survivors[0].voters and worker.steps == steps for worker in survivors)
+    weights, momenta = expected_weights(survivors[0].voters)
+    torch.testing.assert_close([param.detach() for param in survivors[0].params], weights)
+    for worker in survivors:
+        held = [worker.optimizer.state[param]["exp_avg"] for param in worker.params]
+        torch.testing.assert_close(held, momenta[worker.seed])
