@@ -1,12 +1,9 @@
 """What an optimizer does for a loop that runs under Accelerate, which need not be installed.
 
 Accelerate's `save_state` writes only the first worker's state, so each of the others adds a file of its own.
-It calls no hook of an optimizer's: only the call stack tells that it is the caller, and with which folder.
 """
 
-import inspect
 import json
-import traceback
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +13,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from thinwire._utils.introspection import AccelerateCall, calling_accelerate
 from thinwire._utils.tree import Encoder, decode
 from thinwire.comm.agreement import kept_local
 
@@ -28,22 +26,21 @@ SAME_GRADIENTS = (
 
 def save_own_state(state_dict: dict[str, Any], weights: Mapping[int, Tensor]) -> None:
     """Does nothing outside `save_state`. `weights` are those that differ between workers, by index."""
-    if (call := _call_of("save_accelerator_state", "output_dir")) is None:
+    if (call := calling_accelerate(saving=True)) is None or call.is_main_process:
         return
-    path, buffers, is_first = call
-    if not is_first:
-        encoder = Encoder()
-        tree = encoder.encode({"optimizer": state_dict, "weights": dict(weights), "buffers": buffers}, "own")
-        tensors = {name: t.to("cpu", copy=True).contiguous() for name, t in encoder.tensors.items()}
-        save_file(tensors, path, {"tree": json.dumps(tree)})
+    encoder = Encoder()
+    own = {"optimizer": state_dict, "weights": dict(weights), "buffers": _own_tensors(call)}
+    tree = encoder.encode(own, "own")
+    tensors = {name: t.to("cpu", copy=True).contiguous() for name, t in encoder.tensors.items()}
+    save_file(tensors, _own_file(call), {"tree": json.dumps(tree)})
 
 
 def load_own_state(state_dict: dict[str, Any], params: Sequence[Tensor]) -> dict[str, Any]:
     """Inside `load_state`, puts this worker's weights and buffers back, and returns its state dict."""
-    if (call := _call_of("load_accelerator_state", "input_dir")) is None or not call[0].exists():
+    if (call := calling_accelerate(saving=False)) is None or not _own_file(call).exists():
         return state_dict
-    path, buffers, _ = call
-    with safe_open(path, framework="pt") as file:
+    buffers = _own_tensors(call)
+    with safe_open(_own_file(call), framework="pt") as file:
         own = decode(json.loads(file.metadata()["tree"]), lambda name: file.get_tensor(name).clone())
     if _steps_in(own["optimizer"]) != _steps_in(state_dict):  # from an earlier save to this folder
         return state_dict
@@ -55,20 +52,19 @@ def load_own_state(state_dict: dict[str, Any], params: Sequence[Tensor]) -> dict
     return dict(own["optimizer"])
 
 
-def _call_of(function: str, folder: str) -> tuple[Path, dict[str, Tensor], bool] | None:
-    """This worker's file, its buffers and `keep_local` weights, and whether Accelerate saves them."""
-    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    if (frame := next((each for each in frames if each.f_code.co_name == function), None)) is None:
-        return None
-    names, accelerator = frame.f_locals, next(frames).f_locals["self"]
-    path = Path(names[folder], f"optimizer_{names['i']}_worker_{names['process_index']}.safetensors")
+def _own_file(call: AccelerateCall) -> Path:
+    return call.folder / f"optimizer_{call.optimizer_index}_worker_{call.process_index}.safetensors"
+
+
+def _own_tensors(call: AccelerateCall) -> dict[str, Tensor]:
+    """This worker's buffers, and the weights that `keep_local` has marked."""
     buffers: dict[str, Tensor] = {}
-    for index, model in enumerate(accelerator._models):
+    for index, model in enumerate(call.models):
         persistent = set(map(id, model.state_dict(keep_vars=True).values()))
         buffers |= {f"{index}.{name}": t for name, t in model.named_buffers() if id(t) in persistent}
         own = kept_local(model)
         buffers |= {f"{index}.{name}": p for name, p in model.named_parameters() if id(p) in own}
-    return path, buffers, accelerator.is_main_process
+    return buffers
 
 
 def _steps_in(state_dict: dict[str, Any]) -> Any:

@@ -5,7 +5,6 @@ An optimizer that sets `_step_supports_amp_scaling` is always stepped, with `gra
 """
 
 import contextlib
-import inspect
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -13,6 +12,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from thinwire._utils.introspection import calling_scaler, calling_wrappers
 from thinwire.errors import warn
 
 _TOLD = "_told_of_a_skip"
@@ -64,23 +64,7 @@ def report_skip(optimizer: Optimizer) -> None:
 
     Accelerate takes any call of `step()` for a step taken, and has no public way to hear otherwise.
     """
-    for wrapper in _stepping_callers():
-        if hasattr(wrapper, "step_was_skipped") and getattr(wrapper, "optimizer", None) is optimizer:
-            wrapper._accelerate_step_called = False  # what it goes by when it has a scaler
-            wrapper._is_overflow = True
-            vars(optimizer)[_TOLD] = weakref.ref(wrapper)
-
-
-def calling_scaler() -> torch.amp.GradScaler | None:
-    """`found_inf` is only a copy, and the `grad_scaler` argument is deprecated and hidden by Accelerate's
-    wrapper. That leaves the call stack as the one way to reach the scaler.
-    """
-    return next((caller for caller in _stepping_callers() if isinstance(caller, torch.amp.GradScaler)), None)
-
-
-def _stepping_callers() -> Iterator[Any]:
-    """The objects whose `step()` we are inside. torch.compile resumes one under another name."""
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        if (name := frame.f_code.co_name) == "step" or "_resume_in_step" in name:
-            yield frame.f_locals.get("self")
+    for wrapper in calling_wrappers(optimizer):
+        wrapper._accelerate_step_called = False  # what it goes by when it has a scaler
+        wrapper._is_overflow = True
+        vars(optimizer)[_TOLD] = weakref.ref(wrapper)

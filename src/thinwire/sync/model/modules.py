@@ -2,15 +2,13 @@
 
 import operator
 import weakref
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import chain
 from typing import Any
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
-from thinwire._utils.introspection import instances_of
+from thinwire._utils.introspection import models_around, optimized_parameters
 from thinwire.comm.same_call import check_bare_fsdp
 from thinwire.comm.shards import is_sharded
 from thinwire.errors import ThinwireError, warn
@@ -53,14 +51,14 @@ class Model:
         Raises if the model has another parameter in the place of one of these, and nothing trains it.
         """
         if len(params) != len(self.params) or not all(map(operator.is_, params, self.params)):
-            self._survey(params, _roots_around(params, instances_of(nn.Module) if params else []))
+            self._survey(params, models_around(params) if params else [])
         elif self._contents != _ids_in(self._views):
-            self._survey(params, _roots_around(params, self.modules) if self._has_lost_a_root else self.roots)
+            self._survey(params, models_around(params, self.modules) if self._has_lost_a_root else self.roots)
 
     def search_again(self) -> None:
         """Finds modules that were built around the known ones since."""
         if self.modules:
-            self._survey(self.params, _roots_around(self.params, instances_of(nn.Module)))
+            self._survey(self.params, models_around(self.params))
 
     @property
     def _has_lost_a_root(self) -> bool:
@@ -97,13 +95,14 @@ class Model:
             for place, param in named.items()
             if place[0] in roots and param.requires_grad and id(param) not in known and id(param) not in held
         }
+        # FSDP puts the whole tensor in its shard's place while it computes.
+        new = {place: p for place, p in new.items() if not is_sharded(held.get(self._names.get(place, 0)))}
         if not new:
             return
-        groups = (group for one in instances_of(Optimizer) for group in getattr(one, "param_groups", ()))
-        trained = {id(param) for group in groups for param in group["params"]}
+        trained = optimized_parameters()
         for place, param in new.items():
             old = held.get(self._names.get(place, 0))
-            if id(param) in trained or is_sharded(old):  # FSDP puts the whole tensor there while it computes
+            if id(param) in trained:
                 continue
             if old is not None and id(old) not in present and old.requires_grad:
                 raise ThinwireError(
@@ -123,19 +122,3 @@ def _ids_in(views: list[Iterable[Any]]) -> list[int]:
 
 def _still_alive(references: list["weakref.ref[nn.Module]"]) -> list[nn.Module]:
     return [module for reference in references if (module := reference()) is not None]
-
-
-def _roots_around(params: Sequence[Tensor], modules: list[nn.Module]) -> list[nn.Module]:
-    holders: defaultdict[int, list[nn.Module]] = defaultdict(list)
-    for module in modules:
-        for table in ("_parameters", "_modules"):  # another thread may be building it
-            for item in list(vars(module).get(table, {}).values()):
-                holders[id(item)].append(module)
-    found: dict[int, nn.Module] = {}
-    climbing: list[object] = list(params)
-    while climbing:
-        for module in holders.get(id(climbing.pop()), ()):
-            if id(module) not in found:
-                found[id(module)] = module
-                climbing.append(module)
-    return [module for key, module in found.items() if key not in holders]
