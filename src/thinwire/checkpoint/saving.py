@@ -33,7 +33,7 @@ def save(
     extra: Any = None,
     keep: int = 1,
     group: GroupLike = None,
-) -> None:
+) -> bool:
     """Adds a snapshot to the checkpoint folder `path`, atomically. Every worker must call it.
 
     It holds the model, and each worker's own optimizer state, buffers and random state. Hosts need
@@ -50,6 +50,9 @@ def save(
         group: who saves together, the holders of all shards included. None is the optimizer's group,
             or else the default one.
 
+    Returns:
+        Whether this worker's state is in the snapshot. Only in an `ElasticGroup` can it be False.
+
     Raises:
         ThinwireError: on all workers, if no snapshot was made. The earlier ones are intact.
 
@@ -57,22 +60,10 @@ def save(
         >>> model = torch.nn.Linear(4, 1)
         >>> optimizer = thinwire.Lion(model.parameters())
         >>> save(folder, model, optimizer, extra={"epoch": 3})
+        True
         >>> thinwire.load(folder, model, optimizer)
         {'epoch': 3}
     """
-    save_if_possible(path, model, optimizer, extra=extra, keep=keep, group=group)
-
-
-def save_if_possible(
-    path: str | os.PathLike[str],
-    model: nn.Module,
-    optimizer: Optimizer | None,
-    *,
-    extra: Any = None,
-    keep: int = 1,
-    group: GroupLike = None,
-) -> bool:
-    """`save`, which also returns whether this worker's state is in the snapshot."""
     if not isinstance(keep, int) or keep < 1:
         raise ValueError(f"keep must be a whole number from 1 up, not {keep!r}")
     members = meet(model, optimizer, group, Intent.SAVE)
