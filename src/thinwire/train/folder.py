@@ -1,0 +1,226 @@
+"""A run's folder: whether to start, resume or refuse, so that no run overwrites another."""
+
+import contextlib
+import fcntl
+import json
+import math
+import os
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from thinwire.checkpoint.durable import write_atomically
+from thinwire.checkpoint.folder import has_saved_state
+from thinwire.data.files import expand_user
+from thinwire.errors import InputError, warn
+from thinwire.train.run_record import (
+    RECIPE_RECORD_V1,
+    RECORD,
+    RunRecord,
+    read_checkpoints_record,
+    read_record,
+)
+
+METRICS, SUMMARY = "metrics.jsonl", "summary.json"
+RESCUE_PREFIX = ".rescue-"  # of the folder in which a last checkpoint is written
+_NOT_WEIGHTS = ("config.json", "tokenizer.json")
+
+
+@dataclass(frozen=True)
+class Program:
+    """What the folder needs to know of `thinwire train` or of a recipe.
+
+    Attributes:
+        fixed: the options that cannot change when a run resumes.
+        results: the files and folders that the program writes at its end.
+        data_options: those that name the data. They are fixed too if a record has no fingerprint of it.
+        spell: gives the flag of an option.
+        overwrite_option: the switch that starts a run again. Without one, results are replaced only beside
+            the run.json that shows them to be this run's.
+    """
+
+    name: str
+    fixed: Sequence[str]
+    results: Sequence[str]
+    data_options: Sequence[str] = ()
+    spell: Callable[[str], str] = "--{}".format
+    folder_option: str = "output_dir"
+    overwrite_option: str | None = "overwrite_output_dir"
+
+
+class RunFolder:
+    """One worker's view of its own disk. No method waits for another worker."""
+
+    def __init__(self, path: str, program: Program, *, overwrite: bool = False) -> None:
+        self.path, self.program, self.overwrite = expand_user(path), program, overwrite
+        self.checkpoint = self.path / "checkpoint"
+        self.metrics, self.summary = self.path / METRICS, self.path / SUMMARY
+        self._flag = program.spell(program.folder_option)
+        self._lock: int | None = None
+
+    def resumed(self) -> RunRecord | None:
+        """The record of the run that would resume. A checkpoint's comes first, since every disk has it."""
+        if self.overwrite or not self._has_checkpoint():
+            return None
+        stored, saved = read_record(self.path), read_checkpoints_record(self.checkpoint)
+        return saved if saved and (stored is None or stored.program == saved.program) else stored
+
+    def resume_options(self, given: dict[str, Any], saved: RunRecord | None = None) -> dict[str, Any]:
+        """Adds the recorded options to those that the user gave. `saved` stands in for the folder's."""
+        if (saved := saved or self.resumed()) is None:
+            return dict(given)
+        self.require_same_run(saved, RunRecord(self.program.name, given, {}))
+        return saved.options | given
+
+    def require_same_run(self, saved: RunRecord, record: RunRecord) -> None:
+        """Compares the fixed options and the fingerprints that both have."""
+        program = self.program
+        if saved.program != record.program:
+            raise self.refusal(f"{self.path} holds a run of {saved.program}, not {record.program}")
+        for name in (*program.fixed, *(() if "data" in saved.fingerprints else program.data_options)):
+            ours = record.options.get(name, saved.options.get(name))
+            if _normalized(theirs := saved.options.get(name, ours)) != _normalized(ours):
+                raise self.refusal(f"{self.path} holds a run with {program.spell(name)} {theirs}, not {ours}")
+        for name, fingerprint in record.fingerprints.items():
+            if saved.fingerprints.get(name, fingerprint) != fingerprint:
+                what = "other data" if name == "data" else f"another {name}"
+                raise self.refusal(f"{self.path} holds a run with {what}")
+
+    def refusal(self, problem: str) -> InputError:
+        switch = self.program.overwrite_option
+        start_again = f"add {self.program.spell(switch)}, or " if switch else ""
+        return InputError(f"{problem}: {start_again}choose another {self._flag}")
+
+    def check(self, record: RunRecord) -> None:
+        """Raises unless this run may write here. It writes nothing itself."""
+        for folder in (self.path, self.checkpoint):
+            if folder.exists() and not folder.is_dir():
+                raise InputError(f"{folder} is a file, not a folder: choose another {self._flag}")
+        if self.overwrite:
+            return
+        if saved := self.resumed():
+            self.require_same_run(saved, record)
+        stored, results = read_record(self.path), [self.path / name for name in self.program.results]
+        is_ours = stored is not None and stored.program == record.program
+        if not self._has_checkpoint():
+            # The metrics of a run that died before its first checkpoint are ours to start again.
+            if found := _existing([*results, self.summary, *([] if is_ours else [self.metrics])]):
+                raise self.refusal(f"{found[0]} would be overwritten, and there is no run to resume")
+        elif not is_ours:
+            strict = [] if self.program.overwrite_option else results
+            if found := _existing([*strict, self.summary, self.metrics]):
+                raise InputError(
+                    f"{self.path / RECORD} is missing, so {', '.join(path.name for path in found)} may be "
+                    "another run's, and would be overwritten: put it back, or move them away to resume from "
+                    "the checkpoint"
+                )
+
+    def protect(self, model: str | Path) -> None:
+        """Raises if the run would write over `model`, the folder that it starts from."""
+        written = _existing([*(self.path / name for name in self.program.results), *self._numbered()])
+        folders = {(path if path.is_dir() else path.parent).resolve() for path in written}
+        if expand_user(str(model)).resolve() in folders:
+            raise InputError(f"the run would overwrite its own model, {model}: choose another {self._flag}")
+
+    def check_restart(self, save_every: float = math.inf) -> None:
+        """For a run that has found no checkpoint. Its metrics may show that there was one."""
+        step = 0 if self.overwrite else max(self.logged_rows(), default=0)
+        if step >= save_every:
+            raise InputError(
+                f"{self.metrics} goes up to step {step}, but {self.checkpoint} holds no checkpoint: put that "
+                "back, or remove the metrics to start again"
+            )
+        if step:
+            warn(f"the run in {self.path} ended at step {step}, before its first checkpoint: it starts again")
+
+    def claim(self, record: RunRecord) -> None:
+        """Checks the folder, and locks it until `release` or the end of this process."""
+        if self._lock is None:
+            self.check(record)
+            self._hold(fcntl.LOCK_EX)
+            for debris in self.checkpoint.glob(f"{RESCUE_PREFIX}*"):
+                shutil.rmtree(debris, ignore_errors=True)
+
+    def share(self) -> None:
+        """Every member of an elastic run holds the folder: any keeps a new run out, and none a member."""
+        self._hold(fcntl.LOCK_SH)
+
+    def release(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+
+    def _hold(self, mode: int) -> None:
+        if self._lock is None:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock = os.open(self.path, os.O_RDONLY)
+        try:
+            fcntl.flock(self._lock, mode | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self.release()
+            raise InputError(f"another run is writing to {self.path}") from None
+        except OSError as error:
+            warn(f"{self.path} cannot be locked ({error.strerror}): start no second run in it")
+
+    def logged_rows(self) -> dict[int, dict[str, Any]]:
+        """By step."""
+        rows = {}
+        for line in self.metrics.read_text(errors="replace").splitlines() if self.metrics.exists() else ():
+            with contextlib.suppress(ValueError, KeyError, TypeError):  # a kill cut the line short
+                row = json.loads(line)
+                rows[int(row["step"])] = row
+        return rows
+
+    def write_record(self, record: RunRecord) -> None:
+        self.write_json(RECORD, record.to_json())
+        (self.path / RECIPE_RECORD_V1).unlink(missing_ok=True)
+
+    def write_json(self, name: str, value: dict[str, Any]) -> None:
+        text = json.dumps(without_nan(value), indent=2) + "\n"
+        with naming_file(self.path / name):
+            write_atomically(self.path / name, lambda draft: draft.write_text(text))
+
+    def finish(self, summary: dict[str, Any]) -> None:
+        self.write_json(SUMMARY, summary)
+
+    def has_current_results(self) -> bool:
+        """The summary is written after the results, and removed before a newer checkpoint."""
+        models = [self.path / name for name in self.program.results if not name.endswith(_NOT_WEIGHTS)]
+        return self.summary.exists() and bool(_existing(models))
+
+    def outdate_results(self) -> None:
+        self.summary.unlink(missing_ok=True)
+
+    def _has_checkpoint(self) -> bool:
+        return has_saved_state(self.checkpoint) or bool(self._numbered())
+
+    def _numbered(self) -> list[Path]:
+        """The checkpoints of a Hugging Face trainer."""
+        return [path for path in self.path.glob("checkpoint-*") if path.name.partition("-")[2].isdigit()]
+
+
+def without_nan(values: dict[str, Any]) -> dict[str, Any]:
+    """JSON has no NaN."""
+    return {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in values.items()}
+
+
+@contextlib.contextmanager
+def naming_file(path: Path) -> Iterator[None]:
+    """The error of a failed write names no file, or a temporary one."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(f"{path} could not be written: {error.strerror or error}") from error
+
+
+def _existing(paths: Sequence[Path]) -> list[Path]:
+    return [path for path in paths if path.exists()]
+
+
+def _normalized(value: Any) -> Any:
+    """So that "./sft/" and "sft" are one run, and a tuple equals the list that JSON made of it."""
+    if isinstance(value, list | tuple):
+        return list(map(_normalized, value))
+    return os.path.normpath(value) if isinstance(value, str) and value else value

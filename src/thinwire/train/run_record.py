@@ -1,0 +1,124 @@
+"""The record of a run: what it is, and the options that a resume inherits. Version 1 is migrated here."""
+
+import contextlib
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+
+from thinwire._utils.tree import decode, entries
+from thinwire.checkpoint.folder import is_snapshot, snapshots
+from thinwire.checkpoint.tensors import TensorFiles
+from thinwire.errors import InputError
+
+RECORD, RECIPE_RECORD_V1 = "run.json", "recipe.json"
+FORMAT, FORMAT_VERSION = "thinwire run", 2
+_TRAIN_IDENTITY_V1 = ("model", "layers", "width", "heads", "context", "dtype", "optimizer", "seed")
+
+
+@dataclass
+class RunRecord:
+    """It is the content of run.json, and `extra["record"]` in a checkpoint.
+
+    Attributes:
+        program: such as "thinwire train" or "run_clm".
+        options: by name, with defaults filled in, and without those that belong to one machine or one start.
+        fingerprints: of the "data", and perhaps of the "model".
+        initial_loss: on the held-out data, before the first step.
+    """
+
+    program: str
+    options: dict[str, Any]
+    fingerprints: dict[str, str]
+    initial_loss: float | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        return {"format": FORMAT, "version": FORMAT_VERSION, **asdict(self)}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "RunRecord":
+        return cls(
+            stored["program"], dict(stored["options"]), dict(stored["fingerprints"]), stored["initial_loss"]
+        )
+
+    @classmethod
+    def from_extra(cls, extra: Any) -> "RunRecord | None":
+        """From what `checkpoint.load` returns. None if another program saved it."""
+        match extra:
+            case {"record": {"format": str(), "version": version} as stored} if version == FORMAT_VERSION:
+                return cls.from_json(stored)
+            case {"identity": dict(identity), "options": dict(options)}:
+                return _from_train_v1(identity, options)
+            case {"version": 1, "identity": dict(identity), "held_out": list(held_out)}:
+                return _from_neox_v1(identity, held_out)
+        return None
+
+
+def read_record(folder: Path) -> RunRecord | None:
+    """The record in a run's folder, if it has one."""
+    path = next((folder / name for name in (RECORD, RECIPE_RECORD_V1) if (folder / name).exists()), None)
+    if path is None:
+        return None
+    try:
+        stored = json.loads(path.read_bytes())
+        version = stored["version"]
+        if path.name == RECIPE_RECORD_V1:
+            if version == 1:
+                return _from_recipe_v1(stored)
+        elif stored["format"] != FORMAT:
+            raise ValueError(f"its format is {stored['format']}")
+        elif version == 1:
+            return _from_train_v1(stored["identity"], {})
+        elif version == FORMAT_VERSION:
+            return RunRecord.from_json(stored)
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        fault = f"it lacks {error.args[0]}" if isinstance(error, KeyError) else error
+        raise InputError(f"{path} is damaged, or was not written by thinwire: {fault}") from None
+    raise InputError(f"{path} has format version {version}: upgrade thinwire")
+
+
+def read_checkpoints_record(checkpoint: Path) -> RunRecord | None:
+    """The record in the newest snapshot. It is None for a damaged one, whose fault `load` will name."""
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError, SafetensorError):
+        snapshot = [*filter(is_snapshot, [*snapshots(checkpoint), checkpoint])][-1]
+        tree = TensorFiles([min(snapshot.glob("worker-*.safetensors"))]).metadata("tree")
+        extra = decode(tree["extra"], _no_tensor)
+        record = RunRecord.from_extra(extra)
+        if record and "held_out" in extra and "record" not in extra:  # version 1 left these to the optimizer
+            [group] = decode(entries(tree["optimizer"])["param_groups"], _no_tensor)
+            record.options |= {
+                "learning_rate": group["lr"],
+                "weight_decay": group["weight_decay"],
+                "max_grad_norm": group["clip_norm"] or 0.0,
+            }
+        return record
+    return None
+
+
+def _no_tensor(name: str) -> torch.Tensor:
+    return torch.empty(0)
+
+
+def _from_train_v1(identity: dict[str, Any], adjustable: dict[str, Any]) -> RunRecord:
+    options = {name: identity[name] for name in _TRAIN_IDENTITY_V1} | adjustable
+    if adjustable and options["lr"] is None:  # it stood for these defaults
+        factor = 4 if options["optimizer"] in ("adamw", "local") else 1
+        options["lr"] = (2e-3 if options["model"] is None else 3e-5) * factor
+    return RunRecord("thinwire train", options, {"data": identity["data"]})
+
+
+def _from_neox_v1(identity: dict[str, Any], held_out: list[dict[str, Any]]) -> RunRecord:
+    fingerprints = {"model": identity["model"], "data": identity["text"]}
+    initial_loss = held_out[0]["loss"] if held_out else None
+    return RunRecord("finetune_neox", {"block_size": identity["--block_size"]}, fingerprints, initial_loss)
+
+
+def _from_recipe_v1(stored: dict[str, Any]) -> RunRecord:
+    options = {name.removeprefix("--"): value for name, value in stored["identity"].items()}
+    if options["optim"] is None:  # under Lion
+        del options["optim"]
+    program = options.pop("the recipe")
+    return RunRecord(program, {"muon": False, "local_sgd": None, **options, **stored["optimizer"]}, {})
