@@ -1,53 +1,102 @@
-"""The trainers' optimizer: Lion, Muon or local SGD, as `optim_args` says, and the overlapped vote."""
+"""Builds a trainer's optimizer from `optim_args` and the table of methods."""
 
 import ast
 import contextlib
 import copy
+from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from transformers import Trainer, TrainingArguments
 
+from thinwire.comm import GroupLike
 from thinwire.errors import InputError, warn
 from thinwire.hf.arguments import DEFAULTS
 from thinwire.hf.mixin_base import TrainerMixin
-from thinwire.optim import Lion, LocalSGD, Muon
+from thinwire.optim import Lion, LocalSGD
 from thinwire.optim.base import unwrap_optimizer
-from thinwire.optim.voting.hidden import hidden_in_model
+from thinwire.optim.methods import METHODS, Method, group_settings_of, methods_by_alias
 
-_VOTING = (
-    "aggregate",
-    "ties",
-    "rounds",
-    "compensate",
-    "momentum_bits",
-    "check_every",
-    "max_skips",
-    "kernel",
-    "overlap",
-)
-_OPTIONS = {
-    "lion": (*_VOTING, "max_grad_norm"),
-    "muon": _VOTING,
-    "local_sgd": (
-        *("sync_interval", "warmup_steps", "outer_lr", "outer_momentum", "compress", "fragments", "delay"),
-        *("clip_pseudo_grad", "norm_temperature", "skip_anomaly", "sign_consensus", "max_skips"),
-    ),
-}
+ClassAndKwargs = tuple[Any, dict[str, Any]]
+
+
+def optimizer_cls_and_kwargs(args: TrainingArguments, model: Any = None) -> ClassAndKwargs:
+    """What `Trainer.get_optimizer_cls_and_kwargs` returns. Under local SGD it is the inner optimizer."""
+    method, options = _read_optim_args(args)
+    if method.wrap is None:
+        return method.optimizer, _keywords(args, method, options)
+    args = copy.copy(args)
+    args.optim_args = None
+    return Trainer.get_optimizer_cls_and_kwargs(args, model)  # type: ignore[no-any-return]
+
+
+def ddp_lion_cls_and_kwargs(args: TrainingArguments) -> ClassAndKwargs:
+    """For a plain Trainer that runs Lion under DDP."""
+    (voting, options), method = _read_optim_args(args), METHODS["lion"]
+    names = {*options, *([] if voting is METHODS["vote"] else ["optimizer"])}
+    if voting_only := sorted(names.difference(method.options)):
+        raise InputError(f"--optim_args {voting_only[0]} is an option of the vote: add --async_grad")
+    return method.optimizer, _keywords(args, voting, options)
 
 
 def read_optim_args(args: TrainingArguments) -> tuple[str, dict[str, Any]]:
-    """The optimizer's name, and its options."""
-    options = _parse(args)
-    if str(method := options.pop("optimizer", "lion")) not in _OPTIONS:
-        raise InputError(f"optimizer in optim_args is one of {', '.join(_OPTIONS)}, not {method!r}")
+    method, options = _read_optim_args(args)
+    return method.alias or method.name, options
+
+
+def lion_settings(args: TrainingArguments) -> dict[str, Any]:
+    return optimizer_cls_and_kwargs(args)[1]
+
+
+def build_optimizer(trainer: Trainer, group: GroupLike, create: Callable[[], Optimizer]) -> Optimizer:
+    """For a trainer that has no optimizer yet. `create` is the base class's `create_optimizer`."""
+    given, wrap, options = trainer.optimizer_cls_and_kwargs, None, {}
+    named = methods_by_alias().get(str(_parse(trainer.args).get("optimizer")))
+    if named and (wrap := named.wrap):
+        options = _read_optim_args(trainer.args)[1]
+        if "sync_interval" not in options:
+            raise InputError(f"optimizer={named.alias} needs sync_interval in optim_args too, such as 50")
+    elif given:
+        warn_of_unused_optim_args(trainer.args)
+    kind, keywords = given or trainer.get_optimizer_cls_and_kwargs(trainer.args, trainer.model)
+    trainer.optimizer_cls_and_kwargs = kind, {**_placement(trainer, kind, group), **keywords}
+    try:
+        optimizer = create()
+    finally:
+        trainer.optimizer_cls_and_kwargs = given
+    return wrap(optimizer, group=group, **options) if wrap else optimizer
+
+
+def warn_of_unused_optim_args(args: TrainingArguments) -> None:
+    """For a trainer that was given its optimizer."""
+    if unused := [f"{name}={value}" for name, value in _parse(args).items() if name != "overlap"]:
+        warn(f"{','.join(unused)} in optim_args has no effect: the trainer was given its optimizer")
+
+
+def wants_overlap(args: TrainingArguments, optimizer: Optimizer | None) -> bool:
+    """Whether `optim_args` has overlap=True. Raises if it has, and the trainer cannot overlap."""
+    if not _parse(args).get("overlap"):
+        return False
+    if not isinstance(unwrap_optimizer(optimizer), Lion):
+        raise InputError("overlap=True is for the vote. Local SGD hides its transfers with delay=")
+    if args.max_grad_norm or args.fp16:
+        cause = "fp16's loss scaling: use bf16" if args.fp16 else "clipping: set max_grad_norm=0"
+        raise InputError(f"overlap=True sends signs during the backward pass, so it cannot go with {cause}")
+    return True
+
+
+def _read_optim_args(args: TrainingArguments) -> tuple[Method, dict[str, Any]]:
+    options, methods = _parse(args), methods_by_alias()
+    if str(alias := options.pop("optimizer", "lion")) not in methods:
+        raise InputError(f"optimizer in optim_args is one of {', '.join(methods)}, not {alias!r}")
+    method = methods[alias]
+    known = [*method.options, *(["overlap"] if method.votes else [])]
     for name, value in options.items():
-        if name not in _OPTIONS[method] or value == "":
+        if name not in known or value == "":
             raise InputError(
-                f"optim_args takes name=value for optimizer, and with {method} for "
-                f"{', '.join(_OPTIONS[method])}, not {name}={value}"
+                f"optim_args takes name=value for optimizer, and with {alias} for {', '.join(known)}, "
+                f"not {name}={value}"
             )
     return method, options
 
@@ -67,97 +116,49 @@ def _value_of(text: str) -> Any:
         return text
 
 
-def lion_settings(args: TrainingArguments) -> dict[str, Any]:
-    """Of Lion or Muon. Left at AdamW's 0.999, the second beta becomes their own default."""
-    method, options = read_optim_args(args)
+def _keywords(args: TrainingArguments, method: Method, options: dict[str, Any]) -> dict[str, Any]:
     for name in ("optim", "adam_epsilon", "optim_target_modules"):
         if (value := getattr(args, name)) != DEFAULTS[name]:
-            warn(f"{name}={getattr(value, 'value', value)} has no effect: the optimizer is {method.title()}")
-    usual = 0.95 if method == "muon" else 0.99
-    beta2 = usual if args.adam_beta2 == DEFAULTS["adam_beta2"] else args.adam_beta2
-    options.pop("overlap", None)
-    return {"lr": args.learning_rate, "betas": (args.adam_beta1, beta2), **options}
+            title = (method.alias or method.name).title()
+            warn(f"{name}={getattr(value, 'value', value)} has no effect: the optimizer is {title}")
+    beta2 = method.beta2 if args.adam_beta2 == DEFAULTS["adam_beta2"] else args.adam_beta2
+    options = {name: value for name, value in options.items() if name != "overlap"}
+    return {**method.defaults, "lr": args.learning_rate, "betas": (args.adam_beta1, beta2), **options}
 
 
-def _local_sgd_settings(options: dict[str, Any]) -> dict[str, Any]:
-    settings = {name: value for name, value in options.items() if not name.startswith("outer_")}
-    if "sync_interval" not in settings:
-        raise InputError("optimizer=local_sgd needs sync_interval in optim_args too, such as 50")
-    if len(settings) < len(options):
-        momentum = options.get("outer_momentum", 0)
-        outer = {"lr": options.get("outer_lr", 1.0), "momentum": momentum, "nesterov": bool(momentum)}
-        settings.update(outer_optim_class=torch.optim.SGD, outer_optim_kwargs=outer)
-    return settings
+def _placement(trainer: Trainer, kind: Any, group: GroupLike) -> dict[str, Any]:
+    """The workers that an optimizer of this class talks to, and its parameter groups if it needs names."""
+    if not (isinstance(kind, type) and issubclass(kind, Lion)):
+        return {}
+    if (describe := group_settings_of(kind)) is None:
+        return {"group": group}
+    model = trainer.model
+    decayed = trainer.get_decay_parameter_names(model)
+    trained = {name: param for name, param in model.named_parameters() if param.requires_grad}
+    parts = [[name for name in trained if (name in decayed) == decays] for decays in (True, False)]
+    groups = [
+        {"params": [(name, trained[name]) for name in names], **describe(model, names), "weight_decay": decay}
+        for names, decay in zip(parts, (trainer.args.weight_decay, 0.0), strict=True)
+        if names
+    ]
+    return {"group": group, "params": groups}
 
 
 class OptimizerMixin(TrainerMixin):
     optimizer: Optimizer | None
-    optimizer_cls_and_kwargs: tuple[Any, dict[str, Any]] | None
-    _overlaps = _follows_optim_args = False
+    _overlaps = _built_optimizer = False
 
-    @staticmethod
-    def get_optimizer_cls_and_kwargs(
-        args: TrainingArguments, model: Any = None
-    ) -> tuple[Any, dict[str, Any]]:
-        """Under local SGD it is the inner one."""
-        method = read_optim_args(args)[0]
-        if method != "local_sgd":
-            return Muon if method == "muon" else Lion, lion_settings(args)
-        args = copy.copy(args)
-        args.optim_args = None
-        return Trainer.get_optimizer_cls_and_kwargs(args, model)  # type: ignore[no-any-return]
+    get_optimizer_cls_and_kwargs = staticmethod(optimizer_cls_and_kwargs)
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Optimizer:
-        options, given = _parse(self.args), self.optimizer_cls_and_kwargs
-        wraps = self.optimizer is None and options.get("optimizer") == "local_sgd"
         if self.optimizer is None:
-            self._follows_optim_args = wraps or given is None
-            settings = _local_sgd_settings(read_optim_args(self.args)[1]) if wraps else {}
-            self.optimizer_cls_and_kwargs = self._completed(
-                *(given or self.get_optimizer_cls_and_kwargs(self.args, self.model))
-            )
-            try:
-                inner = super().create_optimizer(*args, **kwargs)
-            finally:
-                self.optimizer_cls_and_kwargs = given
-            if wraps:
-                self.optimizer = LocalSGD(inner, group=self.group, **settings)
-        unused = [f"{name}={value}" for name, value in options.items() if name != "overlap"]
-        if unused and not self._follows_optim_args:
-            warn(f"{','.join(unused)} in optim_args has no effect: the trainer was given its optimizer")
-        self._overlaps = options.get("overlap", False)
-        if self._overlaps:
-            self._check_overlap()
-        assert self.optimizer is not None
+            create = super().create_optimizer
+            self.optimizer = build_optimizer(self, self.group, lambda: create(*args, **kwargs))
+            self._built_optimizer = True
+        elif not self._built_optimizer:
+            warn_of_unused_optim_args(self.args)
+        self._overlaps = wants_overlap(self.args, self.optimizer)
         return self.optimizer
-
-    def _completed(self, kind: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        if not (isinstance(kind, type) and issubclass(kind, Lion)):
-            return kind, dict(options)
-        if issubclass(kind, Muon):  # the Trainer's own groups have no names
-            decayed, hidden = self.get_decay_parameter_names(self.model), set(hidden_in_model(self.model))
-            trained = {name: param for name, param in self.model.named_parameters() if param.requires_grad}
-            parts = [[name for name in trained if (name in decayed) == decays] for decays in (True, False)]
-            groups = [
-                {
-                    "params": [(name, trained[name]) for name in names],
-                    "orthogonalize": [name for name in names if name in hidden],
-                    "weight_decay": decay,
-                }
-                for names, decay in zip(parts, (self.args.weight_decay, 0.0), strict=True)
-                if names
-            ]
-            options = {"params": groups, **options}
-        return kind, {"group": self.group, **options}
-
-    def _check_overlap(self) -> None:
-        if not isinstance(unwrap_optimizer(self.optimizer), Lion):
-            raise InputError("overlap=True is for the vote. Local SGD hides its transfers with delay=")
-        if self.args.max_grad_norm or self.args.fp16:
-            cause = "fp16's loss scaling: use bf16" if self.args.fp16 else "clipping: set max_grad_norm=0"
-            raise InputError(
-                f"overlap=True sends signs during the backward pass, so it cannot go with {cause}"
-            )
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         lion: Any = unwrap_optimizer(self.optimizer)

@@ -1,0 +1,141 @@
+"""The table of training methods. `thinwire train`, the trainers, the recipes, `auto` and `plan` read it.
+
+A new built-in method is its optimizer and one row of `METHODS`.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import ParamsT
+
+from thinwire.comm import GroupLike
+from thinwire.optim import FusedLion, Lion, LocalSGD, Muon
+from thinwire.optim.voting.hidden import hidden_in_model
+
+GroupSettings = Callable[[nn.Module, list[str]], dict[str, Any]]
+
+STATE_OPTIONS = ("compensate", "momentum_bits", "kernel")
+VOTE_OPTIONS = ("aggregate", "ties", "rounds", "check_every", "max_skips", *STATE_OPTIONS)
+ROUND_OPTIONS = (
+    *("sync_interval", "warmup_steps", "outer_lr", "outer_momentum", "compress", "fragments", "delay"),
+    *("clip_pseudo_grad", "norm_temperature", "skip_anomaly", "sign_consensus", "max_skips"),
+)
+
+
+@dataclass(frozen=True)
+class Method:
+    """A way to train. The defaults describe a voting method.
+
+    Attributes:
+        name: as in `thinwire train --optimizer NAME`.
+        optimizer: takes the parameters, `defaults`, and any of `options`.
+        help: follows the name in `--help`.
+        sync: how replicas stay equal: by a vote in each step, by rounds of local SGD, or by DDP.
+        alias: its name in `optim_args` and `auto_accelerate`, if that differs. None leaves it out of those.
+        defaults: keyword arguments that `optimizer` always gets.
+        options: the keyword arguments that users may set, besides lr, betas and weight_decay.
+        wrap: puts the method around `optimizer`, or around the user's own, and takes `options` in its place.
+        group_settings: from the model and the names of a parameter group, more settings for that group.
+            A method that has it is given its parameters with their names.
+        lr: the peak rate of `thinwire train`.
+        rate_share: its best rate in the race of docs/benchmarks.md, as a share of AdamW's.
+        beta2: what the trainers use where `adam_beta2` is left at AdamW's default.
+        state_bytes: of a voting method's state, for a parameter.
+        ballot_bits: of a voting method's ballot, for a parameter. A round's bytes follow from its options.
+    """
+
+    name: str
+    optimizer: type[Optimizer]
+    help: str
+    sync: Literal["vote", "rounds", "ddp"] = "vote"
+    alias: str | None = ""
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    options: Sequence[str] = VOTE_OPTIONS
+    wrap: Callable[..., Optimizer] | None = None
+    group_settings: GroupSettings | None = None
+    lr: float = 2e-3
+    rate_share: float = 0.25
+    beta2: float = 0.99
+    state_bytes: float = 4.0
+    ballot_bits: float = 1.0
+
+    @property
+    def votes(self) -> bool:
+        """Such a method can overlap its exchange with the backward pass, and steps 16-bit weights well."""
+        return self.sync == "vote"
+
+    @property
+    def uses_ddp(self) -> bool:
+        """Any other method runs on the bare model, and in elastic groups too."""
+        return self.sync == "ddp"
+
+    def build(self, params: ParamsT, group: GroupLike = None, **options: Any) -> Optimizer:
+        """`group` is the workers that hold the same parameters. Under DDP the optimizer has no use for it."""
+        if not self.uses_ddp:
+            options["group"] = group
+        if self.wrap is None:
+            return self.optimizer(params, **{**self.defaults, **options})
+        return self.wrap(self.optimizer(params, **self.defaults), **options)
+
+
+def outer_sgd_settings(outer_lr: float = 1.0, outer_momentum: float = 0) -> dict[str, Any]:
+    """Of the SGD that applies a round's mean move."""
+    return {"lr": outer_lr, "momentum": outer_momentum, "nesterov": bool(outer_momentum)}
+
+
+def _local_sgd(inner: Optimizer, **options: Any) -> Optimizer:
+    if outer := {name: options.pop(name) for name in ("outer_lr", "outer_momentum") if name in options}:
+        options.update(outer_optim_class=torch.optim.SGD, outer_optim_kwargs=outer_sgd_settings(**outer))
+    return LocalSGD(inner, **options)
+
+
+def _hidden_matrices(model: nn.Module, names: list[str]) -> dict[str, Any]:
+    hidden = set(hidden_in_model(model))
+    return {"orthogonalize": [name for name in names if name in hidden]}
+
+
+_ADAMW: dict[str, Any] = {"optimizer": torch.optim.AdamW, "defaults": {"fused": True}, "lr": 8e-3}
+_ROWS = (
+    Method("vote", Lion, "votes on Lion's signs", alias="lion", options=(*VOTE_OPTIONS, "max_grad_norm")),
+    Method("average", Lion, "averages Lion's signs", alias=None, defaults={"aggregate": "average"}),
+    Method(
+        "muon",
+        Muon,
+        "votes on Muon's signs, and learns fastest",
+        group_settings=_hidden_matrices,
+        rate_share=0.5,
+        beta2=0.95,
+    ),
+    Method(
+        "local",
+        help="steps AdamW on each worker, and syncs now and then",
+        sync="rounds",
+        alias="local_sgd",
+        options=ROUND_OPTIONS,
+        wrap=_local_sgd,
+        **_ADAMW,
+    ),
+    Method("lion", FusedLion, "is Lion under DDP", sync="ddp", alias=None, options=STATE_OPTIONS),
+    Method("adamw", help="is AdamW under DDP", sync="ddp", alias=None, options=(), **_ADAMW),
+)
+METHODS = {method.name: method for method in _ROWS}
+
+
+def methods_by_alias() -> dict[str, Method]:
+    """Those that `optim_args` offers, under their names there."""
+    return {method.alias or name: method for name, method in METHODS.items() if method.alias is not None}
+
+
+def voting_methods() -> dict[str, Method]:
+    """Those of `methods_by_alias` that vote. The first is the default."""
+    return {alias: method for alias, method in methods_by_alias().items() if method.votes}
+
+
+def group_settings_of(kind: Any) -> GroupSettings | None:
+    """For an optimizer class that the user gave, which may derive from one in the table."""
+    rows = (row for row in METHODS.values() if isinstance(kind, type) and issubclass(kind, row.optimizer))
+    return next((row.group_settings for row in rows if row.group_settings), None)
