@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from thinwire.checkpoint import folder as snapshots
 from thinwire.checkpoint.durable import write_atomically
-from thinwire.checkpoint.folder import has_saved_state
 from thinwire.data.files import expand_user
 from thinwire.errors import InputError, warn
 from thinwire.train.run_record import (
@@ -34,7 +34,7 @@ class Program:
 
     Attributes:
         fixed: the options that cannot change when a run resumes.
-        results: the files and folders that the program writes at its end.
+        results: the files that the program writes at its end. A name without a suffix is a folder's.
         data_options: those that name the data. They are fixed too if a record has no fingerprint of it.
         spell: gives the flag of an option.
         overwrite_option: the switch that starts a run again. Without one, results are replaced only beside
@@ -95,14 +95,15 @@ class RunFolder:
 
     def check(self, record: RunRecord) -> None:
         """Raises unless this run may write here. It writes nothing itself."""
-        for folder in (self.path, self.checkpoint):
+        results = [self.path / name for name in self.program.results]
+        for folder in (self.path, self.checkpoint, *(path for path in results if not path.suffix)):
             if folder.exists() and not folder.is_dir():
                 raise InputError(f"{folder} is a file, not a folder: choose another {self._flag}")
         if self.overwrite:
             return
         if saved := self.resumed():
             self.require_same_run(saved, record)
-        stored, results = read_record(self.path), [self.path / name for name in self.program.results]
+        stored = read_record(self.path)
         is_ours = stored is not None and stored.program == record.program
         if not self._has_checkpoint():
             # The metrics of a run that died before its first checkpoint are ours to start again.
@@ -188,13 +189,13 @@ class RunFolder:
     def has_current_results(self) -> bool:
         """The summary is written after the results, and removed before a newer checkpoint."""
         models = [self.path / name for name in self.program.results if not name.endswith(_NOT_WEIGHTS)]
-        return self.summary.exists() and bool(_existing(models))
+        return self.summary.exists() and (not models or bool(_existing(models)))
 
     def outdate_results(self) -> None:
         self.summary.unlink(missing_ok=True)
 
     def _has_checkpoint(self) -> bool:
-        return has_saved_state(self.checkpoint) or bool(self._numbered())
+        return snapshots.has_saved_state(self.checkpoint) or bool(self._numbered())
 
     def _numbered(self) -> list[Path]:
         """The checkpoints of a Hugging Face trainer."""

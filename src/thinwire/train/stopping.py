@@ -2,7 +2,7 @@
 
 import signal
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, Self
@@ -30,11 +30,12 @@ class StopSignal:
 
     Args:
         on_request: runs in the signal's handler.
+        always: the signals to heed even if they are ignored, as SIGINT is in a shell's background job.
     """
 
-    def __init__(self, on_request: Callable[[], None] | None = None) -> None:
+    def __init__(self, on_request: Callable[[], None] | None = None, *, always: Collection[int] = ()) -> None:
         self.request = Request.NONE
-        self._on_request, self._was_interrupted = on_request, False
+        self._on_request, self._always, self._was_interrupted = on_request, always, False
         self._handlers_before: dict[int, Any] = {}
 
     def ask(self, request: Request) -> None:
@@ -42,7 +43,7 @@ class StopSignal:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():  # no other gets signals
-            heeded = [number for number in STOP_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
+            heeded = [n for n in STOP_SIGNALS if n in self._always or signal.getsignal(n) != signal.SIG_IGN]
             self._handlers_before = {number: signal.signal(number, self._handle) for number in heeded}
         return self
 
