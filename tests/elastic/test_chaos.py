@@ -9,14 +9,14 @@ import pytest
 
 from tests.support.fleet import PATIENCE, Worker, in_thread, wait_until
 from tests.support.ranks import raw_bytes
-from thinwire.comm import groups
+from thinwire.comm.transport.gloo import collectives
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(int(os.environ.get("THINWIRE_CHAOS_SEEDS", 2))))
 def test_kills_leaves_breaks_and_joins(fleet, seed, monkeypatch):
     if seed % 2:  # as a larger model's ballots travel
-        monkeypatch.setattr(groups, "LEAST_ROW_BYTES", 1)
+        monkeypatch.setattr(collectives, "_LEAST_DUPLEX_BYTES", 1)
     generator, weights, runs = random.Random(seed), defaultdict(dict), {}
 
     def make(group, seed):
@@ -52,7 +52,7 @@ def test_kills_leaves_breaks_and_joins(fleet, seed, monkeypatch):
             start(alive[-1])
             time.sleep(generator.random() * 0.05)
             if session := generator.random() < 0.3 and generator.choice(members).group._rounds.session:
-                session.connection.sever()
+                session.connection.abort()
             alive.remove(victim)
             if generator.random() < 0.7:
                 victim.kill()

@@ -17,10 +17,10 @@ from tests.support.fleet import (
     wait_until,
 )
 from tests.support.ranks import clones, momenta, run_ranks, same_bits, set_gradients
+from thinwire.comm.serialization import Payload
 from thinwire.elastic import Witness
-from thinwire.elastic import process_groups as gloo
-from thinwire.elastic.join import serialization as parcel
-from thinwire.elastic.membership import protocol as membership
+from thinwire.elastic.connection import Connection
+from thinwire.elastic.membership import protocol
 from thinwire.errors import ExchangeError, MismatchError, ThinwireWarning
 
 BALLOTS, RESULTS = 0, 1  # the two collectives of a step among three or more
@@ -153,11 +153,11 @@ def test_a_second_death_during_the_recovery(fleet, monkeypatch, phase):
     elif phase == "chosen":
         dying_if(node, "_install", lambda view: True)
     elif phase == "connecting":
-        dying_if(gloo.Connection, "open", lambda self, *_: self._store._membership is node)
+        dying_if(Connection, "open", lambda self, *_: self._membership is node)
     elif phase == "reporting":
         dying_if(second.group._rounds, "_catch_up", lambda group: True)
     else:
-        dying_if(parcel.Parcel, "send", lambda self, group: True)
+        dying_if(Payload, "send", lambda self, group: True)
     survivors = train(workers, 5)
     assert survivors == workers[2:]
     assert_each_step_once(survivors, 5)
@@ -165,7 +165,7 @@ def test_a_second_death_during_the_recovery(fleet, monkeypatch, phase):
 
 
 def test_every_survivor_proposes_at_once(fleet, monkeypatch):
-    monkeypatch.setattr(membership, "_TURN_SECONDS", 0.0)
+    monkeypatch.setattr(protocol, "_TURN_SECONDS", 0.0)
     workers, proposers = fleet.found(5), set()
     for worker in workers[1:]:
         channel = worker.group._membership.channel
@@ -194,7 +194,7 @@ def test_one_after_another_down_to_the_tie_break(fleet):
 
 def test_a_broken_gloo_group_is_rebuilt_with_the_same_members(fleet):
     workers = fleet.found(3)
-    workers[1].on_collective(2, RESULTS, before=lambda: workers[1].group._rounds.session.connection.sever())
+    workers[1].on_collective(2, RESULTS, before=lambda: workers[1].group._rounds.session.connection.abort())
     assert_each_step_once(train(workers, 4), 4)
     assert workers[0].voters[3] == [0, 1, 2] and workers[0].group.lineage["epoch"] > 0
 

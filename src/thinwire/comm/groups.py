@@ -1,6 +1,5 @@
 """A worker alone, or the fixed members of a torch process group."""
 
-import contextlib
 import json
 import logging
 import os
@@ -8,19 +7,16 @@ import struct
 import time
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from datetime import timedelta
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed import distributed_c10d
 
-from thinwire.comm.duplex import LEAST_ROW_BYTES, start_duplex
-from thinwire.comm.lending import lend
-from thinwire.comm.watchdog import Watchdog, watchdog_of
-from thinwire.errors import ExchangeError, MismatchError, ThinwireError, first_line
+from thinwire.comm.transport import gloo
+from thinwire.comm.transport.collectives import DESTROYED, Collective, Transport
+from thinwire.errors import ExchangeError, MismatchError, ThinwireError
 
 logger = logging.getLogger(__name__)
 
@@ -29,45 +25,29 @@ T = TypeVar("T")
 Pending: TypeAlias = Callable[[], Tensor]
 """A collective under way. Calling it waits, and returns the result. It may be called again."""
 
-GroupLike: TypeAlias = "Group | dist.ProcessGroup | dist.ProcessGroupGloo | None"
+TorchGroup: TypeAlias = dist.ProcessGroup | gloo.BareGroup
+GroupLike: TypeAlias = "Group | TorchGroup | None"
 
 _LONG_WAIT_SECONDS = 60.0
 _SHORT_VALUE_BYTES = 64
 # A topic, the member's timeout, a value's length, and its start.
 _ANNOUNCEMENT = struct.Struct(f"<56sfI{_SHORT_VALUE_BYTES}s")
-_LARGEST_RING = 3  # Gloo's all-gather takes a round trip for each other member
 
 
-class _Collective:
-    def __init__(self, work: dist.Work, wait: Callable[[dist.Work], None], result: Tensor) -> None:
-        self._work: dist.Work | None = work
-        self._wait, self._result = wait, result
+class _PendingRows:
+    def __init__(self, collective: Collective, wait: Callable[[dist.Work], None], result: Tensor) -> None:
+        self._collective, self._wait, self._result = collective, wait, result
 
     def is_done(self) -> bool:
         # On a GPU it is a stream that waits, so the host need not care.
-        return self._work is None or not self._result.is_cpu or self._work.is_completed()
+        return not self._result.is_cpu or all(work.is_completed() for work in self._collective.works)
 
     def __call__(self) -> Tensor:
-        if self._work is not None:
-            self._wait(self._work)
-            if self._result.is_cpu:  # else the next caller's stream must wait too
-                self._work = None
-        return self._result
-
-
-class _Columns:
-    """An all-to-all that was sent as several, each with some columns of the rows."""
-
-    def __init__(self, parts: list[Pending], result: Tensor) -> None:
-        self._parts, self._result = parts, result
-
-    def is_done(self) -> bool:
-        return all(map(has_arrived, self._parts))
-
-    def __call__(self) -> Tensor:
-        if self._parts:
-            torch.cat([part() for part in self._parts], dim=1, out=_byte_rows(self._result))
-            self._parts = []
+        for work in self._collective.works:
+            self._wait(work)
+        self._collective.finish()
+        if self._result.is_cpu:  # else the next caller's stream must wait too
+            self._collective = Collective([])
         return self._result
 
 
@@ -80,6 +60,7 @@ class Group(ABC):
     """The workers that hold replicas of the same parameters.
 
     Attributes:
+        is_elastic: whether its members can change.
         device: where tensors travel from, and where results arrive.
         bytes_sent: payload that this worker has sent, without the transport's own headers.
         seconds_waited: time that it has spent blocked on the others.
@@ -88,10 +69,21 @@ class Group(ABC):
     rank = 0
     size = 1
     is_member = True
+    is_elastic = False
     shards: int | None = None  # the members to a replica, in a group that has all the shards of each
     device = torch.device("cpu")
     bytes_sent = 0
     seconds_waited = 0.0
+
+    @property
+    def numbers(self) -> list[int]:
+        """By rank, the number under which each member is known for the whole run."""
+        return list(range(self.size))
+
+    @property
+    def lineage(self) -> dict[str, Any] | None:
+        """What tells apart two histories of an elastic run. Other groups have only one."""
+        return None
 
     @abstractmethod
     def all_to_all(self, rows: Tensor, out: Tensor | None = None) -> Pending:
@@ -127,6 +119,12 @@ class Group(ABC):
     def note_model(self, model: nn.Module) -> None:  # noqa: B027 (only a group that admits workers cares)
         """Hears of a model that all members hold."""
 
+    def track(self, **objects: Any) -> None:  # noqa: B027
+        """Names more state for workers that join."""
+
+    def require(self, facts: Mapping[str, Any]) -> None:  # noqa: B027
+        """Sets conditions on workers that join."""
+
 
 class SoloGroup(Group):
     """A worker that talks to nobody, even inside a distributed job."""
@@ -151,17 +149,13 @@ class FixedGroup(Group):
     group's own, or that of the tensor `near`, or the current one.
     """
 
-    _wait_slice = timedelta(seconds=1)
-
-    def __init__(
-        self, process_group: "dist.ProcessGroup | dist.ProcessGroupGloo", near: Tensor | None = None
-    ) -> None:
+    def __init__(self, process_group: TorchGroup, near: Tensor | None = None) -> None:
         self.rank, self.size = process_group.rank(), process_group.size()
         # Holding the default group would keep its sockets open after destroy_process_group(),
         # and the others would wait for a worker that has left.
         self._held = None if process_group is dist.group.WORLD else process_group
         self._reference = weakref.ref(process_group)
-        self._watchdog = watchdog_of(process_group)
+        self._transport = gloo.transport_of(process_group) or Transport(process_group)
         devices = [device.type for device in getattr(process_group, "_device_types", [])]
         self.device = torch.device("cpu" if "cpu" in devices or not devices else devices[0])
         if self.device.type != "cpu":
@@ -179,35 +173,15 @@ class FixedGroup(Group):
     def all_to_all(self, rows: Tensor, out: Tensor | None = None) -> Pending:
         sent = rows.to(self.device)
         received = sent.new_empty(sent.shape) if out is None else out
-        row_bytes, watchdog = sent[0].nbytes, self._watchdog
-        if sent.is_cpu and not watchdog.is_duplex and row_bytes > watchdog.piece_bytes:
-            columns = _byte_rows(sent.contiguous()).split(watchdog.piece_bytes, dim=1)
-            return _Columns([self.all_to_all(part) for part in columns], received)
-
-        def start(group: Any) -> dist.Work:
-            options = dist.AllToAllOptions()
-            pieces: list[dist.Work] = []
-            if watchdog.is_duplex:  # a small one too, since a large one may overtake it
-                options.timeout = watchdog.last_resort
-            if watchdog.is_duplex and row_bytes >= LEAST_ROW_BYTES:
-                work, pieces = start_duplex(group, sent, received, watchdog.piece_bytes, options)
-            else:  # the group's own method, because torch.distributed's functions refuse a bare Gloo group
-                work = group.alltoall_base(lend(received), lend(sent.contiguous()), [], [], options)
-            if watchdog.is_duplex:
-                watchdog.watch(work, pieces)
-            return work
-
-        work = self._start(start)
-        self.bytes_sent += row_bytes * (self.size - 1)
-        return _Collective(work, self._wait, received)
+        collective = self._transport.all_to_all(sent, received)
+        self.bytes_sent += sent[0].nbytes * (self.size - 1)
+        return _PendingRows(collective, self._wait, received)
 
     def broadcast(self, data: Tensor, source: int = 0) -> Tensor:
         data = data.to(self.device)
-        if data.is_cpu and data.nbytes > self._watchdog.piece_bytes and not self._watchdog.is_agreed:
-            self._introduce("a broadcast", b"")
-        # Gloo times each piece by itself, and no member gets more than a few pieces ahead of the slowest.
-        pieces = data.split(self._watchdog.piece_bytes) if data.is_cpu else [data]
-        for work in [self._start_broadcast(piece, source) for piece in pieces]:
+        if self._transport.needs_timeouts(data):
+            self._announce("a broadcast", b"")
+        for work in self._transport.broadcast(data, source):
             self._wait(work)
         if self.rank == source:
             self.bytes_sent += data.nbytes * (self.size - 1)
@@ -215,87 +189,37 @@ class FixedGroup(Group):
 
     def share(self, topic: str, value: Any) -> list[Any]:
         payload = json.dumps(value).encode()
-        lengths, values = self._introduce(topic, payload)
+        lengths, values = self._announce(topic, payload)
         if max(lengths) > _SHORT_VALUE_BYTES:
             values = _rows_of(self.all_gather(_tensor_of(payload.ljust(max(lengths))))())
         return [json.loads(padded[:length]) for padded, length in zip(values, lengths, strict=True)]
 
-    def _introduce(self, topic: str, payload: bytes) -> tuple[tuple[int, ...], tuple[bytes, ...]]:
-        """Returns the length and the start of every member's payload."""
-        own = _ANNOUNCEMENT.pack(topic.encode(), self._watchdog.seconds, len(payload), payload)
-        topics, timeouts, lengths, starts = zip(*map(_ANNOUNCEMENT.unpack, self._announce(own)), strict=True)
-        self._watchdog.agree(timeouts)
+    def _announce(self, topic: str, payload: bytes) -> tuple[tuple[int, ...], tuple[bytes, ...]]:
+        """Returns the length and the start of every member's payload, in a message of a fixed size."""
+        own = _ANNOUNCEMENT.pack(topic.encode(), self._transport.timeout, len(payload), payload)
+        sent = _tensor_of(own).to(self.device)
+        received = sent.new_empty(self.size, len(sent))
+        for work in self._transport.announce(sent, received):
+            self._wait(work)
+        self.bytes_sent += len(own) * (self.size - 1)
+        topics, timeouts, lengths, starts = zip(*map(_ANNOUNCEMENT.unpack, _rows_of(received)), strict=True)
+        self._transport.agree(timeouts)
         require_same_activity([name.rstrip(b"\0").decode(errors="replace") for name in topics])
         return lengths, starts
 
-    def _announce(self, announcement: bytes) -> tuple[bytes, ...]:
-        # Not all_to_all: Gloo aborts the process when collectives of one kind meet with unequal
-        # sizes, so a stray call here must not pair up with another worker's ballots.
-        sent = _tensor_of(announcement).to(self.device)
-        received = sent.new_empty(self.size, len(sent))
-        if self.size <= _LARGEST_RING or not sent.is_cpu:
-            boxes = [list(map(lend, received))], [lend(sent)]
-            self._wait(self._start_in_turn("allgather", boxes, distributed_c10d.AllgatherOptions()))
-        else:  # through member 0
-            boxes = [] if self.rank else [list(map(lend, received))], [lend(sent)]
-            self._wait(self._start_in_turn("gather", boxes, dist.GatherOptions()))
-            self._wait(self._start_broadcast(received, 0))
-        self.bytes_sent += len(announcement) * (self.size - 1)
-        return _rows_of(received)
-
-    def _start_broadcast(self, data: Tensor, source: int) -> dist.Work:
-        options = dist.BroadcastOptions()
-        options.rootRank = source
-        return self._start_in_turn("broadcast", ([lend(data)],), options)
-
-    def _start_in_turn(self, method: str, tensors: tuple[Any, ...], options: Any) -> dist.Work:
-        """For a collective that is waited for at once, so only earlier transfers can hold it up."""
-
-        def start(group: Any) -> dist.Work:
-            if is_queued := self._watchdog.is_busy:
-                options.timeout = self._watchdog.last_resort
-            work: dist.Work = getattr(group, method)(*tensors, options)
-            if is_queued:
-                self._watchdog.watch(work, [])
-            return work
-
-        return self._start(start)
-
-    def _start(self, collective: Callable[[Any], dist.Work]) -> dist.Work:
-        if (group := self.process_group) is None:
-            raise ExchangeError("the process group was destroyed: call destroy_process_group() last")
-        with _naming_the_cause(self._watchdog):
-            return collective(group)
-
-    def _still_waiting(self) -> None:
-        """May raise, to abandon the wait."""
-
     def _wait(self, work: dist.Work) -> None:
-        began, told = time.monotonic(), False
+        began, has_told = time.monotonic(), False
         try:
-            # Slices let Ctrl-C through. Not on NCCL, which aborts its communicator when a wait expires.
-            while self.device.type == "cpu" and not work.is_completed():
-                try:
-                    work.wait(self._wait_slice)
-                    break
-                except RuntimeError as error:
-                    if "Operation timed out" not in str(error):
-                        break  # the wait below raises a real failure again
-                self._still_waiting()
-                if self._watchdog.failure and not work.is_completed():
-                    raise _lost(self._watchdog.failure)  # Gloo never wakes it if a message was cut short
-                if not told and time.monotonic() - began > _LONG_WAIT_SECONDS:
-                    told = True
+            while not self._transport.wait(work):
+                if not has_told and time.monotonic() - began > _LONG_WAIT_SECONDS:
+                    has_told = True
                     logger.warning(
                         "worker %d has waited %.0f s for the others: is one slow, stopped, or out of "
                         "batches? It gives up at the group's timeout.",
                         self.rank,
                         _LONG_WAIT_SECONDS,
                     )
-            with _naming_the_cause(self._watchdog):
-                work.wait()
         finally:
-            self._watchdog.release(work)
             self.seconds_waited += time.monotonic() - began
 
 
@@ -303,29 +227,8 @@ def _tensor_of(data: bytes) -> Tensor:
     return torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
 
-def _byte_rows(rows: Tensor) -> Tensor:
-    return rows.view(len(rows), -1).view(torch.uint8)
-
-
 def _rows_of(rows: Tensor) -> tuple[bytes, ...]:
     return tuple(row.tobytes() for row in rows.cpu().numpy())
-
-
-@contextlib.contextmanager
-def _naming_the_cause(watchdog: Watchdog) -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        raise _lost(watchdog.failure or first_line(error)) from error
-
-
-def _lost(detail: str) -> ExchangeError:
-    is_late = "timed out" in detail.lower() or "timeout caused" in detail
-    what = "did not answer in time" if is_late else "has exited or was cut off"
-    return ExchangeError(
-        f"another worker {what}. It may have raised an error, or run out of batches: every worker "
-        f"must take the same number of steps. The backend said: {detail}"
-    )
 
 
 def require_same_activity(activities: list[str]) -> None:
@@ -350,7 +253,7 @@ def resolve_group(group: GroupLike, previous: Group | None = None, *, near: Tens
         return group
     if group is None and dist.is_initialized():
         group = dist.group.WORLD
-    if isinstance(group, dist.ProcessGroup | dist.ProcessGroupGloo):
+    if isinstance(group, TorchGroup):
         unchanged = isinstance(previous, FixedGroup) and previous.process_group is group
         return previous if previous and unchanged else FixedGroup(group, near)
     if group == dist.GroupMember.NON_GROUP_MEMBER:
@@ -360,7 +263,7 @@ def resolve_group(group: GroupLike, previous: Group | None = None, *, near: Tens
             f"group= takes a torch process group, an ElasticGroup or None, not a {type(group).__name__}"
         )
     if previous and previous.size > 1:
-        raise ExchangeError("the process group was destroyed: call destroy_process_group() last")
+        raise ExchangeError(DESTROYED)
     if (world_size := os.environ.get("WORLD_SIZE", "")).isdigit() and int(world_size) > 1:
         raise ThinwireError(
             f"WORLD_SIZE is {world_size} but there is no process group, so each worker would train alone. "

@@ -2,7 +2,9 @@
 
 import contextlib
 import os
+import sys
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -12,10 +14,15 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from thinwire.comm.groups import Group, resolve_group
-from thinwire.comm.severing import close_gloo_connections
-from thinwire.errors import InputError, first_line, warn
+from thinwire.comm.transport import gloo
+from thinwire.errors import InputError, ThinwireError, first_line, warn
 
 _WITH_NCCL = "cpu:gloo,cuda:nccl"  # small tensors stay on the host
+_ABORTED = "this worker has aborted the process group"
+# They keep the backends of workers on one machine off the network.
+LOOPBACK_VARIABLES = dict.fromkeys(
+    (gloo.INTERFACE_VARIABLE, "NCCL_SOCKET_IFNAME"), "lo0" if sys.platform == "darwin" else "lo"
+)
 
 
 def take_gpu(local_rank: int) -> torch.device:
@@ -135,8 +142,35 @@ def job_scope() -> Iterator[None]:
 
 def _abort_groups() -> None:
     for group in list(distributed_c10d._world.pg_map):
-        close_gloo_connections(group)
+        gloo.cut(group, _ABORTED)
     distributed_c10d._abort_process_group()
+
+
+def break_off(groups: Sequence[Any], device: torch.device) -> None:
+    """Makes every collective on these torch process groups fail at once, also those that others wait in."""
+    for group in groups:
+        gloo.cut(group, _ABORTED)
+    if others := [group for group in groups if backend_on(group, device.type) != "gloo"]:
+        # All at once: NCCL's abort waits for the GPU, on which another group's collective may hang.
+        with ThreadPoolExecutor(len(others)) as pool:
+            list(pool.map(lambda group: group.abort(), others))
+
+
+def is_backend_error(error: BaseException) -> bool:
+    """Whether it comes from a collective that torch ran itself, as DDP and FSDP do."""
+    return isinstance(error, dist.DistError) or (not isinstance(error, ThinwireError) and gloo.raised(error))
+
+
+@contextlib.contextmanager
+def on_loopback() -> Iterator[None]:
+    """For making the groups of a lone process, which would listen on the network. The user's choice holds."""
+    added = {name: value for name, value in LOOPBACK_VARIABLES.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            del os.environ[name]
 
 
 def local_store(scratch: Path) -> dist.Store:

@@ -8,7 +8,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from thinwire.comm.transport.control import Link
+from thinwire.comm.transport.control import ControlLink
 from thinwire.elastic.membership.view import Member, View
 
 logger = logging.getLogger(__name__)
@@ -34,13 +34,13 @@ class LastRun:
     def addresses(self) -> set[str]:
         return {voter.address for voter in self.view.voters} if self.view else set()
 
-    def survivors(self, links: Mapping[str, Link]) -> list[Member]:
+    def survivors(self, links: Mapping[str, ControlLink]) -> list[Member]:
         """The voters that may be going on with that run. Too few of them to be a quorum cannot."""
         if self.view is None or not self.path.exists():
             return []
 
         def has_ended(voter: Member) -> bool:
-            link = links.get(voter.address, Link())
+            link = links.get(voter.address, ControlLink())
             return link.is_vacant or link.refusal is not None or link.peer not in (None, voter.id)
 
         voters = [

@@ -40,6 +40,7 @@ class Seat(Group):
     """The control thread's member list may change at any moment. This one changes only with a round."""
 
     shards: int
+    is_elastic = True
 
     def __init__(self, membership: Membership, site: Site) -> None:
         self._membership, self._site, self.shards = membership, site, site.size
@@ -59,6 +60,10 @@ class Seat(Group):
     def members(self) -> tuple[Member, ...]:
         """Oldest first. It changes only inside a step or another call that all make, and alike on all."""
         return self._seated
+
+    @property
+    def numbers(self) -> list[int]:
+        return [member.number for member in self._seated]
 
     @property
     def is_member(self) -> bool:  # type: ignore[override]

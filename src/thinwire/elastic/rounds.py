@@ -15,10 +15,10 @@ from typing import Any
 
 from thinwire._utils.hashing import hash_json
 from thinwire.comm.groups import Group
-from thinwire.elastic.join.serialization import Parcel
+from thinwire.comm.serialization import Payload
+from thinwire.elastic.connection import Connection
 from thinwire.elastic.membership.protocol import Membership
 from thinwire.elastic.membership.view import Member, View
-from thinwire.elastic.process_groups import Connection
 from thinwire.elastic.threads import start_thread
 from thinwire.errors import ExchangeError, MismatchError
 
@@ -37,10 +37,10 @@ class Ledger:
 
     rounds: int = 0
     history: int = 0  # a hash of all results so far
-    result: Parcel = field(default_factory=lambda: Parcel.of(None))  # of the last round
+    result: Payload = field(default_factory=lambda: Payload.of(None))  # of the last round
     seated: tuple[Member, ...] = ()  # who took part in it
 
-    def after(self, result: Parcel, seated: tuple[Member, ...]) -> "Ledger":
+    def after(self, result: Payload, seated: tuple[Member, ...]) -> "Ledger":
         return Ledger(self.rounds + 1, hash_json([self.history, result.fingerprint]), result, seated)
 
     def to_tree(self) -> list[Any]:
@@ -49,7 +49,7 @@ class Ledger:
     @classmethod
     def from_tree(cls, tree: list[Any]) -> "Ledger":
         rounds, history, result, seated = tree
-        return cls(rounds, history, Parcel.of(result, copy=False), tuple(Member(**m) for m in seated))
+        return cls(rounds, history, Payload.of(result, copy=False), tuple(Member(**m) for m in seated))
 
 
 Attempt = Callable[[Group, Group], Any]
@@ -78,9 +78,9 @@ class Session:
         self.voters = group if self._column is self.connection else self._column.open()
         return group
 
-    def sever(self) -> None:
-        self.connection.sever()
-        self._column.sever()
+    def abort(self) -> None:
+        self.connection.abort()
+        self._column.abort()
         self.group = None
 
 
@@ -97,7 +97,7 @@ class Rounds:
         """The fence. It runs under the lock that guards `ledger`, so no round can complete behind it."""
         membership, view = self._membership, self._membership.view
         if self.session is not None:
-            self.session.sever()
+            self.session.abort()
             self.session = None
         if view is None or view.rank_of(membership.id) is None or membership.is_stopped:
             return
@@ -177,7 +177,7 @@ class Rounds:
         with self._changed:
             wishes.waiting_since = time.monotonic() if session is self.session else None
         try:
-            ledger = self.ledger.after(Parcel.of(attempt(group, session.voters)), session.view.members)
+            ledger = self.ledger.after(Payload.of(attempt(group, session.voters)), session.view.members)
             with self._changed:
                 if session is self.session:
                     self.record(ledger)
@@ -249,8 +249,8 @@ class Rounds:
         source = max(range(group.size), key=lambda rank: reports[rank][0])
         if any(rounds < reports[source][0] for rounds, _ in reports):
             if group.rank == source:
-                Parcel.of(ours.to_tree(), copy=False).send(group)
+                Payload.of(ours.to_tree(), copy=False).send(group)
             else:
-                theirs = Ledger.from_tree(Parcel.receive(group, source).open())
+                theirs = Ledger.from_tree(Payload.receive(group, source).open())
                 ours = ours.after(theirs.result, theirs.seated) if ours.rounds < theirs.rounds else ours
         return ours if [ours.rounds, ours.history] == reports[source] else None

@@ -19,11 +19,8 @@ from tests.support.fleet import (
     wait_until,
 )
 from tests.support.joining import Counter, has_members, hold_first_offer, pace, record_offers
-from tests.support.ranks import same_bits, set_gradients
-from thinwire import SoloGroup
-from thinwire.elastic.join import serialization as parcel
+from tests.support.ranks import set_gradients
 from thinwire.elastic.join import transfer as donation
-from thinwire.elastic.join.serialization import Parcel
 from thinwire.errors import ExchangeError
 
 
@@ -178,7 +175,7 @@ def test_outages_during_its_transfers_never_use_up_a_joiners_tries(fleet):
         plain(*args)
         if len(outages) < 4:
             outages.append(first.freeze())
-            wait_until(lambda: joiner.group._joiner._transfer[1].is_severed)
+            wait_until(lambda: joiner.group._joiner._transfer[1].is_aborted)
             first.thaw()
             time.sleep(0.05)
 
@@ -240,25 +237,3 @@ def test_a_joiner_is_told_when_the_run_ends_first(fleet):
     run_all(members, lambda worker: worker.group.close())
     with pytest.raises(thinwire.ThinwireError, match="the run has ended"):
         joining.result(PATIENCE)
-
-
-def test_a_damaged_parcel_is_noticed(monkeypatch):
-    monkeypatch.setattr(parcel, "_CHUNK_BYTES", 2**22)
-
-    class Tape(SoloGroup):
-        def __init__(self, chunks=None):
-            self.chunks, self.plays = chunks or [], bool(chunks)
-
-        def broadcast(self, data, source=0):
-            return data.copy_(self.chunks.pop(0)) if self.plays else self.chunks.append(data.clone())
-
-    value = {
-        "a": [torch.arange(2**21), torch.zeros(0), torch.tensor(1.5, dtype=torch.bfloat16)],
-        "b": (None, b"x"),
-    }
-    Parcel.of(value).send(tape := Tape())
-    received = Parcel.receive(Tape(list(tape.chunks)), 0).open()
-    assert same_bits(received["a"], value["a"]) and received["b"] == value["b"]
-    tape.chunks[2][5] ^= 1
-    with pytest.raises(ExchangeError, match="arrived damaged"):
-        Parcel.receive(Tape(tape.chunks), 0)

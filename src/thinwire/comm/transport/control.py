@@ -19,8 +19,8 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from thinwire.comm.transport import handshake
+from thinwire.comm.transport.addresses import Endpoint, family_of, format_address, split_address
 from thinwire.comm.transport.handshake import Reader, RefusedError, Writer
-from thinwire.elastic.settings import Endpoint, Limits, family_of, format_address, split_address
 from thinwire.errors import InputError, ThinwireError
 
 logger = logging.getLogger(__name__)
@@ -36,10 +36,14 @@ _sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
 class Receiver(Protocol):
     """Called on the channel's thread."""
 
+    @property
+    def heartbeat_timeout(self) -> float:
+        """The seconds after which a silent peer counts as lost. The channel's own limits follow it."""
+
     def on_message(self, id: str, address: str, message: dict[str, Any]) -> None: ...
 
     def on_link(self, address: str) -> None:
-        """The `Link` to this address has changed."""
+        """The `ControlLink` to this address has changed."""
 
     def on_tick(self) -> None: ...
 
@@ -48,7 +52,7 @@ class Receiver(Protocol):
 
 
 @dataclass
-class Link:
+class ControlLink:
     """Our connection to one address, redialled for as long as it is wanted."""
 
     peer: str | None = None  # the id of the process that last answered there
@@ -60,11 +64,11 @@ class Link:
     task: "asyncio.Task[None] | None" = None
 
 
-class Channel:
+class ControlChannel:
     """`call` and `close` are for any thread, and the rest for the channel's own."""
 
-    def __init__(self, endpoint: Endpoint, limits: Limits, receiver: Receiver) -> None:
-        self._secret, self._limits, self._receiver = endpoint.secret, limits, receiver
+    def __init__(self, endpoint: Endpoint, receiver: Receiver) -> None:
+        self._secret, self._receiver = endpoint.secret, receiver
         try:
             place = (endpoint.host, endpoint.port)
             self._listener = socket.create_server(place, family=family_of(endpoint.host), backlog=512)
@@ -74,7 +78,7 @@ class Channel:
         _sockets.add(self._listener)
         self.id = uuid.uuid4().hex[:12]
         self.address = format_address(endpoint.host, self._listener.getsockname()[1])
-        self.links: dict[str, Link] = {}
+        self.links: dict[str, ControlLink] = {}
         self._strangers: dict[Writer, None] = {}
         self._next_refusal_log = 0.0
         self._loop, self._closing = asyncio.new_event_loop(), asyncio.Event()
@@ -98,7 +102,7 @@ class Channel:
                 task.cancel()
         for address in addresses:
             if address != self.address and address not in self.links:
-                link = self.links[address] = Link()
+                link = self.links[address] = ControlLink()
                 link.task = self._loop.create_task(self._dial(address, link))
 
     def redial(self, address: str) -> None:
@@ -142,7 +146,7 @@ class Channel:
             id, address = str(hello["id"]), format_address(*split_address(hello["address"]))
             while True:
                 # The caller's heartbeats may be slower than ours, but come at least once a second.
-                async with asyncio.timeout(2 * self._limits.heartbeat_timeout + 2):
+                async with asyncio.timeout(2 * self._receiver.heartbeat_timeout + 2):
                     message = await handshake.read_frame(reader)
                 self._receiver.on_message(id, address, message)
         except RefusedError as refusal:
@@ -169,7 +173,7 @@ class Channel:
         finally:
             self._strangers.pop(writer, None)
 
-    async def _dial(self, address: str, link: Link) -> None:
+    async def _dial(self, address: str, link: ControlLink) -> None:
         pause = 0.0
         while True:
             try:
@@ -185,7 +189,7 @@ class Channel:
             await asyncio.sleep(pause)
             pause = min(2 * pause + 0.005, REDIAL_SECONDS)
 
-    async def _connect(self, address: str, link: Link) -> None:
+    async def _connect(self, address: str, link: ControlLink) -> None:
         """Returns when a connection that was open has ended."""
         writer: Writer | None = None
         try:
@@ -211,7 +215,7 @@ class Channel:
 
     @property
     def _handshake_seconds(self) -> float:
-        return max(self._limits.heartbeat_timeout, 2.0)
+        return max(self._receiver.heartbeat_timeout, 2.0)
 
 
 def _release_sockets_in_child() -> None:

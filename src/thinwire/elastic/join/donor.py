@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from thinwire.comm.serialization import Payload
 from thinwire.elastic.join.messages import Replicated
-from thinwire.elastic.join.serialization import Parcel
 from thinwire.elastic.join.transfer import Donation, Offer
 from thinwire.elastic.membership.protocol import Membership
 from thinwire.elastic.membership.view import Member, View
@@ -78,7 +78,7 @@ class Donor:
         if not (active := self._active()):
             return
         with _refusing_on_error(*active):
-            step = Parcel.of(record())
+            step = Payload.of(record())
             for donation in active:
                 donation.add_step(step)
 
@@ -135,7 +135,7 @@ class Donor:
             state.begin_transfer()
             changing, frozen = state.tensors()
             copies = {name: tensor.detach().to("cpu", copy=True) for name, tensor in changing.items()}
-            rest = Parcel.of([state.rest(with_own_state=True), None])
+            rest = Payload.of([state.rest(with_own_state=True), None])
             donation.offer(Offer(state.facts(), {**copies, **frozen}, rest, live=frozen.keys()))
 
     def _slow_down_for(self, donation: Donation, session: Session) -> None:
@@ -165,7 +165,7 @@ class Donor:
         """No round can complete without our ballots, so the joiner's first round is this very step."""
         membership = self._membership
         with _refusing_on_error(donation):
-            rest = Parcel.of([state.rest(with_own_state=False), self._rounds.ledger.to_tree()])
+            rest = Payload.of([state.rest(with_own_state=False), self._rounds.ledger.to_tree()])
             # Frozen ones too: an average of the weights changes all the same.
             changing, frozen = state.tensors()
             donation.offer(Offer(state.facts(), {**changing, **frozen}, rest, session.view.epoch))

@@ -10,12 +10,12 @@ from typing import Any
 
 from thinwire.comm.agreement import first_difference
 from thinwire.comm.groups import Group
+from thinwire.comm.serialization import Payload
 from thinwire.comm.site import Site
+from thinwire.elastic.connection import Connection
 from thinwire.elastic.join.messages import DONOR, Replicated, fingerprints
-from thinwire.elastic.join.serialization import Parcel
 from thinwire.elastic.membership.protocol import Membership
 from thinwire.elastic.membership.view import Member
-from thinwire.elastic.process_groups import Connection
 from thinwire.elastic.rounds import POLL_SECONDS, Ledger, Rounds
 from thinwire.errors import ExchangeError, MismatchError, ThinwireError, first_line
 
@@ -59,7 +59,7 @@ class Joiner:
             self._was_cut_off |= not membership.peers.is_in_touch(donor.id)  # a short outage breaks Gloo too
             if membership.is_stopped or not is_member or is_lost or is_left_alone or connection.is_abandoned:
                 self._was_cut_off = True
-                connection.sever()
+                connection.abort()
 
     def _try(self, donors: list[Member], name: str, state: Replicated) -> None:
         self._was_cut_off = False
@@ -72,7 +72,7 @@ class Joiner:
         finally:
             with self._changed:
                 if self._transfer is not None:
-                    self._transfer[1].sever()
+                    self._transfer[1].abort()
                 self._transfer = self._membership.status.request = self._membership.status.level_at = None
                 self._membership.status.ended_transfer = name
             self._membership.announce()
@@ -120,18 +120,18 @@ class Joiner:
             membership.announce()
             # The donor answers at its next step, which an evaluation may put off for long.
             deadline = time.monotonic() + membership.limits.longest_wait
-            while not connection.is_expected and not connection.is_severed and time.monotonic() < deadline:
+            while not connection.is_expected and not connection.is_aborted and time.monotonic() < deadline:
                 self._changed.wait(POLL_SECONDS)
         group = connection.open()
         while True:
-            message = Parcel.receive(group, DONOR).open()
+            message = Payload.receive(group, DONOR).open()
             if "steps" in message:
                 for record in message["steps"]:
                     state.replay(record)
             elif "drained" in message:
-                Parcel.of(None).send(group)
+                Payload.of(None).send(group)
             elif "refusal" in message:
-                Parcel.of(None).send(group)
+                Payload.of(None).send(group)
                 raise ThinwireError(f"this worker cannot join: {message['refusal']}")
             elif self._take_offer(group, message, state):
                 return
@@ -140,8 +140,8 @@ class Joiner:
         """Returns whether this worker has been admitted."""
         if difference := first_difference([offer["facts"], state.facts()], ["the members", "the new one"]):
             with contextlib.suppress(ExchangeError):
-                Parcel.of(difference).send(group)
-                Parcel.receive(group, DONOR)  # the donor hangs up once it has read that
+                Payload.of(difference).send(group)
+                Payload.receive(group, DONOR)  # the donor hangs up once it has read that
             raise MismatchError(f"this worker cannot join: {difference}")
 
         def lacking() -> list[str]:
@@ -152,8 +152,8 @@ class Joiner:
         wanted = lacking()
         if (nbytes := offer["rest bytes"] + sum(offer["bytes"][name] for name in wanted)) > _NOTABLE_BYTES:
             logger.warning("joining: fetching %.1f MB of the run's state", nbytes / 1e6)
-        Parcel.of(wanted).send(group)
-        tensors, (rest, ledger) = Parcel.receive(group, DONOR).open()
+        Payload.of(wanted).send(group)
+        tensors, (rest, ledger) = Payload.receive(group, DONOR).open()
         state.load(tensors, rest)
         if offer["epoch"] is None:
             return False

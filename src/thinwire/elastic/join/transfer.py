@@ -10,11 +10,11 @@ from typing import Any
 from torch import Tensor
 
 from thinwire.comm.groups import Group
+from thinwire.comm.serialization import Payload
+from thinwire.elastic.connection import Connection
 from thinwire.elastic.join.messages import JOINER, fingerprints
-from thinwire.elastic.join.serialization import Parcel
 from thinwire.elastic.membership.protocol import Membership
 from thinwire.elastic.membership.view import Member
-from thinwire.elastic.process_groups import Connection
 from thinwire.elastic.rounds import POLL_SECONDS
 from thinwire.errors import ExchangeError
 
@@ -30,7 +30,7 @@ _BATCH_BYTES = 2**25
 class Offer:
     facts: dict[str, Any]
     tensors: dict[str, Tensor]
-    rest: Parcel
+    rest: Payload
     epoch: int | None = None  # on a last offer: the joiner is proposed for the list after this one
     live: Collection[str] = ()  # the tensors that are not copies, and so might change while they are sent
 
@@ -51,7 +51,7 @@ class Donation:
     def __init__(self, membership: Membership, name: str, joiner: Member, share: float) -> None:
         self._changed, self.name, self.joiner, self._share = membership.changed, name, joiner, share
         self.connection = Connection(membership, name, [Member(membership.id, membership.address), joiner])
-        self._queue: deque[Offer | Parcel | str] = deque()  # a parcel is a step, and a string a refusal
+        self._queue: deque[Offer | Payload | str] = deque()  # a payload is a step, and a string a refusal
         self._credit, self._backlog, self._most_backlog = float(_FREE_BYTES), 0, _MIN_BACKLOG_BYTES
         self._step_bytes = 0  # of the last one
         self.is_close = self.is_over = self.is_behind = self._is_sending = False
@@ -72,7 +72,7 @@ class Donation:
             self._queue.append(offer)
             self._changed.notify_all()
 
-    def add_step(self, step: Parcel) -> None:
+    def add_step(self, step: Payload) -> None:
         with self._changed:
             if self.is_behind:
                 return
@@ -81,7 +81,7 @@ class Donation:
             self._backlog += self._step_bytes
             self._queue.append(step)
             if self._backlog > self._most_backlog:  # as while a large frozen base is on its way
-                self._queue = deque(item for item in self._queue if not isinstance(item, Parcel))
+                self._queue = deque(item for item in self._queue if not isinstance(item, Payload))
                 self._credit, self._backlog, self.is_behind, self.is_close = 0.0, 0, True, False
             self._changed.notify_all()
 
@@ -93,53 +93,53 @@ class Donation:
 
     def cancel(self) -> None:
         self.is_over = True
-        self.connection.sever()
+        self.connection.abort()
 
     def run(self) -> None:
         try:
             group = self.connection.open()
-            while not self.connection.is_severed:
+            while not self.connection.is_aborted:
                 if (item := self._take()) is not None:
                     self._send(group, item)
         except ExchangeError:
             pass  # the joiner has gone, or is in. If not, it asks again
         finally:
-            self.connection.sever()
+            self.connection.abort()
             with self._changed:
                 self.is_over = True
                 self._queue.clear()
                 self._changed.notify_all()
 
-    def _take(self) -> Offer | list[Parcel] | str | None:
+    def _take(self) -> Offer | list[Payload] | str | None:
         """Steps go in batches, since each message costs round trips."""
         with self._changed:
             self._is_sending = bool(self._queue)
             if not self._queue:
                 self._changed.wait(POLL_SECONDS)
                 return None
-            if not isinstance(item := self._queue.popleft(), Parcel):
+            if not isinstance(item := self._queue.popleft(), Payload):
                 return item
             steps, nbytes = [item], item.nbytes
-            while nbytes < _BATCH_BYTES and self._queue and isinstance(item := self._queue[0], Parcel):
+            while nbytes < _BATCH_BYTES and self._queue and isinstance(item := self._queue[0], Payload):
                 steps.append(item)
                 nbytes += item.nbytes
                 self._queue.popleft()
             self._backlog -= nbytes + len(steps) * _LABEL_BYTES
             return steps
 
-    def _send(self, group: Group, item: Offer | list[Parcel] | str) -> None:
+    def _send(self, group: Group, item: Offer | list[Payload] | str) -> None:
         if isinstance(item, str):
             logger.warning("the worker at %s cannot join: %s", self.joiner.address, item)
-            Parcel.of({"refusal": item}).send(group)
-            Parcel.receive(group, JOINER)
+            Payload.of({"refusal": item}).send(group)
+            Payload.receive(group, JOINER)
             raise ExchangeError(item)
         if isinstance(item, Offer):
             self._send_offer(group, item)
         else:
-            Parcel.of({"steps": [step.open() for step in item]}, copy=False).send(group, self._note_progress)
+            Payload.of({"steps": [step.open() for step in item]}, copy=False).send(group, self._note_progress)
         if not self.is_close and len(self._queue) <= 1:
-            Parcel.of({"drained": True}).send(group)
-            Parcel.receive(group, JOINER)
+            Payload.of({"drained": True}).send(group)
+            Payload.receive(group, JOINER)
             with self._changed:
                 self.is_close = len(self._queue) <= 1 and not self.is_behind
                 self._changed.notify_all()
@@ -147,8 +147,8 @@ class Donation:
     def _send_offer(self, group: Group, offer: Offer) -> None:
         contents = {"hashes": fingerprints(offer.tensors), "rest bytes": offer.rest.nbytes}
         contents["bytes"] = {name: tensor.nbytes for name, tensor in offer.tensors.items()}
-        Parcel.of({"facts": offer.facts, "epoch": offer.epoch, **contents}).send(group, self._note_progress)
-        lacking = Parcel.receive(group, JOINER).open()
+        Payload.of({"facts": offer.facts, "epoch": offer.epoch, **contents}).send(group, self._note_progress)
+        lacking = Payload.receive(group, JOINER).open()
         if isinstance(lacking, str):
             logger.warning("refused the worker at %s: %s", self.joiner.address, lacking)
             raise ExchangeError(lacking)
@@ -156,7 +156,7 @@ class Donation:
         tensors |= {
             name: tensors[name].detach().to("cpu", copy=True) for name in lacking if name in offer.live
         }
-        Parcel.of([tensors, offer.rest.open()], copy=False).send(group, self._earn)
+        Payload.of([tensors, offer.rest.open()], copy=False).send(group, self._earn)
 
     def _earn(self, nbytes: int) -> None:
         with self._changed:

@@ -5,7 +5,7 @@ import time
 from collections import Counter
 from dataclasses import dataclass
 
-from thinwire.comm.transport.control import Link
+from thinwire.comm.transport.control import ControlLink
 from thinwire.elastic.membership.view import Member, View
 from thinwire.elastic.settings import Limits
 
@@ -48,7 +48,7 @@ class Peers:
         had_outage: a voter has been silent for the whole timeout in this epoch.
     """
 
-    def __init__(self, limits: Limits, links: dict[str, Link]) -> None:
+    def __init__(self, limits: Limits, links: dict[str, ControlLink]) -> None:
         self._limits, self._links = limits, links
         self.known: dict[str, Peer] = {}
         self._last_tick = time.monotonic()

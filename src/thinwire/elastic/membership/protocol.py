@@ -10,13 +10,15 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any
 
-from thinwire.comm.transport.control import REDIAL_SECONDS, Channel
+from thinwire.comm.transport.addresses import Endpoint, is_loopback
+from thinwire.comm.transport.control import REDIAL_SECONDS, ControlChannel
 from thinwire.elastic.last_run import LastRun
 from thinwire.elastic.membership.heartbeats import Peer, Peers, Status
+from thinwire.elastic.membership.mailbox import Mailbox
 from thinwire.elastic.membership.paxos import Message, Paxos
 from thinwire.elastic.membership.proposals import Wishes
 from thinwire.elastic.membership.view import Event, Member, View
-from thinwire.elastic.settings import Endpoint, Limits, is_loopback
+from thinwire.elastic.settings import Limits
 from thinwire.errors import ExchangeError, ThinwireError
 
 logger = logging.getLogger(__name__)
@@ -38,14 +40,13 @@ class Membership:
         shards: the workers to a replica. A witness has None.
         siblings: the processes with the other shards of this replica.
         last_run: only on rank 0, and only where others can be cut off from it.
-        mailbox: the Gloo addresses that peers have sent, with the time of each.
     """
 
     def __init__(
         self, endpoint: Endpoint, limits: Limits, founder: list[int] | None = None, shards: int | None = 1
     ) -> None:
         self.endpoint, self.limits, self.changed = endpoint, limits, threading.Condition()
-        self.channel = Channel(endpoint, limits, self)
+        self.channel = ControlChannel(endpoint, self)
         self.id, self.address = self.channel.id, self.channel.address
         self.peers, self.status = Peers(limits, self.channel.links), Status(founder=founder)
         self.wishes = Wishes(self.id, self.status, self.peers, limits)
@@ -60,7 +61,7 @@ class Membership:
         self.on_change: Callable[[], None] = lambda: None
         self.on_review: Callable[[], None] = lambda: None
         self._events: deque[Event] = deque(maxlen=1024)
-        self.mailbox: dict[str, tuple[float, bytes]] = {}
+        self.mailbox = Mailbox(self.channel, self.changed)
         self._paxos: Paxos | None = None
         self._next_heartbeat = self._next_proposal = 0.0
         self._proposals = 0
@@ -68,6 +69,10 @@ class Membership:
         self._strays: dict[str, float] = {}  # addresses in a later run that began here, and when each spoke
         self._may_begin_at = time.monotonic() + _LISTEN_SECONDS * (1 if is_loopback(endpoint.host) else 4)
         self._undecided_since: float | None = None
+
+    @property
+    def heartbeat_timeout(self) -> float:
+        return self.limits.heartbeat_timeout
 
     @property
     def is_voter(self) -> bool:
@@ -92,9 +97,6 @@ class Membership:
         with self.changed:
             return [self._events.popleft() for _ in range(len(self._events))]
 
-    def post(self, address: str, key: str, value: bytes) -> None:
-        self.channel.call(lambda: self.channel.send(address, {"key": key, "value": value.hex()}))
-
     def stop(self, failure: ThinwireError) -> None:
         """Falls silent at once, as a crash would."""
         with self.changed:
@@ -112,7 +114,7 @@ class Membership:
             if "status" in message:
                 self._hear(id, address, message)
             elif "key" in message:
-                self.mailbox[message["key"]] = (time.monotonic(), bytes.fromhex(message["value"]))
+                self.mailbox.receive(message)
             elif self.view and [self.view.run, self.view.epoch] == message["instance"]:
                 self._vote(id, message)
             self._review()
@@ -136,8 +138,7 @@ class Membership:
                     if not self.peers.is_alive(link.peer or ""):
                         self.channel.redial(address)
                     self._send_status(address, wants_reply=self.wishes.needs_news)
-                for key in [key for key, (at, _) in self.mailbox.items() if now - at > self.limits.timeout]:
-                    del self.mailbox[key]
+                self.mailbox.discard(before=now - self.limits.timeout)
 
     def _keep_links(self) -> None:
         # The origin stays, so that a first worker that restarts there hears of the run.

@@ -1,8 +1,11 @@
 """A transfer may outlast the group's timeout. The link is the loopback of a private network namespace."""
 
+import gc
 import shutil
 import subprocess
 import sys
+import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
@@ -13,7 +16,8 @@ import torch.distributed as dist
 from tests.support import ROOT
 from tests.support.fleet import wait_until
 from tests.support.ranks import gloo_group, noise, run_ranks
-from thinwire.comm import FixedGroup, watchdog
+from thinwire.comm import FixedGroup
+from thinwire.comm.transport.gloo import collectives, cut, transport_of, watchdog
 from thinwire.errors import ExchangeError
 
 TIMEOUT, RATE = 2.0, 10**6  # seconds, and bytes a second
@@ -66,16 +70,33 @@ def test_silence_ends_a_transfer_and_what_waits_behind_it(width):
 
 def test_a_collective_that_a_cut_does_not_wake_lets_go_of_its_group_in_the_end(monkeypatch):
     """Gloo does not wake one whose message waits behind another that was half sent."""
-    monkeypatch.setattr(watchdog, "close_gloo_connections", lambda _: None)
-    monkeypatch.setattr(watchdog, "_TRANSFER_SECONDS", 0.5)
+    monkeypatch.setattr(watchdog, "_close_connections", lambda *_: None)
+    monkeypatch.setattr(collectives, "_TRANSFER_SECONDS", 0.5)
 
     def worker(rank, gloo):
         if rank:
             FixedGroup(gloo).all_to_all(torch.ones(2, 1))
-            wait_until(lambda: not watchdog.watchdog_of(gloo).is_busy)
-            assert "silence" in watchdog.watchdog_of(gloo).failure
+            wait_until(lambda: not transport_of(gloo).watchdog.is_busy)
+            assert "silence" in transport_of(gloo).watchdog.failure
 
     run_ranks(2, worker, timeout=1.0)
+
+
+def test_a_cut_ends_a_wait_that_gloo_does_not_and_one_thread_keeps_the_group_meanwhile(monkeypatch):
+    monkeypatch.setattr(watchdog, "_close_connections", lambda *_: None)
+    ours, theirs = run_ranks(2, lambda rank, gloo: gloo)
+    group, kept, threads = FixedGroup(ours), weakref.ref(ours), set(threading.enumerate())
+    [work] = transport_of(ours).broadcast(torch.zeros(1, dtype=torch.uint8), 1)
+    cut(ours, "cut by the test")
+    assert len(set(threading.enumerate()) - threads) == 1
+    with pytest.raises(ExchangeError, match="cut by the test"):
+        group._wait(work)
+    with pytest.raises(ExchangeError, match="cut by the test"):
+        group.share("after the cut", None)
+    del group, ours
+    assert kept() is not None
+    FixedGroup(theirs).broadcast(torch.ones(1, dtype=torch.uint8), 1)
+    wait_until(lambda: gc.collect() >= 0 and kept() is None)
 
 
 def test_members_with_unlike_timeouts_cut_their_data_alike():
