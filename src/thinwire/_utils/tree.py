@@ -69,11 +69,12 @@ def identity(tensor: Tensor) -> tuple[Any, ...]:
 
 
 def entries(node: Any) -> dict[Any, Any]:
-    """An encoded dict with plain keys, whose values stay encoded."""
-    return dict(node["dict"])
+    """An encoded dict, whose values stay encoded."""
+    tensors: dict[str, Tensor] = {}  # no key is a tensor
+    return {decode(key, tensors.__getitem__): value for key, value in node["dict"]}
 
 
-def decode(node: Any, read_tensor: Callable[[str], Tensor]) -> Any:
+def decode(node: Any, read_tensor: Callable[[str], Any]) -> Any:
     """The inverse of `Encoder.encode`."""
     if not isinstance(node, dict):
         return node

@@ -1,13 +1,14 @@
 """Checkpoints: what all workers share is stored once, and the rest for each. See docs/checkpoints.md."""
 
-from thinwire.checkpoint import durable, folder
-from thinwire.checkpoint.exporting import export
-from thinwire.checkpoint.loading import load
-from thinwire.checkpoint.publishing import replacing_model
-from thinwire.checkpoint.savers import DiskError
-from thinwire.checkpoint.saving import save
+from thinwire._utils.weight_files import INDEX_FILE
+from thinwire.checkpoint import durable
+from thinwire.checkpoint.exporting.api import export
+from thinwire.checkpoint.exporting.publishing import replacing_model
+from thinwire.checkpoint.format import folder
+from thinwire.checkpoint.format.reader import peek
+from thinwire.checkpoint.loading.api import load
+from thinwire.checkpoint.saving import DiskError, save
 from thinwire.checkpoint.state import capture_random, restore_random
-from thinwire.checkpoint.weight_files import INDEX_FILE
 
 save_if_possible = save
 
@@ -19,6 +20,7 @@ __all__ = [
     "export",
     "folder",
     "load",
+    "peek",
     "replacing_model",
     "restore_random",
     "save",

@@ -4,25 +4,32 @@ import contextlib
 import json
 import logging
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
+from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from thinwire._utils.hashing import hash_json, hash_tensors
+from thinwire._utils.optimizers import unwrap_optimizer
 from thinwire._utils.tree import Encoder
-from thinwire.checkpoint import blocks, durable, folder, state
-from thinwire.checkpoint.savers import Savers
-from thinwire.checkpoint.tensors import write_tensors
-from thinwire.checkpoint.together import Together, carry_out, meet
-from thinwire.comm import GroupLike, describe_tensor, describe_workers
+from thinwire.checkpoint import durable, state
+from thinwire.checkpoint.format import blocks, folder
+from thinwire.checkpoint.participants import Participants, run_together
+from thinwire.comm import Group, GroupLike, describe_tensor, describe_workers
 from thinwire.comm.shards import is_sharded, local
 from thinwire.elastic import ElasticGroup
 from thinwire.errors import CheckpointError, warn
 from thinwire.exchange import Intent
 
 logger = logging.getLogger(__name__)
+
+
+class DiskError(CheckpointError):
+    """A disk failed, and no snapshot was made. The older ones are intact, and training can go on."""
 
 
 def save(
@@ -66,49 +73,86 @@ def save(
     """
     if not isinstance(keep, int) or keep < 1:
         raise ValueError(f"keep must be a whole number from 1 up, not {keep!r}")
-    members = meet(model, optimizer, group, Intent.SAVE)
 
-    def write(together: Together) -> Savers | None:
-        if not members.is_member:  # its state may be stale, and it would remove the members' snapshots
+    def attempt(whole: Group, participants: Participants) -> _Writers | None:
+        if not whole.is_member:  # its state may be stale, and it would remove the members' snapshots
             return None
-        lineage = members.lineage if isinstance(members, ElasticGroup) else None
-        savers = Savers(together, Path(path), members.shards if lineage else None)
-        _Save(Path(path), model, optimizer, extra, together, savers).run(keep, lineage)
-        return savers
+        lineage = whole.lineage if isinstance(whole, ElasticGroup) else None
+        writers = _Writers(participants, Path(path), whole.shards if lineage else None)
+        _Save(writers, model, optimizer, extra).run(keep, lineage)
+        return writers
 
-    if (savers := carry_out(members, Intent.SAVE, write)) is None:
+    if (writers := run_together(Intent.SAVE, model, optimizer, group, attempt)) is None:
         logger.warning("nothing was saved here, since this worker is not a member until its next step")
         return False
-    if problem := savers.problems.get(savers.rank):
+    if problem := writers.problems.get(writers.rank):
         warn(f"this worker saved nothing, keeps its last snapshot and goes on. The others saved: {problem}")
-    elif savers.problems and savers.rank == savers.ranks[0]:
-        absent = sorted(savers.problems)
-        logger.warning("the checkpoint lacks %s: %s", describe_workers(absent), savers.problems[absent[0]])
+    elif writers.problems and writers.rank == writers.ranks[0]:
+        absent = sorted(writers.problems)
+        logger.warning("the checkpoint lacks %s: %s", describe_workers(absent), writers.problems[absent[0]])
     return problem is None
+
+
+class _Writers:
+    """Those who still take part in a save, as disks fail.
+
+    In an elastic group a replica whose disk fails drops out. In a fixed group all raise `DiskError`.
+
+    Args:
+        shards: the workers to a replica of an elastic group, or None.
+
+    Attributes:
+        ranks: those that are still in.
+        problems: for each of the others, which path failed and why.
+    """
+
+    def __init__(self, participants: Participants, root: Path, shards: int | None) -> None:
+        self.participants, self.root, self._shards = participants, root, shards
+        self.rank, self.ranks = participants.group.rank, list(range(participants.group.size))
+        self.problems: dict[int, str] = {}
+
+    def run(self, action: Callable[[], Any]) -> dict[int, Any]:
+        """Returns the results, which must be JSON, of those that are still in afterwards."""
+
+        def attempt() -> tuple[Any, str | None]:
+            try:
+                return action() if self.rank in self.ranks else None, None
+            except (OSError, SafetensorError) as error:
+                return None, f"{self.root.absolute()} could not be written: {error}"
+
+        results, problems = zip(*self.participants.run(attempt), strict=True)
+        for rank, problem in enumerate(problems):
+            if problem is not None:
+                self.drop(rank, f"on worker {rank}: {problem}" if len(problems) > 1 else problem)
+        return {rank: results[rank] for rank in self.ranks}
+
+    def drop(self, failed: int, problem: str) -> None:
+        """The other shards go too: their old snapshot is of no use without its, nor is their new one."""
+        self.problems[failed] = problem
+        if self._shards is not None:
+            for rank in self.ranks:
+                if rank // self._shards == failed // self._shards:
+                    self.problems.setdefault(rank, problem)
+            self.ranks = [rank for rank in self.ranks if rank not in self.problems]
+        if self._shards is None or not self.ranks:
+            raise DiskError(f"no checkpoint was saved, and the last one stands: {problem}")
 
 
 class _Save:
     """One attempt, by members that do not change."""
 
-    def __init__(
-        self,
-        root: Path,
-        model: nn.Module,
-        optimizer: Optimizer | None,
-        extra: Any,
-        together: Together,
-        savers: Savers,
-    ) -> None:
-        self._root, self._model, self._optimizer, self._extra = root, model, optimizer, extra
-        self._together, self._savers, self._rank = together, savers, savers.rank
+    def __init__(self, writers: _Writers, model: nn.Module, optimizer: Optimizer | None, extra: Any) -> None:
+        self._model, self._optimizer, self._extra = model, optimizer, extra
+        self._writers, self._root, self._rank = writers, writers.root, writers.rank
+        self._everyone = range(writers.participants.group.size)
         self._encoder = Encoder(sharded_under=("model/", "optimizer/state/"))
         self._tree: dict[str, Any] = {}
         self._debris: list[Path] = []
         self._written: dict[str, list[str]] = {}  # the tensors in each file, which a second round may reuse
 
     def run(self, keep: int, lineage: dict[str, Any] | None) -> None:
-        savers, tensors = self._savers, self._encoder.tensors
-        reports = savers.run(self._prepare)
+        writers, tensors = self._writers, self._encoder.tensors
+        reports = writers.run(self._prepare)
         index = self._index_of(reports)
         snapshot = self._root / max(reports.values(), key=lambda report: report["serial"])["name"]
         hashes = [report["hashes"] for report in reports.values()]
@@ -116,24 +160,27 @@ class _Save:
         own = {name: tensors[name] for name in plain if len({theirs.get(name) for theirs in hashes}) > 1}
         shared = {name: tensors[name] for name in plain if name not in own}
         try:
-            checksums = savers.run(lambda: self._write_own(snapshot, own))
+            checksums = writers.run(lambda: self._write_own(snapshot, own))
             while True:  # what a worker that drops out was to write for its disk falls to another
-                count = len(savers.ranks)
+                count = len(writers.ranks)
                 disks = self._write_common(snapshot, reports, shared, checksums, lineage)
-                if len(savers.ranks) == count:
+                if len(writers.ranks) == count:
                     break
-            savers.run(lambda: folder.commit(snapshot) if self._rank in disks else None)
-            for first in [first for first in disks if first in savers.problems]:
+            writers.run(lambda: folder.commit(snapshot) if self._rank in disks else None)
+            for first in [first for first in disks if first in writers.problems]:
                 for rank in disks[first]:
-                    savers.drop(rank, savers.problems[first])
+                    writers.drop(rank, writers.problems[first])
         except CheckpointError:
             # All workers know of this failure. After a lost peer, others may hold only the new snapshot.
             with contextlib.suppress(OSError):
                 folder.remove(snapshot)
             raise
-        self._together.run(lambda: self._tidy(snapshot, disks, keep))
+        writers.participants.run(lambda: self._tidy(snapshot, disks, keep))
         differing = {*own, *(name for name, entry in index.items() if entry.differs_between_replicas())}
-        drifted = [name for name in state.trained_names(self._model) if f"model/{name}" in differing]
+        params = state.replicated_parameters(self._model)
+        drifted = [
+            name for name, param in params.items() if param.requires_grad and f"model/{name}" in differing
+        ]
         if drifted and not state.has_own_weights(self._optimizer):
             warn(f"workers hold different weights, such as {drifted[0]}: each one's own were saved")
 
@@ -155,9 +202,11 @@ class _Save:
         return {"serial": serial, "name": folder.new_snapshot_name(serial), "hashes": hashes, "blocks": held}
 
     def _index_of(self, reports: dict[int, Any]) -> blocks.Index:
-        ranks, everyone = self._savers.ranks, range(self._together.group.size)
+        ranks = self._writers.ranks
         try:
-            return blocks.build_index([reports[rank]["blocks"] if rank in ranks else {} for rank in everyone])
+            return blocks.build_index(
+                [reports[rank]["blocks"] if rank in ranks else {} for rank in self._everyone]
+            )
         except ValueError as error:  # on all workers, since they have the same reports
             raise CheckpointError(str(error)) from None
 
@@ -179,8 +228,7 @@ class _Save:
         lineage: dict[str, Any] | None,
     ) -> dict[int, list[int]]:
         """Writes all that is stored once on each disk. Returns each disk's workers, by the first of them."""
-        ranks, everyone = list(self._savers.ranks), range(self._together.group.size)
-        index = self._index_of(reports)
+        ranks, index = list(self._writers.ranks), self._index_of(reports)
 
         def neighbours() -> list[int]:
             """Whoever's files I can see shares my disk, and the first of us writes what we have in common."""
@@ -196,8 +244,8 @@ class _Save:
             self._write_once(path, {name: local(self._encoder.tensors[name]) for name in names})
             return names, path.stat().st_size
 
-        written = self._savers.run(write_blocks) if index else {}
-        if self._savers.ranks != ranks:
+        written = self._writers.run(write_blocks) if index else {}
+        if self._writers.ranks != ranks:
             return {}
         stored = {rank: set(names) for rank, (names, _) in written.items()}
         for name, entry in index.items():
@@ -209,17 +257,17 @@ class _Save:
                 return None
             self._write_once(snapshot / folder.SHARED_FILE, shared)
             files = {folder.SHARED_FILE: durable.checksum(snapshot / folder.SHARED_FILE)}
-            sizes = [written[rank][1] if rank in written else 0 for rank in everyone]
+            sizes = [written[rank][1] if rank in written else 0 for rank in self._everyone]
             sharded = (
                 folder.Sharded(index=blocks.write_index(snapshot, index), bytes=sizes) if index else None
             )
-            step = getattr(state.unwrap_optimizer(self._optimizer), "steps", None)
-            workers = [checksums[rank] if rank in ranks else None for rank in everyone]
+            step = getattr(unwrap_optimizer(self._optimizer), "steps", None)
+            workers = [checksums[rank] if rank in ranks else None for rank in self._everyone]
             step = step if isinstance(step, int) else None
             folder.Manifest(step, files, workers, here, lineage, sharded).write(snapshot)
             return here
 
-        return {first: here for first, here in self._savers.run(write_shared).items() if here}
+        return {first: here for first, here in self._writers.run(write_shared).items() if here}
 
     def _write_once(self, path: Path, tensors: dict[str, Tensor]) -> None:
         if self._written.get(path.name) != list(tensors):
@@ -227,16 +275,26 @@ class _Save:
             self._written[path.name] = list(tensors)
 
     def _tidy(self, snapshot: Path, disks: dict[int, list[int]], keep: int) -> None:
-        savers = self._savers
-        if self._rank in disks and savers.problems.keys().isdisjoint(disks[self._rank]):
+        writers = self._writers
+        if self._rank in disks and writers.problems.keys().isdisjoint(disks[self._rank]):
             _prune(snapshot, keep)
-        elif self._rank in savers.problems:
+        elif self._rank in writers.problems:
             with contextlib.suppress(OSError):
                 if not folder.is_complete(snapshot):
                     folder.remove(snapshot)
                 elif not any(self._rank in here for here in disks.values()):
                     for name in (folder.worker_file(self._rank), folder.blocks_file(self._rank)):
                         (snapshot / name).unlink(missing_ok=True)
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> None:
+    storages, separate = set(), {}
+    for name, tensor in tensors.items():
+        storage = (tensor.device, tensor.untyped_storage().data_ptr())
+        # safetensors refuses views of one buffer.
+        separate[name] = (tensor.clone() if storage in storages else tensor).contiguous()
+        storages.add(storage)
+    durable.write_atomically(path, lambda temporary: save_file(separate, temporary, metadata))
 
 
 def _prune(newest: Path, keep: int) -> None:

@@ -10,11 +10,12 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from thinwire._utils.optimizers import parameters_by_key, parameters_of, unwrap_optimizer
 from thinwire.comm.agreement import kept_local
 from thinwire.comm.shards import is_sharded, local
 from thinwire.errors import warn
 from thinwire.optim import LocalSGD
-from thinwire.optim.base import LionBase, unwrap_optimizer
+from thinwire.optim.base import LionBase
 from thinwire.optim.ownership import unmarked
 
 _LAMBS = {"Lamb", "DistributedLamb"}  # which keep the same state
@@ -66,7 +67,7 @@ def restore(saved: dict[str, Any], model: nn.Module, optimizer: Optimizer | None
     weights = OrderedDict()
     for name, live in model.state_dict().items():
         value = saved["model"][_plain(name)]
-        weights[name] = fill(live, value) if is_sharded(live) else value
+        weights[name] = _fill(live, value) if is_sharded(live) else value
     weights._metadata = saved["module_versions"]  # type: ignore[attr-defined]
     model.load_state_dict(weights)
     if optimizer is not None:
@@ -75,7 +76,12 @@ def restore(saved: dict[str, Any], model: nn.Module, optimizer: Optimizer | None
         local_sgd._watch_weights()  # which go with its state, unlike any that are loaded later
 
 
-def fill(sharded: Tensor, block: Tensor) -> Tensor:
+def shard_like(param: Tensor, block: Tensor) -> Tensor:
+    """A copy of `block`, which is this worker's part of a tensor that is split as `param` is."""
+    return _fill(torch.empty_like(param, dtype=block.dtype), block) if is_sharded(param) else block.clone()
+
+
+def _fill(sharded: Tensor, block: Tensor) -> Tensor:
     """Overwrites this worker's part of `sharded`, and returns it."""
     with torch.no_grad():
         local(sharded).copy_(block.reshape(local(sharded).shape))  # an empty part may have any shape
@@ -86,17 +92,9 @@ def weights_of(model: nn.Module) -> dict[str, Any]:
     return {_plain(name): value for name, value in unwrap(model).state_dict().items()}
 
 
-def parameters_by_key(state_dict: dict[str, Any], optimizer: Optimizer) -> dict[Any, Tensor]:
-    """The parameter that each key of `state_dict["state"]` stands for."""
-    keys = [key for group in state_dict["param_groups"] for key in group["params"]]
-    params = [param for group in optimizer.param_groups for param in group["params"]]
-    return dict(zip(keys, params, strict=True))
-
-
 def device_of(model: nn.Module, optimizer: Optimizer | None) -> torch.device | None:
     """The model's first accelerator, which need not be the current one."""
-    groups = optimizer.param_groups if optimizer else []
-    params = [*model.parameters(), *(param for group in groups for param in group["params"])]
+    params = [*model.parameters(), *parameters_of(optimizer)]
     return next((param.device for param in params if param.device.type not in ("cpu", "meta")), None)
 
 
@@ -119,16 +117,10 @@ def restore_random(states: dict[str, Any], device: torch.device | None = None) -
     random.setstate(states["python"])
 
 
-def trained_names(model: nn.Module) -> list[str]:
-    """Without those that `keep_local` has marked as each worker's own."""
-    own, named = kept_local(model), unwrap(model).named_parameters()
-    return [_plain(name) for name, param in named if param.requires_grad and id(param) not in own]
-
-
-def parameter_names(model: nn.Module) -> set[str]:
-    """Likewise."""
+def replicated_parameters(model: nn.Module) -> dict[str, Tensor]:
+    """By name, without those that `keep_local` has marked as each worker's own."""
     own, named = kept_local(model), unwrap(model).named_parameters(remove_duplicate=False)
-    return {_plain(name) for name, param in named if id(param) not in own}
+    return {_plain(name): param for name, param in named if id(param) not in own}
 
 
 def has_own_weights(optimizer: Optimizer | None) -> bool:
@@ -139,7 +131,7 @@ def has_own_weights(optimizer: Optimizer | None) -> bool:
 def _optimizer_state(optimizer: Optimizer) -> dict[str, Any]:
     """Refuses now what could not be loaded later, when only the parameters tell how state is cut."""
     state_dict = unmarked(optimizer.state_dict())
-    if any(is_sharded(param) for group in optimizer.param_groups for param in group["params"]):
+    if any(map(is_sharded, parameters_of(optimizer))):
         for key, param in parameters_by_key(state_dict, optimizer).items():
             for name, value in state_dict["state"].get(key, {}).items():
                 if is_sharded(value) and _cut_of(value) != _cut_of(param):

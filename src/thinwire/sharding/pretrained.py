@@ -11,10 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from thinwire.comm.regions import Box, box_of
-from thinwire.comm.shards import local
-from thinwire.errors import CheckpointError, warn
-from thinwire.sharding.weight_files import (
+from thinwire._utils.weight_files import (
     Region,
     UnknownFileError,
     fetch,
@@ -22,6 +19,9 @@ from thinwire.sharding.weight_files import (
     read_regions,
     shapes_in,
 )
+from thinwire.comm.regions import Box, box_of
+from thinwire.comm.shards import local
+from thinwire.errors import CheckpointError, warn
 
 # Tables that older checkpoints stored, and that models now compute.
 OBSOLETE = (r"(attn|attention)\.(masked_)?bias$", r"rotary_emb\.inv_freq$", r"position_ids$")

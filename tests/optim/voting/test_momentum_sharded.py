@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import thinwire
-from tests.checkpoint.test_sharded import build, on, train, whole
+from tests.checkpoint.sharded_runs import build, on, train, whole
 from tests.support.ranks import clones, same_bits
 from thinwire.comm.shards import local
 

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from thinwire._utils.weight_files import WeightWriter
 from thinwire.checkpoint import state
-from thinwire.checkpoint.conventions import conventions_of
-from thinwire.checkpoint.publishing import replacing_model
-from thinwire.checkpoint.weight_files import WeightFiles
+from thinwire.checkpoint.exporting.conventions import conventions_of
+from thinwire.checkpoint.exporting.publishing import replacing_model
 from thinwire.comm.same_call import MeshWorkers
 from thinwire.comm.shards import is_sharded
 from thinwire.errors import CheckpointError
@@ -61,7 +61,7 @@ def export(
     batches = conventions.batches(weights)
     root, replacing = Path(path), contextlib.ExitStack()
     on_first_rank = partial(_on_first_rank, mesh, root)
-    files: WeightFiles
+    files: WeightWriter
 
     def dtype_of(tensor: Tensor) -> torch.dtype:
         return dtype if dtype is not None and tensor.is_floating_point() else tensor.dtype
@@ -82,7 +82,7 @@ def export(
         conventions.write_settings(draft, dtype)
         if tokenizer is not None:
             tokenizer.save_pretrained(draft)
-        files = WeightFiles(draft, outlines, max_file_bytes)
+        files = WeightWriter(draft, outlines, max_file_bytes)
 
     def write(tensors: dict[str, Tensor]) -> None:
         cast = {name: _cast(name, tensor, dtype_of(tensor)) for name, tensor in tensors.items()}

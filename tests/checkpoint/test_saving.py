@@ -9,61 +9,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import thinwire
+from tests.checkpoint.runs import assert_load_fails, build, everything, load_run, save_run, train
 from tests.support import RELEASED
 from tests.support.ranks import clones, momenta, noise, run_ranks, same_bits
-from thinwire.checkpoint import tensors
+from thinwire.checkpoint import saving
 from thinwire.errors import CheckpointError, ThinwireWarning
-
-
-def build(group=None, seed=0, dtype=torch.float32):
-    """Has tied weights, a frozen weight and buffers that differ between workers."""
-    model = torch.nn.Sequential(torch.nn.Linear(6, 6), torch.nn.BatchNorm1d(6), torch.nn.Linear(6, 6))
-    model[2].weight = model[0].weight
-    model[2].bias.requires_grad_(False)
-    for index, param in enumerate(model.parameters()):
-        param.data = noise(*param.shape, seed=(seed, index))
-    return model.to(dtype), thinwire.Lion(model.parameters(), lr=0.01, weight_decay=0.1, group=group)
-
-
-def train(model, optimizer, rank, until):
-    while optimizer.steps < until:
-        optimizer.zero_grad()
-        model(noise(5, 6, seed=(rank, optimizer.steps)).to(model[0].weight.dtype)).sin().sum().backward()
-        optimizer.step()
-    return everything(model, optimizer)
-
-
-def everything(model, optimizer):
-    return clones([*model.state_dict().values(), *(t for s in optimizer.state.values() for t in s.values())])
-
-
-def save_run(size, folder_of, steps=3, **options):
-    def worker(rank, group):
-        model, optimizer = build(group)
-        train(model, optimizer, rank, steps)
-        thinwire.save(folder_of(rank), model, optimizer, extra={"rank": rank}, **options)
-        return model, optimizer
-
-    return run_ranks(size, worker)
-
-
-def load_run(size, folder_of):
-    def worker(rank, group):
-        model, optimizer = build(group, seed=1)
-        return model, optimizer, thinwire.load(folder_of(rank), model, optimizer)
-
-    return run_ranks(size, worker)
-
-
-def assert_load_fails(size, folder_of, match):
-    def worker(rank, group):
-        model, optimizer = build(group, seed=1)
-        before = everything(model, optimizer)
-        with pytest.raises(CheckpointError, match=match):
-            thinwire.load(folder_of(rank), model, optimizer)
-        assert same_bits(before, everything(model, optimizer))
-
-    run_ranks(size, worker)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -189,7 +139,7 @@ def test_a_full_disk_on_one_host_keeps_the_last_checkpoint_on_all(tmp_path, monk
 
     save_run(2, lambda rank: tmp_path / str(rank))
     before = sorted(tmp_path.rglob("*"))
-    monkeypatch.setattr(tensors, "save_file", fill_up)
+    monkeypatch.setattr(saving, "save_file", fill_up)
     run_ranks(2, worker)
     assert sorted(tmp_path.rglob("*")) == before
     assert [optimizer.steps for _, optimizer, _ in load_run(2, lambda rank: tmp_path / str(rank))] == [3, 3]
@@ -259,6 +209,13 @@ def test_extra_comes_back_with_its_types(tmp_path):
     assert loaded_plain == plain and type(loaded_plain["scheduler"]["milestones"]) is Counter
     assert [value.tolist() for value in loaded_arrays.values()] == [[0, 1], [1, 3, 5], [], [0, 1, 2]]
     assert loaded_arrays["numpy"].dtype == np.uint32
+
+
+def test_peek_gives_the_newest_extra_without_a_model(tmp_path):
+    assert thinwire.checkpoint.peek(tmp_path) is None
+    for epoch in (1, 2):
+        thinwire.save(tmp_path, *build(), extra={"epoch": epoch}, keep=2)
+    assert thinwire.checkpoint.peek(tmp_path)["extra"] == {"epoch": 2}
 
 
 def test_what_needs_pickle_is_refused_on_all_workers(tmp_path):

@@ -9,10 +9,11 @@ import pytest
 import torch
 
 import thinwire
-from tests.checkpoint.test_checkpoint import RELEASED, assert_load_fails, build, load_run, save_run
+from tests.checkpoint.runs import assert_load_fails, build, load_run, save_run
+from tests.support import RELEASED
 from tests.support import fleet as elastic
 from tests.support.ranks import clones, momenta, same_bits
-from thinwire.checkpoint import DiskError, folder, state, tensors
+from thinwire.checkpoint import DiskError, folder, saving, state
 from thinwire.errors import CheckpointError, NoCheckpointError, ThinwireWarning
 
 
@@ -37,12 +38,12 @@ def load_all(workers, folder_of):
 
 
 def fail(monkeypatch, phase, is_broken, code=errno.ENOSPC):
-    owner, name = (tensors, "save_file") if phase in ("worker", "shared") else (Path, phase)
+    owner, name = (saving, "save_file") if phase in ("worker", "shared") else (Path, phase)
     plain = getattr(owner, name)
 
     def failing(*args, **kwargs):
-        path = args[1] if owner is tensors else args[0]
-        is_due = phase in path.name if owner is tensors else phase != "replace" or path.name == "unfinished"
+        path = args[1] if owner is saving else args[0]
+        is_due = phase in path.name if owner is saving else phase != "replace" or path.name == "unfinished"
         if is_due and is_broken(path):
             raise OSError(code, os.strerror(code))
         return plain(*args, **kwargs)

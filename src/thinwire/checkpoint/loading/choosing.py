@@ -5,13 +5,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from thinwire.checkpoint import folder
-from thinwire.checkpoint.together import Together
+from thinwire.checkpoint.format import folder
+from thinwire.checkpoint.participants import Participants
 from thinwire.comm import describe_workers
 from thinwire.errors import CheckpointError, NoCheckpointError, warn
 
 
-class Choice(NamedTuple):
+class ChosenSnapshot(NamedTuple):
     snapshot: Path
     donors: dict[int, int]  # for each rank that lacks it, one that has it and holds the same shards
 
@@ -21,11 +21,13 @@ class _Listing(NamedTuple):
 
     ages: dict[str, list[int]]  # the serial and the step of each complete snapshot, oldest first
     is_elastic: bool  # the group is, or the one that saved the newest was
-    cut: int  # equal on workers that hold the same shards
+    shard_id: int  # equal on workers that hold the same shards
     problem: str | None  # why a folder with no complete snapshot is not simply empty
 
 
-def choose(path: Path, together: Together, cut_of: Callable[[], int], *, is_elastic: bool) -> Choice:
+def choose_snapshot(
+    path: Path, participants: Participants, find_shard_id: Callable[[], int], *, is_elastic: bool
+) -> ChosenSnapshot:
     """The newest that all have. An elastic run goes on past a failed disk, so there it is the newest."""
     found: dict[str, Path] = {}
     incomplete: list[Path] = []
@@ -33,7 +35,7 @@ def choose(path: Path, together: Together, cut_of: Callable[[], int], *, is_elas
     def look() -> _Listing:
         if path.is_file() and not is_elastic:
             raise ValueError(f"{path} is a file: pass the folder that thinwire.save() wrote")
-        cut = cut_of()
+        shard_id = find_shard_id()
         try:
             for snapshot in [path] if folder.is_snapshot(path) else folder.snapshots(path):
                 if folder.is_complete(snapshot):
@@ -43,20 +45,22 @@ def choose(path: Path, together: Together, cut_of: Callable[[], int], *, is_elas
                     incomplete.append(snapshot)
             copies = [] if found else folder.unfinished_copies(path)
         except OSError as error:
-            return _Listing({}, is_elastic, cut, f"{path} could not be read: {error}")
+            return _Listing({}, is_elastic, shard_id, f"{path} could not be read: {error}")
         ages, has_lineage = {}, False
         for name, snapshot in found.items():
             ages[name] = [folder.serial_of(snapshot), 0]
             with contextlib.suppress(OSError, ValueError):  # it is reported if it is chosen
                 manifest = folder.Manifest.read(snapshot)
                 ages[name][1], has_lineage = manifest.step or 0, manifest.lineage is not None
-        return _Listing(ages, is_elastic or has_lineage, cut, _describe_copy(copies[-1]) if copies else None)
+        return _Listing(
+            ages, is_elastic or has_lineage, shard_id, _describe_copy(copies[-1]) if copies else None
+        )
 
-    listings = [_Listing(*fields) for fields in together.run(look)]
+    listings = [_Listing(*fields) for fields in participants.run(look)]
     name, donors = _agree(path, listings, incomplete)
 
     def give_notice() -> None:
-        if (donor := donors.get(together.group.rank)) is not None:
+        if (donor := donors.get(participants.group.rank)) is not None:
             warn(
                 f"{path} lacks {name}, the newest snapshot, so this worker takes the state of worker "
                 f"{donor}: its momentum, buffers and extra too. Random state is not restored"
@@ -69,8 +73,8 @@ def choose(path: Path, together: Together, cut_of: Callable[[], int], *, is_elas
                 "is loaded instead. If it is a copy, finish it and start again before the next save"
             )
 
-    together.run(give_notice)  # a filter may turn the warning into an error
-    return Choice(found.get(name, path / name), donors)
+    participants.run(give_notice)  # a filter may turn the warning into an error
+    return ChosenSnapshot(found.get(name, path / name), donors)
 
 
 def _agree(path: Path, listings: list[_Listing], incomplete: list[Path]) -> tuple[str, dict[int, int]]:
@@ -95,16 +99,16 @@ def _agree(path: Path, listings: list[_Listing], incomplete: list[Path]) -> tupl
 
 def _donors(name: str, step: int, listings: list[_Listing]) -> dict[int, int] | None:
     """None if some worker cannot have that snapshot."""
-    holders = {each.cut: rank for rank, each in reversed(list(enumerate(listings))) if name in each.ages}
+    holders = {each.shard_id: rank for rank, each in reversed(list(enumerate(listings))) if name in each.ages}
     may_send = any(listings[rank].is_elastic for rank in holders.values())
     donors = {}
     for rank, listing in enumerate(listings):
         if name not in listing.ages:
             # One that has come further is from another run, and the next save would remove it.
             is_ahead = any(theirs > step for _, theirs in list(listing.ages.values())[-1:])
-            if not may_send or is_ahead or listing.cut not in holders:
+            if not may_send or is_ahead or listing.shard_id not in holders:
                 return None
-            donors[rank] = holders[listing.cut]
+            donors[rank] = holders[listing.shard_id]
     return donors
 
 

@@ -10,9 +10,10 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 
-from tests.checkpoint.test_sharded import assert_same, build, mesh_of, on
+from tests.checkpoint.sharded_runs import assert_same, build, mesh_of, on
 from tests.support.pool import on_ranks
-from thinwire.checkpoint import export, exporting
+from thinwire.checkpoint import export
+from thinwire.checkpoint.exporting import api
 from thinwire.errors import CheckpointError
 
 
@@ -78,10 +79,10 @@ def export_module(rank, layout, folder):
         gathered.append(weakref.ref(whole))
         return whole
 
-    (model, _), plain, gathered = build(layout), exporting._gather, []
+    (model, _), plain, gathered = build(layout), api._gather, []
     if layout != "replicas" or rank >= 2:  # the other replica takes no part
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(exporting, "_gather", gather)
+            patch.setattr(api, "_gather", gather)
             export(folder, model)
 
 

@@ -1,28 +1,39 @@
 """Reads any box of a saved tensor, however it was cut when it was saved."""
 
-from collections.abc import Iterator
+import copy
+import json
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from thinwire.checkpoint import durable, folder
-from thinwire.checkpoint.blocks import Block, Index, hash_block
-from thinwire.checkpoint.checks import Checks
-from thinwire.checkpoint.tensors import TensorFiles
+from thinwire._utils.tree import decode
+from thinwire.checkpoint import durable
+from thinwire.checkpoint.format import folder
+from thinwire.checkpoint.format.blocks import Block, Index, hash_block
+from thinwire.checkpoint.format.verification import PendingChecksums
 from thinwire.comm.regions import Box
 
 
-class _Piece(NamedTuple):
+class _StoredPart(NamedTuple):
     box: Box
     values: Tensor  # mapped, so only the slices that are used leave the disk
     workers: int  # its weight in a mean
 
 
-class Reader:
+class _TensorFile:
+    def __init__(self, path: Path) -> None:
+        self.file: Any = safe_open(path, framework="pt")
+        self.names = set(self.file.keys())
+
+    def tree(self) -> Any:
+        return json.loads(self.file.metadata()["tree"])
+
+
+class SnapshotReader:
     """A snapshot as one worker sees it. Whatever it reads is added to `checks`.
 
     Args:
@@ -36,18 +47,19 @@ class Reader:
         manifest: folder.Manifest,
         index: Index,
         ranks: list[int],
-        checks: Checks,
+        checks: PendingChecksums,
         *,
         is_own: bool,
     ) -> None:
         self._snapshot, self._manifest, self._index = snapshot, manifest, index
-        self._ranks, self._checks, self._is_own = ranks, checks, is_own
-        self._files: dict[str, TensorFiles] = {}
+        self.ranks, self._checks, self.is_own = ranks, checks, is_own
+        self._files: dict[str, _TensorFile] = {}
+        self.has_shards = bool(index)
 
     def require_files(self) -> None:
         """Comes first: the files of whole tensors are checked before they are opened."""
-        workers = {folder.worker_file(rank): self._manifest.workers[rank] for rank in self._ranks}
-        for rank in self._ranks:
+        workers = {folder.worker_file(rank): self._manifest.workers[rank] for rank in self.ranks}
+        for rank in self.ranks:
             path = self._snapshot / folder.worker_file(rank)
             if rank not in self._manifest.written_here and not path.exists():
                 raise _on_another_host(path)
@@ -58,14 +70,26 @@ class Reader:
             verify = partial(durable.verify, path, checksum)
             self._checks.add(path, checksum["xxh3"], checksum["bytes"], verify)
 
-    def tree(self) -> Any:
-        return next(self.trees())
+    def among(self, ranks: list[int]) -> "SnapshotReader":
+        """The same snapshot, in which plain tensors are those of just these workers."""
+        narrower = copy.copy(self)
+        narrower.ranks = ranks
+        return narrower
 
-    def trees(self) -> Iterator[Any]:
-        return (self._open(folder.worker_file(rank)).metadata("tree") for rank in self._ranks)
+    def tree(self) -> Any:
+        """The first worker's encoded state."""
+        return self._open(folder.worker_file(self.ranks[0])).tree()
+
+    def holders_of(self, name: str) -> dict[Box | None, list[int]]:
+        """Those of `ranks` that held each part of a sharded tensor. None stands for an empty part."""
+        held = {rank: block.box for block in self._index[name].blocks for rank in block.held_by}
+        holders: dict[Box | None, list[int]] = {}
+        for rank in self.ranks:
+            holders.setdefault(held.get(rank), []).append(rank)
+        return holders
 
     def was_sharded(self, name: str) -> bool:
-        return name in self._index and name not in self._open(folder.worker_file(self._ranks[0]))
+        return name in self._index and name not in self._open(folder.worker_file(self.ranks[0])).names
 
     def outline(self, name: str) -> Tensor:
         """A tensor with the right shape and dtype, at no cost."""
@@ -90,7 +114,8 @@ class Reader:
             total = torch.zeros(box.shape, dtype=torch.float64, device="cpu")
             count = torch.zeros_like(total, dtype=torch.float32)
             for part, piece in parts:
-                total[part.within(box)].add_(piece.values[part.within(piece.box)], alpha=piece.workers)
+                values = piece.values[part.within(piece.box)].double()  # torch promotes no 8-bit float
+                total[part.within(box)].add_(values, alpha=piece.workers)
                 count[part.within(box)].add_(piece.workers)
             return total.div_(count).to(outline.dtype)
         result = torch.empty(box.shape, dtype=outline.dtype, device="cpu")
@@ -98,33 +123,24 @@ class Reader:
             result[part.within(box)] = piece.values[part.within(piece.box)]
         return result
 
-    @property
-    def has_several_workers(self) -> bool:
-        return len(self._ranks) > 1
+    def _wholes(self, name: str) -> list[_StoredPart]:
+        names = [*map(folder.worker_file, self.ranks), *self._manifest.shared]
+        found = [each.file.get_tensor(name) for each in map(self._open, names) if name in each.names]
+        return [_StoredPart(Box.whole(values.shape), values, 1) for values in found]
 
-    def of_each_worker(self, name: str) -> list[Tensor]:
-        """A plain tensor as each of `ranks` had it, although one that all had alike was saved once."""
-        found = [piece.values for piece in self._wholes(name)]
-        return found * len(self._ranks) if len(found) == 1 else found
-
-    def _wholes(self, name: str) -> list[_Piece]:
-        names = [*map(folder.worker_file, self._ranks), *self._manifest.shared]
-        found = [file.read(name) for file in map(self._open, names) if name in file]
-        return [_Piece(Box.whole(values.shape), values, 1) for values in found]
-
-    def _blocks(self, name: str, box: Box, *, every_replica: bool) -> list[_Piece]:
+    def _blocks(self, name: str, box: Box, *, every_replica: bool) -> list[_StoredPart]:
         """The blocks on this disk that make up `box`, lowest rank first."""
-        pieces: list[_Piece] = []
+        pieces: list[_StoredPart] = []
         elsewhere: list[Block] = []
         for block in self._index[name].blocks:
-            if not box.overlap(block.box).numel or (self._is_own and self._ranks[0] not in block.held_by):
+            if not box.overlap(block.box).numel or (self.is_own and self.ranks[0] not in block.held_by):
                 continue
             if not every_replica and any(piece.box == block.box for piece in pieces):
                 continue
             if (rank := self._whose_file_has(block)) is None:
                 elsewhere.append(block)
             else:
-                pieces.append(_Piece(block.box, self._read_block(name, block, rank), len(block.held_by)))
+                pieces.append(_StoredPart(block.box, self._read_block(name, block, rank), len(block.held_by)))
         found = [piece.box for piece in pieces]
         for block in elsewhere:
             if not box.overlap(block.box).is_covered_by(found):
@@ -145,8 +161,8 @@ class Reader:
         if path.name not in self._files:
             durable.verify_size(path, self._manifest.sharded["bytes"][rank])
         try:
-            values = self._open(path.name).read(name)
-        except (SafetensorError, KeyError) as error:
+            values: Tensor = self._open(path.name).file.get_tensor(name)
+        except SafetensorError as error:
             raise ValueError(f"{path} is damaged: {name} cannot be read from it") from error
         if (values.shape, values.dtype) != (block.box.shape, self._index[name].outline().dtype):
             raise ValueError(f"{path} is damaged: the shape or dtype of {name} has changed")
@@ -158,10 +174,23 @@ class Reader:
         self._checks.add(path, f"{name} {block.xxh3}", values.nbytes, verify)
         return values
 
-    def _open(self, name: str) -> TensorFiles:
+    def _open(self, name: str) -> _TensorFile:
         if name not in self._files:
-            self._files[name] = TensorFiles([self._snapshot / name])
+            self._files[name] = _TensorFile(self._snapshot / name)
         return self._files[name]
+
+
+def peek(path: Path) -> dict[str, Any] | None:
+    """One worker's `extra`, `optimizer` and so on in the newest snapshot, with all tensors empty.
+
+    It needs no model and verifies nothing. None if there is no snapshot, or one whose fault `load` will name.
+    """
+    try:
+        snapshot = [*filter(folder.is_snapshot, [*folder.snapshots(path), path])][-1]
+        tree = _TensorFile(min(snapshot.glob("worker-*.safetensors"))).tree()
+        return {part: decode(node, lambda _: torch.empty(0, device="cpu")) for part, node in tree.items()}
+    except (OSError, ValueError, LookupError, TypeError, SafetensorError):
+        return None
 
 
 def _on_another_host(path: Path) -> ValueError:

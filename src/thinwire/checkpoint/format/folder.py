@@ -63,6 +63,14 @@ class Manifest:
         durable.verify_checksums(snapshot)
         return manifest
 
+    def ranks_in(self, snapshot: Path) -> list[int]:
+        """Those whose files belong in this folder, and any whose files were copied in."""
+        return [
+            rank
+            for rank, checksum in enumerate(self.workers)
+            if checksum and (rank in self.written_here or (snapshot / worker_file(rank)).exists())
+        ]
+
 
 def worker_file(rank: int) -> str:
     return f"worker-{rank:05d}.safetensors"

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from thinwire._utils.hashing import hash_tensors
 from thinwire._utils.tree import Encoder
-from thinwire.checkpoint import durable, folder
+from thinwire.checkpoint import durable
+from thinwire.checkpoint.format import folder
 from thinwire.comm import describe_workers
 from thinwire.comm.regions import Box, box_of
 from thinwire.comm.shards import is_sharded, local

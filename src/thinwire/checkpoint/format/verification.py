@@ -6,10 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from thinwire._utils.hashing import hash_json
-from thinwire.checkpoint.together import Together
+from thinwire.checkpoint.participants import Participants
 
 
-class Checks:
+class PendingChecksums:
     """What this worker relies on, and nobody has verified yet."""
 
     def __init__(self) -> None:
@@ -21,7 +21,7 @@ class Checks:
         file = [socket.gethostname(), path.name, stat.st_dev, stat.st_ino, stat.st_ctime_ns]
         self._pending[f"{hash_json([file, part]):x}"] = nbytes, verify
 
-    def run_after(self, together: Together, action: Callable[[], None]) -> None:
+    def run_after(self, participants: Participants, action: Callable[[], None]) -> None:
         """Runs `action`, and then the checks that it added on any worker, each on just one of them."""
 
         def collect() -> dict[str, int]:
@@ -32,10 +32,10 @@ class Checks:
             for key in ours:
                 self._pending[key][1]()
 
-        claims = together.run(collect)
-        ours = _divide(claims)[together.group.rank]
+        claims = participants.run(collect)
+        ours = _divide(claims)[participants.group.rank]
         if any(claims):
-            together.run(verify_ours)
+            participants.run(verify_ours)
         self._pending.clear()
 
 

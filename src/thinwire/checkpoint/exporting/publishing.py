@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from thinwire._utils.weight_files import INDEX_FILE, NUMBERED_FILE, SINGLE_FILE
 from thinwire.checkpoint.durable import draft_in, flush, flush_tree, write_atomically
-from thinwire.checkpoint.weight_files import INDEX_FILE, NUMBERED_FILE, SINGLE_FILE
 
 _CONFIG = "config.json"
 _INTERIM = re.compile(r"interim(\.export-[0-9a-f]{8})\..+")

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-import torch
 from torch.optim import Optimizer
 
-from thinwire.checkpoint import state
+from thinwire._utils.optimizers import parameters_by_key
+from thinwire.checkpoint.state import shard_like
 from thinwire.comm import Group
 from thinwire.comm.shards import is_sharded, local
 from thinwire.elastic.join.serialization import Parcel
@@ -25,9 +25,9 @@ def send_state(
             saved.update(received)
             for key, name in sharded if optimizer else ():
                 assert optimizer is not None
-                param = state.parameters_by_key(saved["optimizer"], optimizer)[key]
+                param = parameters_by_key(saved["optimizer"], optimizer)[key]
                 entry = saved["optimizer"]["state"][key]
-                entry[name] = state.fill(torch.empty_like(param, dtype=entry[name].dtype), entry[name])
+                entry[name] = shard_like(param, entry[name])
 
 
 def _plain(saved: dict[str, Any]) -> list[Any]:

@@ -1,0 +1,116 @@
+"""Optimizer state that is not simply shaped like a weight, as the workers or the shards change."""
+
+import re
+import warnings
+
+import pytest
+import torch
+from torch import nn
+
+import thinwire
+from tests.checkpoint.sharded_runs import build, on, whole
+from tests.support.pool import on_ranks
+from tests.support.ranks import noise
+from thinwire.comm.shards import local
+from thinwire.errors import CheckpointError, ThinwireWarning
+
+
+class Scaled(nn.Linear):
+    def __init__(self):
+        torch.manual_seed(0)
+        super().__init__(4, 3)
+        self.scale = nn.Parameter(torch.tensor(2.0))
+
+    def forward(self, x):
+        return (super().forward(x) * self.scale).square().mean()
+
+
+def step(model, optimizer):
+    optimizer.zero_grad()
+    model(noise(5, 4, seed=0)).backward()
+    optimizer.step()
+
+
+def resume_sharded(rank, folder, kind):
+    model = thinwire.shard(Scaled(), blocks=[])
+    thinwire.load(folder, model, optimizer := kind(model.parameters()))
+    step(model, optimizer)
+    return [whole(param.detach()) for param in model.parameters()]
+
+
+@pytest.mark.parametrize(
+    ("saved", "resumed"),
+    [(torch.optim.AdamW,) * 2, (torch.optim.NAdam,) * 2, (thinwire.Lamb, thinwire.DistributedLamb)],
+)
+def test_the_state_of_a_0_dim_parameter_goes_from_a_whole_model_to_a_sharded_one(tmp_path, saved, resumed):
+    model = Scaled()
+    step(model, optimizer := saved(model.parameters()))
+    thinwire.save(tmp_path, model, optimizer)
+    step(model, optimizer)
+    torch.testing.assert_close(on_ranks(2, resume_quietly, tmp_path, resumed)[0], list(model.parameters()))
+
+
+def resume_quietly(*arguments):
+    with pytest.warns(ThinwireWarning, match="workers"):
+        return resume_sharded(*arguments)
+
+
+def fill_state(optimizer, rank, per_shard):
+    """A worker's values tell its replica, and with `per_shard` its shard too."""
+    replica, shard = divmod(rank, 2)
+    for param in optimizer.param_groups[0]["params"]:
+        optimizer.state[param] = {
+            "scalar": torch.tensor(10.0 * replica + shard),
+            "whole": torch.full([3], 4.0 * replica),
+            "like the whole": torch.full(param.shape, 2.0 * replica),
+        }
+        if per_shard:
+            optimizer.state[param]["rows"] = torch.full(local(param).shape[:1], 10.0 * replica + shard)
+
+
+def save_state(rank, layout, folder, per_shard):
+    model, _ = build(layout)
+    fill_state(optimizer := torch.optim.SGD(model.parameters()), rank, per_shard)
+    thinwire.save(folder, model, optimizer)
+
+
+def load_state(rank, layout, folder):
+    model, _ = build(layout, seed=1)
+    optimizer, before = torch.optim.SGD(model.parameters()), whole(model.up.weight)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ThinwireWarning)
+        try:
+            thinwire.load(folder, model, optimizer)
+        except CheckpointError as error:
+            assert not optimizer.state and whole(model.up.weight).equal(before)
+            return str(error)
+    states = [optimizer.state[param] for param in (model.up.weight, model.gain)]
+    assert {type(value) for state in states for value in state.values()} == {torch.Tensor}
+    return [{name: value.tolist() for name, value in state.items()} for state in states]
+
+
+def expected(replica, shard, rows=None):
+    """For the 10 rows of `up.weight`, and the one of `gain`."""
+    scalar = 10.0 * replica + shard
+    return [
+        {"scalar": scalar, "whole": [4.0 * replica] * 3, "like the whole": [[2.0 * replica] * 6] * height}
+        | ({} if rows is None else {"rows": [scalar] * rows[index]})
+        for index, height in enumerate([10, 1])
+    ]
+
+
+def test_each_shards_own_state_returns_to_it_and_is_refused_by_other_shards(tmp_path):
+    on("replicas", save_state, tmp_path, True)
+    rows = [(5, 1), (5, 0)]
+    own = [expected(replica, shard, rows[shard]) for replica in (0, 1) for shard in (0, 1)]
+    assert on("replicas", load_state, tmp_path) == own
+    assert on("2", load_state, tmp_path) == [expected(0.5, shard, rows[shard]) for shard in (0, 1)]
+    for problem in [*on("4", load_state, tmp_path), *on("plain", load_state, tmp_path)]:
+        assert re.search(r"rows of [\w.]+ differs between shards", problem)
+        assert "optimizer=None" in problem
+
+
+def test_scalars_and_what_all_shards_had_alike_are_averaged_for_other_shards(tmp_path):
+    on("replicas", save_state, tmp_path, False)
+    [[split, on_first_shard]] = on("plain", load_state, tmp_path)
+    assert split == expected(0.5, 0.5)[0] and on_first_shard == expected(0.5, 0)[1]
