@@ -10,8 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from thinwire.checkpoint import DiskError, durable
-from thinwire.checkpoint.publishing import replacing_model
+from thinwire.checkpoint import DiskError, durable, replacing_model
 from thinwire.comm import Group, resolve_group, run_on_all
 from thinwire.errors import CheckpointError, NoCheckpointError, warn
 from thinwire.hf import folders

@@ -12,7 +12,7 @@ from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as USU
 from transformers import BitsAndBytesConfig
 from transformers.pytorch_utils import Conv1D
 
-from thinwire.checkpoint.publishing import replacing_model
+from thinwire.checkpoint import replacing_model
 from thinwire.data import Source, Task
 from thinwire.data.rows import load_rows
 from thinwire.errors import InputError, warn

@@ -10,9 +10,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
+from thinwire.checkpoint import INDEX_FILE
 from thinwire.checkpoint.durable import write_atomically
-from thinwire.checkpoint.folder import has_saved_state
-from thinwire.checkpoint.weight_files import INDEX_FILE
+from thinwire.checkpoint.format.folder import has_saved_state
 from thinwire.data.files import expand_user
 from thinwire.errors import InputError, warn
 from thinwire.train.models import WEIGHTS

@@ -6,12 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-from safetensors import SafetensorError
-
-from thinwire._utils.tree import decode, entries
-from thinwire.checkpoint.folder import is_snapshot, snapshots
-from thinwire.checkpoint.tensors import TensorFiles
+from thinwire.checkpoint import peek
 from thinwire.errors import InputError
 
 RECORD, RECIPE_RECORD_V1 = "run.json", "recipe.json"
@@ -82,13 +77,12 @@ def read_record(folder: Path) -> RunRecord | None:
 
 def read_checkpoints_record(checkpoint: Path) -> RunRecord | None:
     """The record in the newest snapshot. It is None for a damaged one, whose fault `load` will name."""
-    with contextlib.suppress(OSError, ValueError, LookupError, TypeError, SafetensorError):
-        snapshot = [*filter(is_snapshot, [*snapshots(checkpoint), checkpoint])][-1]
-        tree = TensorFiles([min(snapshot.glob("worker-*.safetensors"))]).metadata("tree")
-        extra = decode(tree["extra"], _no_tensor)
+    with contextlib.suppress(ValueError, LookupError, TypeError):
+        saved = peek(checkpoint) or {}
+        extra = saved["extra"]
         record = RunRecord.from_extra(extra)
         if record and "held_out" in extra and "record" not in extra:  # version 1 left these to the optimizer
-            [group] = decode(entries(tree["optimizer"])["param_groups"], _no_tensor)
+            [group] = saved["optimizer"]["param_groups"]
             record.options |= {
                 "learning_rate": group["lr"],
                 "weight_decay": group["weight_decay"],
@@ -96,10 +90,6 @@ def read_checkpoints_record(checkpoint: Path) -> RunRecord | None:
             }
         return record
     return None
-
-
-def _no_tensor(name: str) -> torch.Tensor:
-    return torch.empty(0)
 
 
 def _from_train_v1(identity: dict[str, Any], adjustable: dict[str, Any]) -> RunRecord:

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
+from thinwire._utils.weight_files import find_files, read_regions, shapes_in
 from thinwire.data import write_tokens
 from thinwire.errors import InputError
 from thinwire.recipes.neox.options import Options
 from thinwire.recipes.neox.output import Output
-from thinwire.sharding.weight_files import find_files, read_regions, shapes_in
 from thinwire.train import pretrained as models
 
 
