@@ -2,6 +2,8 @@
 
 Both take 50 seeded steps through the public API, with each optimizer in each kind of group. Every run has a
 schedule, a layer that only some batches use, and one step in which a worker's loss is NaN.
+
+With --resume, both finish a copy of each run that the last release stopped, from tests/released/stopped-runs.
 """
 
 import argparse
@@ -13,6 +15,8 @@ import logging
 import math
 import os
 import re
+import runpy
+import shutil
 import socket
 import subprocess
 import sys
@@ -28,11 +32,15 @@ import torch
 import torch._dynamo  # which optimizers import: once here, and not in each worker
 import torch.distributed as dist
 import xxhash
+from safetensors.torch import load_file
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.multiprocessing import start_processes
 
 import thinwire
 
+STOPPED = revisions.ROOT / "tests/released/stopped-runs"
+COMMANDS = json.loads((STOPPED / "commands.json").read_text())
 WORKERS, STEPS, POISONED_AT, LEAVES_AT = 4, 50, 17, 24
 OUTER = {"outer_optim_class": torch.optim.SGD, "outer_optim_kwargs": {"lr": 0.8, "momentum": 0.6}}
 VOTES: dict[str, dict[str, Any]] = {
@@ -97,13 +105,21 @@ def build_optimizer(method: str, model: nn.Module, group: Any) -> Any:
     return thinwire.Lion(model.parameters(), group=group, **settings, **VOTES[method])
 
 
-def elastic_group(mesh: DeviceMesh | None) -> thinwire.ElasticGroup:
+def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = [f"127.0.0.1:{probe.getsockname()[1]}"]
+        return probe.getsockname()[1]
+
+
+def elastic_group(mesh: DeviceMesh | None) -> thinwire.ElasticGroup:
+    address = [f"127.0.0.1:{free_port()}"]
     dist.broadcast_object_list(address)
     shards = 1 if mesh is None else mesh["shard"].size()
     place = {"rank": dist.get_rank() // shards, "world_size": WORKERS // shards, "mesh": mesh}
     return thinwire.ElasticGroup(address[0], heartbeat_timeout=60, timeout=120, **place)
+
+
+def hash_of(tensor: torch.Tensor) -> str:
+    return xxhash.xxh3_64_hexdigest(tensor.flatten().view(torch.uint8).numpy())
 
 
 def train(case: Case, rank: int, mesh: DeviceMesh | None) -> str:
@@ -131,13 +147,10 @@ def train(case: Case, rank: int, mesh: DeviceMesh | None) -> str:
             optimizer.sync()
     weights = [(p if mesh is None else p.to_local()).detach().flatten() for p in model.parameters()]
     assert torch.cat(weights).isfinite().all(), f"{case} diverged, so equal bits would prove nothing"
-    return xxhash.xxh3_64_hexdigest(torch.cat(weights).view(torch.uint8).numpy())
+    return hash_of(torch.cat(weights))
 
 
-def work(rank: int, cases: list[Case], folder: Path) -> None:
-    os.environ.update(GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo")
-    os.environ.update(XDG_STATE_HOME=str(folder))
-    torch.set_num_threads(1)
+def train_all(rank: int, cases: list[Case], folder: Path) -> None:
     warnings.simplefilter("ignore")
     logging.disable()
     store, timeout = dist.FileStore(str(folder / "store"), WORKERS), timedelta(seconds=120)
@@ -148,38 +161,71 @@ def work(rank: int, cases: list[Case], folder: Path) -> None:
         for case in cases
         if rank == 0 or case.group != "alone"
     }
-    (folder / f"{rank}.json").write_text(json.dumps(hashes))
+    (folder / f"hashes-{rank}.json").write_text(json.dumps(hashes))
     dist.barrier()
 
 
-def hashes_of(root: Path, only: str) -> dict[str, list[str]]:
-    """By case, the hash of each worker, as the source at `root` trains."""
+def run_command(rank: int, command: str) -> None:
+    """As one of torchrun's two workers."""
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+    sys.argv = command.split()
+    runpy.run_module(sys.argv[0], run_name="__main__")
+
+
+def resume_all(names: list[str], folder: Path) -> None:
+    if any("recipes" in COMMANDS[name] for name in names):
+        from trl import SFTTrainer  # noqa: F401  (once here, and not in each worker)
+    os.chdir(shutil.copytree(STOPPED, folder / "runs"))
+    hashes = {}
+    for name in names:
+        os.environ.update(
+            MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()), THINWIRE_PORT=str(free_port())
+        )
+        start_processes(run_command, (COMMANDS[name],), 2, start_method="fork")
+        results = [p for p in Path(name).rglob("*model.safetensors") if "checkpoint-" not in str(p)]
+        assert results, f"{name} wrote no model"
+        hashes[name] = {f"{p} {key}": hash_of(t) for p in results for key, t in load_file(p).items()}
+    (folder / "hashes-0.json").write_text(json.dumps(hashes))
+
+
+def hashes_from(root: Path) -> dict[str, list[Any]]:
+    """Runs this script again on the source at `root`. Returns each run's hashes."""
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, __file__, "--against", str(root), "--only", only, "--train-in", folder]
-        if subprocess.run(command, env=revisions.environment(root)).returncode:
-            sys.exit(f"training failed with the source in {root}")
-        workers = [json.loads(path.read_text()) for path in sorted(Path(folder).glob("*.json"))]
-    return {case: [worker[case] for worker in workers if case in worker] for case in workers[0]}
+        command = [sys.executable, __file__, *sys.argv[1:], "--against", str(root), "--work-in", folder]
+        variables = revisions.environment(root) | {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
+        variables |= {"HF_HOME": folder, "XDG_STATE_HOME": folder}
+        variables["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+        done = subprocess.run(
+            command, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        )
+        if done.returncode:
+            sys.exit(f"{done.stdout[-8000:]}\ntraining failed with the source in {root}")
+        workers = [json.loads(path.read_text()) for path in sorted(Path(folder).glob("hashes-*.json"))]
+    return {name: [worker[name] for worker in workers if name in worker] for name in workers[0]}
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     revisions.add_against(parser, required=True)
+    parser.add_argument("--resume", action="store_true", help="finish the release's stopped runs")
     parser.add_argument("--only", default="", help="a regular expression, such as 'Muon.*elastic'")
-    parser.add_argument("--train-in", type=Path, help=argparse.SUPPRESS)
+    parser.add_argument("--work-in", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if not (cases := [case for case in CASES if re.search(args.only, str(case))]):
-        parser.error(f"no case matches {args.only!r}")
-    if args.train_in:
+    if not (runs := [run for run in (COMMANDS if args.resume else CASES) if re.search(args.only, str(run))]):
+        parser.error(f"no run matches {args.only!r}")
+    if args.work_in:
         assert Path(thinwire.__file__).is_relative_to(args.against), thinwire.__file__
         gc.freeze()  # optimizers search all objects for their model, and most are torch's
-        torch.multiprocessing.start_processes(work, (cases, args.train_in), WORKERS, start_method="fork")
+        if args.resume:
+            resume_all(runs, args.work_in)
+        else:
+            start_processes(train_all, (runs, args.work_in), WORKERS, start_method="fork")
         return 0
     with revisions.checkout(args.against) as other, ThreadPoolExecutor() as threads:
-        ours, theirs = threads.map(hashes_of, [revisions.ROOT, other], [args.only] * 2)
-    for case in ours:
-        print("same     " if ours[case] == theirs[case] else "DIFFERENT", case)
-    print(f"{sum(ours[case] == theirs[case] for case in ours)} of {len(ours)} runs end with the same bits")
+        ours, theirs = threads.map(hashes_from, [revisions.ROOT, other])
+    for name in ours:
+        print("same     " if ours[name] == theirs[name] else "DIFFERENT", name)
+    print(f"{sum(ours[name] == theirs[name] for name in ours)} of {len(ours)} runs end with the same bits")
     return int(ours != theirs)
 
 

@@ -5,6 +5,7 @@ import os
 import runpy
 import shutil
 import sys
+import warnings
 
 import pytest
 import torch
@@ -52,6 +53,7 @@ def resume(folder, command):
         optimizers.append(optimizer)
 
     register_optimizer_step_pre_hook(note)
+    warnings.simplefilter("default")  # a resume gives notices
     os.chdir(folder)
     sys.argv = command.split()
     with pytest.raises(SystemExit) as ending:
