@@ -142,7 +142,7 @@ def test_a_second_death_during_the_recovery(fleet, monkeypatch, phase):
             if not condition(*args):
                 return plain(*args, **kwargs)
             second.kill()
-            if threading.current_thread().name == "thinwire-gloo":
+            if threading.current_thread().name == "thinwire-connection":
                 raise ExchangeError("killed by the test")
 
         monkeypatch.setattr(owner, name, wrapper)
@@ -254,7 +254,7 @@ def test_without_a_quorum_a_worker_stops_with_its_state_intact(fleet, tmp_path):
 def test_with_a_witness_a_pair_survives_either_crash(fleet, victim):
     workers = fleet.found(2)
     with Witness(fleet.address) as witness:
-        wait_until(lambda: witness.is_seated)
+        wait_until(lambda: witness.is_voter)
         workers[victim].before_step = at_step(2, workers[victim].die)
         [survivor] = train(workers, 4)
         assert_each_step_once([survivor], 4)
@@ -265,7 +265,7 @@ def test_with_a_witness_a_pair_survives_either_crash(fleet, victim):
 
 def test_a_lost_witness_does_no_harm(fleet):
     workers, witness = fleet.found(2), Witness(fleet.address)
-    wait_until(lambda: witness.is_seated)
+    wait_until(lambda: witness.is_voter)
     witness._membership.stop(thinwire.ThinwireError("killed by the test"))
     wait_until(lambda: not workers[0].group._membership.view.witnesses)
     assert_each_step_once(train(workers, 3), 3)
@@ -299,7 +299,7 @@ def test_below_min_workers_a_step_waits_and_then_raises(fleet, tmp_path):
     saves = run_all(
         workers[1:], lambda w: thinwire.save(tmp_path, torch.nn.ParameterList(w.params), w.optimizer)
     )
-    assert saves == [None, None] and len(list(tmp_path.glob("*/worker-*"))) == 2
+    assert saves == [True, True] and len(list(tmp_path.glob("*/worker-*"))) == 2
 
 
 def test_a_nan_skips_the_step_on_all_also_when_its_owner_dies(fleet):

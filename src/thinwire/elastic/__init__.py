@@ -1,7 +1,16 @@
-"""A group whose members may die, freeze, leave and join. docs/failures.md has the model and the protocol."""
+"""A group whose members may die, freeze, leave and join. docs/failures.md has the failure model.
+
+`ElasticGroup`, in group.py, is built from three parts, each of which uses only those above it:
+
+    membership/   agrees with the other processes on a member list for each epoch, on the control thread
+    rounds.py     runs each exchange exactly once among those members, and recovers when the list changes
+    join/         brings a worker that is not a member up to date, and has it admitted
+
+Tensors travel through a `Connection`, and everything else through the membership's control channel.
+"""
 
 from thinwire.elastic.group import ElasticGroup
-from thinwire.elastic.join.messages import Replicated
+from thinwire.elastic.join.state import Replicated
 from thinwire.elastic.membership.view import Event, Member
 from thinwire.elastic.preemption import uninterrupted
 from thinwire.elastic.rounds import DroppedError

@@ -1,24 +1,38 @@
 """The group that users pass to an optimizer."""
 
 import atexit
+import contextlib
+import logging
 import os
-from collections.abc import Mapping
-from types import TracebackType
-from typing import Any, Self
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NoReturn, Self, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
-from thinwire.comm.shards import REPLICA
+from thinwire.comm.agreement import describe_tensor
+from thinwire.comm.groups import Group, Pending, SoloGroup
 from thinwire.comm.site import Site
-from thinwire.elastic import node, preemption
-from thinwire.elastic.member import Seat
+from thinwire.comm.transport.addresses import Endpoint
+from thinwire.elastic import preemption
+from thinwire.elastic.deferred import DeferredGather, deliver, start_gathers
+from thinwire.elastic.join.donor import Donor
+from thinwire.elastic.join.joiner import Joiner
+from thinwire.elastic.join.state import Replicated, TrackedState
+from thinwire.elastic.membership.lifecycle import find_run, leave_run
 from thinwire.elastic.membership.protocol import Membership
 from thinwire.elastic.membership.view import Event, Member
-from thinwire.elastic.settings import Endpoint, Limits, arguments_from_environment
-from thinwire.errors import InputError, ThinwireError
+from thinwire.elastic.rounds import Attempt, DroppedError, RoundRunner, Session
+from thinwire.elastic.settings import Limits, arguments_from_environment
+from thinwire.errors import ExchangeError, InputError, MismatchError, ThinwireError
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+_FAILED = 2  # what a shard tells the others, beside 0 for a member and 1 for a worker that was dropped
 
 
-class ElasticGroup(Seat):
+class ElasticGroup(Group):
     """Workers that go on training when one dies, freezes or leaves, and that let new ones join.
 
     Pass it as an optimizer's `group=`. It needs no process group, and no worker is special once the run
@@ -43,6 +57,12 @@ class ElasticGroup(Seat):
         mesh: the DeviceMesh of a sharded model. The workers on its axes other than "replica" then come
             and go as one, and `rank`, `world_size` and `min_workers` count such replicas.
 
+    Attributes:
+        members: oldest first. It changes only inside a step or another call that all make, and alike on all.
+        is_member: False on a worker that is new or was dropped, until its next step.
+        rank, size: its place in `members`, and their number. One that is not a member counts itself last.
+        address: the HOST:PORT at which others can join through this worker.
+
     Example:
         >>> model = torch.nn.Linear(4, 1)
         >>> with ElasticGroup(address, rank=0, world_size=1) as group:
@@ -52,6 +72,9 @@ class ElasticGroup(Seat):
         ...         model(torch.ones(4)).backward()
         ...         optimizer.step()
     """
+
+    is_elastic = True
+    shards: int
 
     def __init__(
         self,
@@ -75,16 +98,19 @@ class ElasticGroup(Seat):
             founder = [rank * site.size + site.index, world_size * site.size]
         leads = site.index == 0  # the other shards may be on the same machine
         endpoint = Endpoint.choose(address, listen, secret, is_first=leads and rank == 0, takes_port=leads)
-        membership = Membership(endpoint, limits, founder, site.size)
-        super().__init__(membership, site)
+        self._membership = membership = Membership(endpoint, limits, founder, site.size)
         membership.status.shard = site.index
-        replica = [
-            Member(*entry) for entry in site.share("ElasticGroup()", [membership.id, membership.address])
-        ]
-        membership.siblings = [member for member in replica if member.id != membership.id]
-        self._process = os.getpid()
-        node.find_run(membership)
-        self._take_seat()
+        replica = site.share("ElasticGroup()", [membership.id, membership.address])
+        membership.other_shards = [Member(id, address) for id, address in replica if id != membership.id]
+        self._site, self.shards = site, site.size
+        self.address, self._process = membership.address, os.getpid()
+        self._rounds, self._tracked = RoundRunner(membership), TrackedState()
+        self._donor, self._joiner = Donor(membership, self._rounds), Joiner(membership, self._rounds, site)
+        self._deferred: list[DeferredGather] = []
+        self._claimant: Callable[[], Replicated | None] = lambda: None
+        self._reserved_for: str | None = None
+        find_run(membership)
+        self._adopt_newest_list()
         atexit.register(self.close)
         preemption.exit_on_sigterm(self)
 
@@ -96,17 +122,33 @@ class ElasticGroup(Seat):
         the worker joins through that member, and needs none of the others. `options` go to the constructor.
         With a `mesh`, its "replica" axis begins the run, or if it has none this one replica does.
         """
-        arguments, mesh = arguments_from_environment(), options.get("mesh")
-        if mesh is not None and "rank" in arguments:
-            arguments.update(rank=0, world_size=1)
-            if REPLICA in (getattr(mesh, "mesh_dim_names", None) or ()):
-                arguments.update(rank=mesh.get_local_rank(REPLICA), world_size=mesh[REPLICA].size())
-        return cls(**{**arguments, **options})
+        return cls(**{**arguments_from_environment(options.get("mesh")), **options})
 
     @property
-    def address(self) -> str:
-        """The HOST:PORT at which others can join through this worker."""
-        return self._membership.address
+    def numbers(self) -> list[int]:
+        return [member.number for member in self.members]
+
+    @property
+    def data_place(self) -> tuple[int, int]:
+        """`rank` and `size` for dealing batches, which the workers of a "tensor" axis share."""
+        site = self._site
+        replica, replicas = self.rank // site.size, self.size // site.size
+        return replica * site.data_size + site.data_index, replicas * site.data_size
+
+    @property
+    def planned_data_size(self) -> int:
+        """The size in `data_place` with which the run took its first step. It is the same on a joiner."""
+        view, site = self._membership.view, self._site
+        assert view is not None
+        return max(view.founders // site.size, self._membership.limits.min_workers) * site.data_size
+
+    @property
+    def bytes_sent(self) -> int:  # type: ignore[override]
+        return self._rounds.bytes_sent
+
+    @property
+    def seconds_waited(self) -> float:  # type: ignore[override]
+        return self._rounds.seconds_waited
 
     @property
     def lineage(self) -> dict[str, Any]:
@@ -122,10 +164,20 @@ class ElasticGroup(Seat):
         """
         for name, item in objects.items():
             if not (hasattr(item, "state_dict") and hasattr(item, "load_state_dict")):
-                raise TypeError(
-                    f"{name} is a {type(item).__name__}, which has no state_dict and load_state_dict"
-                )
+                kind = type(item).__name__
+                raise TypeError(f"{name} is a {kind}, which has no state_dict and load_state_dict")
         self._tracked.objects.update(objects)
+
+    def track_numbered(self, kind: str, item: Any) -> str:
+        """As `track`, under the first free name of "KIND", "KIND 2" and so on, which it returns."""
+        objects = self._tracked.objects
+        names = (kind if count == 1 else f"{kind} {count}" for count in range(1, len(objects) + 2))
+        name = next(name for name in names if objects.get(name, item) is item)
+        objects[name] = item
+        return name
+
+    def note_model(self, model: nn.Module) -> None:
+        self.track_numbered("model", model)
 
     def require(self, facts: Mapping[str, Any]) -> None:
         """Refuses joiners that do not require the same values under these names. They must be JSON."""
@@ -145,9 +197,7 @@ class ElasticGroup(Seat):
             savers = 'as group= all the workers of its replica, such as mesh.get_group("shard")'
         closed = f"this worker has left the run. Its state is intact: to save it, pass {savers}"
         try:
-            node.leave(
-                self._membership, str(reason) or ("it got SIGTERM" if preemption.was_signalled else "")
-            )
+            leave_run(self._membership, str(reason) or ("it got SIGTERM" if preemption.was_signalled else ""))
             if self._rounds.session is None:  # its thread may need the channel to finish connecting
                 self._rounds.join_threads()
         finally:
@@ -158,16 +208,192 @@ class ElasticGroup(Seat):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+    def __exit__(self, *_: object) -> None:
         self.close()
 
-    def note_model(self, model: nn.Module) -> None:
-        self._track_as("model", model)
+    def share(self, topic: str, value: Any) -> list[Any]:
+        """Every member's JSON `value`. A worker that is not a member gets only its own."""
+        try:
+            return list(self._run(topic, lambda everyone, _: everyone.share(topic, value)))
+        except DroppedError:
+            return SoloGroup().share(topic, value)
 
-    def _track_as(self, kind: str, item: Any) -> str:
-        """Names objects by their order, which is the same on workers that run the same program."""
-        objects = self._tracked.objects
-        names = (kind if count == 1 else f"{kind} {count}" for count in range(1, len(objects) + 2))
-        name = next(name for name in names if objects.get(name, item) is item)
-        objects[name] = item
-        return name
+    def together(self, topic: str, action: Callable[[Group], T]) -> T:
+        """Starts `action` again if a member is lost. A worker that is not a member runs it alone."""
+        return self._run_action(topic, lambda everyone, _: action(everyone))
+
+    def across_replicas(self, topic: str, action: Callable[[Group], T]) -> T:
+        return self._run_action(topic, lambda _, voters: action(voters))
+
+    def all_gather(self, tensor: Tensor) -> Pending:
+        """For a few numbers, which ride with the next step. The rows are those of its members."""
+        finish = self.ride(own := tensor.detach().to("cpu", copy=True))
+        return lambda: own[None] if (rows := finish(True)) is None else rows
+
+    def ride(self, tensor: Tensor) -> Callable[[bool], Tensor | None]:
+        """As `all_gather`. If no step took the numbers along, they get a round only if all members insist."""
+        self._deferred.append(gather := DeferredGather(tensor.detach().to("cpu", copy=True)))
+
+        def finish(insists: bool) -> Tensor | None:
+            if gather.rows is None and insists:
+                with contextlib.suppress(DroppedError):
+                    results = self._run("a gather", lambda group, _: start_gathers(self._deferred, group)())
+                    deliver(self._deferred, results)
+            self._deferred = [other for other in self._deferred if other is not gather]
+            return gather.rows
+
+        return finish
+
+    def all_to_all(self, rows: Tensor, out: Tensor | None = None) -> NoReturn:
+        raise TypeError("the members may change at any time: call this on the group that together() gives")
+
+    def broadcast(self, data: Tensor, source: int = 0) -> NoReturn:
+        self.all_to_all(data)
+
+    # The public methods from here on are for the optimizers' transaction.
+
+    def claim(self, state: Replicated) -> None:
+        """Raises if the state of another optimizer has claimed this group, and is still alive."""
+        if self._claimant() not in (None, state):
+            raise ThinwireError(
+                "an ElasticGroup serves one optimizer, since a joiner could not catch up with two: give that "
+                "one a parameter group for each model"
+            )
+        self._claimant = weakref.ref(state)
+
+    def reserve_for(self, topic: str) -> None:
+        """The collectives of the next step have begun, so no other round may come before it."""
+        self._reserved_for = topic
+
+    def step(
+        self,
+        topic: str,
+        attempt: Attempt,
+        state: Replicated | None,
+        *,
+        waits: bool = True,
+        opening: Callable[[Group], None] | None = None,
+    ) -> Any:
+        """A round at which joiners may come in, if there is a `state` for them. Raises `DroppedError`.
+
+        Args:
+            waits: for `min_workers`. Else it goes ahead with fewer.
+            opening: comes first in each attempt, and evens out how far the voters have got ahead of it.
+        """
+        self._reserved_for = None
+        least = self._membership.limits.min_workers if waits else 1
+
+        def serve_joiners(session: Session) -> bool:
+            is_waiting = len(session.view.replicas) < least
+            return state is not None and self._donor.serve(session, self._whole(state), is_waiting=is_waiting)
+
+        def with_extras(everyone: Group, voters: Group) -> list[Any]:
+            if opening is not None:
+                opening(voters)
+            gathered = start_gathers(self._deferred, everyone)
+            readiness = self._donor.gather_readiness(everyone)
+            return [attempt(everyone, voters), readiness(), gathered()]
+
+        result, readiness, gathered = self._run(topic, with_extras, least=least, prepare=serve_joiners)
+        deliver(self._deferred, gathered)
+        self._donor.note_readiness(readiness[self.rank - self._site.index :][: self.shards])
+        return result
+
+    def journal(self, record: Callable[[], Any]) -> None:
+        """Passes a step that was applied on to the joiners that this worker serves."""
+        self._donor.journal(record)
+
+    def restart_transfers(self) -> None:
+        """For when later steps can no longer be replayed on the state that joiners were sent."""
+        self._donor.cancel()
+
+    def join(self, state: Replicated) -> None:
+        """Returns as a member, with the state that the others have before the step in progress."""
+        with self._leaving_on_error():
+            self._joiner.join(self._whole(state))
+        self._adopt_newest_list()
+
+    def step_out(self, reason: str) -> None:
+        """Gives up the membership and keeps in touch, so as to join again."""
+        self._rounds.step_out(reason)
+        self._set_members(self.members, is_member=False)
+
+    def _run_action(self, topic: str, action: Callable[[Group, Group], T]) -> T:
+        """A round whose result is each member's own, and so cannot be handed over."""
+        ending: list[Any] = []
+
+        def attempt(everyone: Group, voters: Group) -> list[str | None]:
+            everyone.share(topic, None)
+            try:
+                ending[:] = [action(everyone, voters), None]
+            except ExchangeError:
+                raise
+            except (ThinwireError, InputError) as error:  # raised on all, so the members are still in step
+                ending[:] = [None, error]
+            # Whoever gets past this knows that all have their result.
+            return everyone.share(topic, ending[1] and str(ending[1]))
+
+        try:
+            problems = self._run(topic, attempt)
+        except DroppedError:
+            return action(SoloGroup(), SoloGroup())
+        if any(problems):
+            raise ending[1] or MismatchError(f"on another shard: {next(filter(None, problems))}")
+        return ending[0]  # type: ignore[no-any-return]
+
+    def _run(self, topic: str, attempt: Attempt, **options: Any) -> Any:
+        """Raises DroppedError on all of a replica's shards, or on none: their next collective is FSDP's."""
+        if self._reserved_for is not None:
+            raise ThinwireError(
+                f"in an ElasticGroup, {self._reserved_for} must follow overlap() before {topic} can run"
+            )
+        is_dropped = not self.is_member
+        try:
+            if self._membership.failure is not None or not is_dropped:
+                with self._leaving_on_error():
+                    result = self._rounds.run(topic, attempt, **options)
+        except DroppedError:
+            is_dropped = True
+        except ThinwireError:
+            with contextlib.suppress(ExchangeError):
+                self._site.gather([_FAILED])
+            raise
+        [worst] = max(self._site.gather([int(is_dropped)]))
+        if worst == _FAILED:
+            raise ExchangeError("another shard of this worker's replica has stopped with an error")
+        if worst:
+            if self.is_member:
+                logger.warning("the others have dropped this worker: it joins again at its next step")
+            self._adopt_newest_list(is_dropped=True)
+            raise DroppedError
+        self._set_members(self._rounds.ledger.members, is_member=True)
+        return result
+
+    @contextlib.contextmanager
+    def _leaving_on_error(self) -> Iterator[None]:
+        """After an interruption in mid-round, nobody could tell where this worker is."""
+        try:
+            yield
+        except BaseException as error:
+            is_in_step = isinstance(error, DroppedError | ExchangeError) and self._membership.failure is None
+            if not is_in_step:
+                self.close("" if isinstance(error, SystemExit) else f"it met a {type(error).__name__}")
+            raise
+
+    def _adopt_newest_list(self, *, is_dropped: bool = False) -> None:
+        """The control thread's list may change at any moment. Between rounds, `members` must not."""
+        with self._membership.changed:
+            assert self._membership.view is not None
+            members, is_out = self._membership.view.members, self._rounds.session is None
+        self._set_members(members, is_member=not (is_dropped or self._site.any(is_out)))
+
+    def _set_members(self, members: tuple[Member, ...], *, is_member: bool) -> None:
+        ids = [member.id for member in members]
+        self.rank = ids.index(self._membership.id) if is_member else len(ids) + self._site.index
+        self.size = len(ids) if is_member else len(ids) + self.shards
+        self.members, self.is_member = members, is_member
+
+    def _whole(self, state: Replicated) -> Replicated:
+        self._tracked.required["what rides with a step"] = [describe_tensor(g.own) for g in self._deferred]
+        self._tracked.optimizer = weakref.proxy(state)  # a group may outlive an optimizer
+        return self._tracked

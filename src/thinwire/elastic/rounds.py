@@ -1,11 +1,17 @@
 """Rounds: exchanges that every surviving member completes exactly once, with the same result.
 
-A round cannot complete anywhere until every member has begun it, so members are at most one round
-apart. After a change of members, each first fences the old epoch, so that no late result counts, and
-then says how far it got. If any completed the round in progress, it hands over the result. If none
-did, all try again.
+A round cannot complete anywhere until every member has begun it, so members are at most one round apart.
+When the member list changes, each member recovers in four stages:
+
+1. `_follow_view` aborts the old epoch's connections, so that no late result counts.
+2. `_recover` connects the new members, on a thread of its own.
+3. `_catch_up` compares how far they got. If any completed the round in progress, it hands over the result.
+4. `run`, which has waited on the training thread, returns that result, or else tries the round again.
 """
 
+import contextlib
+import ctypes
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -16,15 +22,15 @@ from typing import Any
 from thinwire._utils.hashing import hash_json
 from thinwire.comm.groups import Group
 from thinwire.comm.serialization import Payload
-from thinwire.elastic.connection import Connection
+from thinwire.elastic.connection import REQUIREMENT, Connection
 from thinwire.elastic.membership.protocol import Membership
 from thinwire.elastic.membership.view import Member, View
-from thinwire.elastic.threads import start_thread
-from thinwire.errors import ExchangeError, MismatchError
+from thinwire.elastic.settings import POLL_SECONDS
+from thinwire.errors import ExchangeError, MismatchError, first_line
 
-POLL_SECONDS = 0.05
 _FREE_ATTEMPTS = 3
 _ENDING_SECONDS = 0.15
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
 class DroppedError(Exception):
@@ -38,18 +44,18 @@ class Ledger:
     rounds: int = 0
     history: int = 0  # a hash of all results so far
     result: Payload = field(default_factory=lambda: Payload.of(None))  # of the last round
-    seated: tuple[Member, ...] = ()  # who took part in it
+    members: tuple[Member, ...] = ()  # who took part in it
 
-    def after(self, result: Payload, seated: tuple[Member, ...]) -> "Ledger":
-        return Ledger(self.rounds + 1, hash_json([self.history, result.fingerprint]), result, seated)
+    def after(self, result: Payload, members: tuple[Member, ...]) -> "Ledger":
+        return Ledger(self.rounds + 1, hash_json([self.history, result.fingerprint]), result, members)
 
     def to_tree(self) -> list[Any]:
-        return [self.rounds, self.history, self.result.open(), [vars(member) for member in self.seated]]
+        return [self.rounds, self.history, self.result.open(), [vars(member) for member in self.members]]
 
     @classmethod
     def from_tree(cls, tree: list[Any]) -> "Ledger":
-        rounds, history, result, seated = tree
-        return cls(rounds, history, Payload.of(result, copy=False), tuple(Member(**m) for m in seated))
+        rounds, history, result, members = tree
+        return cls(rounds, history, Payload.of(result, copy=False), tuple(Member(**m) for m in members))
 
 
 Attempt = Callable[[Group, Group], Any]
@@ -57,10 +63,11 @@ Attempt = Callable[[Group, Group], Any]
 
 
 class Session:
-    """One epoch's Gloo groups.
+    """One epoch's connections.
 
     Attributes:
         group: set once all members are at the same round, and None again if it fails.
+        voters: those of them that hold the same shard as this one.
     """
 
     voters: Group
@@ -68,23 +75,25 @@ class Session:
     def __init__(self, membership: Membership, view: View) -> None:
         name, shard = f"{view.run}/{view.epoch}", membership.status.shard
         self.view, self.connection = view, Connection(membership, name, view.members)
-        self._column = self.connection
+        self._to_voters = self.connection
         if view.shards > 1:
-            self._column = Connection(membership, f"{name}.{shard}", view.members[shard :: view.shards])
+            self._to_voters = Connection(membership, f"{name}.{shard}", view.members[shard :: view.shards])
         self.group: Group | None = None
 
     def open(self, on_share: Callable[[], None]) -> Group:
         group = self.connection.open(on_share)
-        self.voters = group if self._column is self.connection else self._column.open()
+        self.voters = group if self._to_voters is self.connection else self._to_voters.open()
         return group
 
     def abort(self) -> None:
         self.connection.abort()
-        self._column.abort()
+        self._to_voters.abort()
         self.group = None
 
 
-class Rounds:
+class RoundRunner:
+    """Runs this member's rounds. The membership's lock guards `ledger` and `session`."""
+
     def __init__(self, membership: Membership) -> None:
         self._membership, self._changed = membership, membership.changed
         self.ledger = Ledger()
@@ -92,31 +101,7 @@ class Rounds:
         self.bytes_sent, self.seconds_waited = 0, 0.0
         self._threads: list[threading.Thread] = []
         self._last_problem = ""
-
-    def follow_view(self) -> None:
-        """The fence. It runs under the lock that guards `ledger`, so no round can complete behind it."""
-        membership, view = self._membership, self._membership.view
-        if self.session is not None:
-            self.session.abort()
-            self.session = None
-        if view is None or view.rank_of(membership.id) is None or membership.is_stopped:
-            return
-        self.session = Session(membership, view)
-        self.spawn(self._recover, self.session)
-
-    def spawn(self, work: Callable[..., None], *arguments: Any) -> None:
-        with self._changed:
-            self._threads.append(start_thread("thinwire-gloo", partial(work, *arguments)))
-            self._threads = list(filter(threading.Thread.is_alive, self._threads))
-
-    def join_threads(self) -> None:
-        """A thread that wakes in Gloo while Python shuts down aborts the process."""
-        deadline = time.monotonic() + 0.5
-        for thread in self._threads:
-            thread.join(timeout=max(0.0, deadline - time.monotonic()))
-
-    def record(self, ledger: Ledger) -> None:
-        self.ledger, self._membership.status.rounds = ledger, ledger.rounds
+        membership.on_change = self._follow_view
 
     def run(
         self,
@@ -164,34 +149,64 @@ class Rounds:
                 self._give_up(len(session.view.replicas), least)
             self._pause(session, group)
 
-    def note_progress(self) -> None:
-        """Within a round of several parts, such as a save, a straggler is one that is at an earlier part."""
+    def record(self, ledger: Ledger) -> None:
+        self.ledger, self._membership.status.rounds = ledger, ledger.rounds
+
+    def step_out(self, reason: str) -> None:
+        """Returns once this worker is out of the member list."""
         with self._changed:
-            status, wishes = self._membership.status, self._membership.wishes
-            if status.attempt is not None and wishes.waiting_since is not None:
-                status.attempt = [*status.attempt[:2], status.attempt[2] + 1]
-                wishes.waiting_since = time.monotonic()
+            self._membership.proposer.leave_reason = reason if self.session else None
+            self._membership.announce()
+            self._changed.wait_for(lambda: self.session is None)
+
+    def spawn(self, work: Callable[[], None]) -> None:
+        """Runs a recovery or a transfer on a thread that `join_threads` waits for."""
+
+        def run() -> None:
+            work()
+            # glibc gives each thread an arena that keeps what was freed, so the state's copies would stay.
+            if _malloc_trim is not None:
+                _malloc_trim(0)
+
+        thread = threading.Thread(target=run, name="thinwire-connection", daemon=True)
+        with self._changed, contextlib.suppress(RuntimeError):  # some Pythons start none while they exit
+            thread.start()
+            self._threads = list(filter(threading.Thread.is_alive, [*self._threads, thread]))
+
+    def join_threads(self) -> None:
+        """A thread that comes back from native code while Python shuts down aborts the process."""
+        deadline = time.monotonic() + 0.5
+        for thread in self._threads:
+            thread.join(timeout=max(0.0, deadline - time.monotonic()))
 
     def _attempt(self, session: Session, group: Group, attempt: Attempt) -> None:
-        wishes = self._membership.wishes
+        proposer = self._membership.proposer
         with self._changed:
-            wishes.waiting_since = time.monotonic() if session is self.session else None
+            proposer.waiting_since = time.monotonic() if session is self.session else None
         try:
             ledger = self.ledger.after(Payload.of(attempt(group, session.voters)), session.view.members)
             with self._changed:
                 if session is self.session:
                     self.record(ledger)
         except ExchangeError as error:
-            self._break(session, error)
+            self._note_broken(session, error)
         except MismatchError:  # in the topics. The heartbeats show which side is to leave
             with self._changed:
                 self._changed.wait_for(lambda: session is not self.session, self._membership.limits.timeout)
         finally:
-            wishes.waiting_since = None
+            proposer.waiting_since = None
             for used in (group, session.voters):  # what was sent ahead of the round counts too
                 self.bytes_sent += used.bytes_sent
                 self.seconds_waited += used.seconds_waited
                 used.bytes_sent, used.seconds_waited = 0, 0.0
+
+    def _note_progress(self) -> None:
+        """Within a round of several parts, such as a save, a straggler is one that is at an earlier part."""
+        with self._changed:
+            status, proposer = self._membership.status, self._membership.proposer
+            if status.attempt is not None and proposer.waiting_since is not None:
+                status.attempt = [*status.attempt[:2], status.attempt[2] + 1]
+                proposer.waiting_since = time.monotonic()
 
     def _pause(self, session: Session, group: Group | None) -> None:
         began = time.monotonic()
@@ -209,33 +224,44 @@ class Rounds:
                     "This worker's state is intact"
                 )
             problem = membership.lack_of_quorum() or ExchangeError(
-                f"the members hear each other, but could not exchange tensors for {seconds:g} s. Gloo needs "
-                f"all TCP ports open between them. Its last error: {self._last_problem}"
+                f"the members hear each other, but could not exchange tensors for {seconds:g} s. "
+                f"{REQUIREMENT}. The last error: {self._last_problem}"
             )
         membership.stop(problem)
 
-    def _break(self, session: Session, error: ExchangeError) -> None:
+    def _note_broken(self, session: Session, error: ExchangeError) -> None:
         with self._changed:
-            self._last_problem = str(error.__cause__ or error).partition("\n")[0]
+            self._last_problem = first_line(error.__cause__ or error)
             if session is self.session:
-                session.group, self._membership.wishes.broken_since = None, time.monotonic()
+                session.group, self._membership.proposer.broken_since = None, time.monotonic()
+
+    def _follow_view(self) -> None:
+        """Runs under the lock that guards `ledger`, so no round of the old epoch can complete after it."""
+        membership, view = self._membership, self._membership.view
+        if self.session is not None:
+            self.session.abort()
+            self.session = None
+        if view is None or view.rank_of(membership.id) is None or membership.is_stopped:
+            return
+        self.session = Session(membership, view)
+        self.spawn(partial(self._recover, self.session))
 
     def _recover(self, session: Session) -> None:
         """On a thread of its own, so that a member that is busy computing holds nobody up."""
         if session.view.events and all(e.kind == "left" and not e.reason for e in session.view.events):
-            time.sleep(_ENDING_SECONDS)  # the run is probably over, and Gloo complains of peers that then go
+            time.sleep(_ENDING_SECONDS)  # the run is probably over, and peers would go while we connect
         try:
-            group = session.open(self.note_progress)
+            group = session.open(self._note_progress)
             ledger = self._catch_up(group)
             group.bytes_sent, group.seconds_waited = 0, 0.0  # no step waited for this thread
         except ExchangeError as error:
-            self._break(session, error)
+            self._note_broken(session, error)
             return
         with self._changed:
             if session is not self.session:
                 return
             if ledger is None:
-                self._membership.wishes.farewell = "its history differs from that of the others"
+                self._membership.proposer.leave_reason = "its history differs from that of the others"
                 self._membership.announce()
             else:
                 self.record(ledger)
@@ -252,5 +278,5 @@ class Rounds:
                 Payload.of(ours.to_tree(), copy=False).send(group)
             else:
                 theirs = Ledger.from_tree(Payload.receive(group, source).open())
-                ours = ours.after(theirs.result, theirs.seated) if ours.rounds < theirs.rounds else ours
+                ours = ours.after(theirs.result, theirs.members) if ours.rounds < theirs.rounds else ours
         return ours if [ours.rounds, ours.history] == reports[source] else None

@@ -2,13 +2,24 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sized
+from collections.abc import Callable, Iterator, Sized
 from typing import Any
 
 import numpy as np
 from torch.utils.data import Sampler
 
 from thinwire.elastic.group import ElasticGroup
+
+
+def epoch_order(length: int, seed: int, epoch: int) -> np.ndarray:
+    """The shuffled indices of one epoch."""
+    return np.random.default_rng([seed % 2**64, epoch]).permutation(length)
+
+
+def batch_at(start: int, batch_size: int, length: int, order: Callable[[int], Any]) -> list[int]:
+    """The indices at these places of the endless stream. `order` gives those of each epoch."""
+    places = (divmod(place, length) for place in range(start, start + batch_size))
+    return [int(order(epoch)[offset]) for epoch, offset in places]
 
 
 class ElasticSampler(Sampler[list[int]]):
@@ -52,11 +63,12 @@ class ElasticSampler(Sampler[list[int]]):
             raise ValueError(f"epochs must be above 0, or None for no end, not {epochs!r}")
         if not len(dataset):
             raise ValueError("the data set is empty")
-        self._length, self._group, self._shuffle, self._seed = len(dataset), group, shuffle, seed
+        self._length, self._group = len(dataset), group
         self.batch_size, self.epochs, self.position = batch_size, epochs, 0
         self._draws, self._planned_size = 0, group.planned_data_size
-        self._order = functools.lru_cache(maxsize=2)(self._order_of)
-        name = group._track_as("sampler", self)
+        shuffled = functools.lru_cache(maxsize=2)(functools.partial(epoch_order, self._length, seed))
+        self._order = shuffled if shuffle else lambda epoch: range(self._length)
+        name = group.track_numbered("sampler", self)
         settings = {"the length": self._length, "batch_size": batch_size, "epochs": epochs}
         settings |= {"shuffle": shuffle, "seed": seed}
         group.require({f"{key} of the {name}": value for key, value in settings.items()})
@@ -78,8 +90,7 @@ class ElasticSampler(Sampler[list[int]]):
             start = self.position + rank * self.batch_size
             self.position += size * self.batch_size
             self._draws += 1
-            places = (divmod(place, self._length) for place in range(start, start + self.batch_size))
-            yield [int(self._order(epoch)[offset]) if self._shuffle else offset for epoch, offset in places]
+            yield batch_at(start, self.batch_size, self._length, self._order)
 
     def state_dict(self) -> dict[str, Any]:
         return {"position": self.position, "draws": self._draws, "planned_size": self._planned_size}
@@ -89,6 +100,3 @@ class ElasticSampler(Sampler[list[int]]):
         # Stored states may hold the position alone. What is left of the epochs then sets the draws.
         self._planned_size = int(state.get("planned_size", self._planned_size))
         self._draws = int(state.get("draws", self.position // (self._planned_size * self.batch_size)))
-
-    def _order_of(self, epoch: int) -> np.ndarray:
-        return np.random.default_rng([self._seed % 2**64, epoch]).permutation(self._length)

@@ -5,6 +5,7 @@ import os
 from dataclasses import dataclass, fields
 from typing import Any
 
+from thinwire.comm.shards import REPLICA
 from thinwire.comm.transport.addresses import (  # noqa: F401 (until their callers have moved)
     SECRET_VARIABLE,
     Endpoint,
@@ -18,6 +19,7 @@ from thinwire.errors import InputError
 logger = logging.getLogger(__name__)
 
 MAX_SECONDS = 10**7
+POLL_SECONDS = 0.05  # between looks at a deadline, while waiting for the control thread
 
 
 @dataclass
@@ -64,7 +66,7 @@ class Limits:
         return max(self.straggler_timeout, Limits.straggler_timeout) + self.timeout
 
 
-def arguments_from_environment() -> dict[str, Any]:
+def arguments_from_environment(mesh: Any = None) -> dict[str, Any]:
     """See `ElasticGroup.from_env`."""
     arguments: dict[str, Any] = {"listen": os.environ.get("THINWIRE_LISTEN") or None}
     if address := os.environ.get("THINWIRE_JOIN"):
@@ -81,12 +83,12 @@ def arguments_from_environment() -> dict[str, Any]:
         host = "127.0.0.1"  # torchrun gives the machine's public name even then
     # MASTER_PORT itself belongs to torch's store.
     port = _number("THINWIRE_PORT") if os.environ.get("THINWIRE_PORT") else _number("MASTER_PORT") + 1
-    return {
-        **arguments,
-        "address": format_address(host, port),
-        "rank": _number("RANK"),
-        "world_size": world_size,
-    }
+    rank = _number("RANK")
+    if REPLICA in (getattr(mesh, "mesh_dim_names", None) or ()):
+        rank, world_size = mesh.get_local_rank(REPLICA), mesh[REPLICA].size()
+    elif mesh is not None:
+        rank, world_size = 0, 1
+    return {**arguments, "address": format_address(host, port), "rank": rank, "world_size": world_size}
 
 
 def _number(variable: str) -> int:

@@ -1,14 +1,13 @@
 """A voter that does not train."""
 
 import time
-from types import TracebackType
 from typing import Self
 
-from thinwire.elastic import node
+from thinwire.comm.transport.addresses import Endpoint
+from thinwire.elastic.membership.lifecycle import find_run, leave_run
 from thinwire.elastic.membership.protocol import Membership
 from thinwire.elastic.membership.view import Event
-from thinwire.elastic.rounds import POLL_SECONDS
-from thinwire.elastic.settings import Endpoint, Limits
+from thinwire.elastic.settings import POLL_SECONDS, Limits
 from thinwire.errors import ExchangeError, ThinwireError
 
 
@@ -28,16 +27,15 @@ class Witness:
         timeout: float = Limits.timeout,
     ) -> None:
         limits = Limits(heartbeat_timeout=heartbeat_timeout, timeout=timeout)
-        self._membership = Membership(
-            Endpoint.choose(address, listen, secret, is_first=False), limits, shards=None
-        )
-        self._membership.on_review = self._offer
+        endpoint = Endpoint.choose(address, listen, secret, is_first=False)
+        self._membership = Membership(endpoint, limits, shards=None)
+        self._membership.reviewers = [self._offer]
         self.address = self._membership.address
         self._last_in_touch = time.monotonic()
-        node.find_run(self._membership)
+        find_run(self._membership)
 
     @property
-    def is_seated(self) -> bool:
+    def is_voter(self) -> bool:
         """Whether its vote counts at present."""
         return self._membership.is_voter
 
@@ -58,15 +56,15 @@ class Witness:
         return self._membership.take_events()
 
     def close(self) -> None:
-        self._membership.on_review = lambda: None
+        self._membership.reviewers = []
         self._membership.status.offers_to_witness = False
-        node.leave(self._membership, "")
+        leave_run(self._membership, "")
         self._membership.stop(ThinwireError("this witness is closed"))
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+    def __exit__(self, *_: object) -> None:
         self.close()
 
     def _offer(self) -> None:
@@ -75,7 +73,7 @@ class Witness:
         if membership.view is None or not membership.view.members:
             self._last_in_touch = time.monotonic()
             return
-        hears_all = not membership.peers.unwelcoming(membership.view)
+        hears_all = not membership.peers.not_in_touch(membership.view)
         if hears_all or membership.is_voter:
             self._last_in_touch = time.monotonic()
         elif time.monotonic() - self._last_in_touch > membership.limits.timeout:

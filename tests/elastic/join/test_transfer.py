@@ -20,7 +20,7 @@ from tests.support.fleet import (
 )
 from tests.support.joining import Counter, has_members, hold_first_offer, pace, record_offers
 from tests.support.ranks import set_gradients
-from thinwire.elastic.join import transfer as donation
+from thinwire.elastic.join import transfer
 from thinwire.errors import ExchangeError
 
 
@@ -41,8 +41,8 @@ def test_the_donor_dies_in_mid_transfer(fleet, monkeypatch, phase):
 
     tracked = joiner.group._tracked
     if phase == "state":
-        plain = donation.Donation._send_offer
-        monkeypatch.setattr(donation.Donation, "_send_offer", lambda *args: (kill_donor(), plain(*args)))
+        plain = transfer.Transfer._send_offer
+        monkeypatch.setattr(transfer.Transfer, "_send_offer", lambda *args: (kill_donor(), plain(*args)))
     elif phase == "replay":
         hold_first_offer(joiner, lambda: wait_until(lambda: members[0].steps > joiner.steps + 5))
         plain = tracked.replay
@@ -84,7 +84,7 @@ def test_the_joiner_is_lost_in_mid_transfer(fleet, fate, offer):
     in_thread(joiner.step)
     train_until(members, lambda worker: all(worker.group.share("done?", len(offers) == offer)))
     assert_each_step_once(members, members[0].steps)
-    wait_until(lambda: not any(member.group._donor._donations for member in members))
+    wait_until(lambda: not any(member.group._donor._transfers for member in members))
 
 
 def test_a_member_dies_while_another_serves_a_joiner(fleet):
@@ -140,7 +140,7 @@ def test_members_slow_down_for_a_joiner_and_both_sides_say_so(fleet, caplog, siz
 
 
 def test_a_joiner_that_is_further_behind_than_the_state_is_large_gets_the_state_again(fleet, monkeypatch):
-    monkeypatch.setattr(donation, "_MIN_BACKLOG_BYTES", 2**14)
+    monkeypatch.setattr(transfer, "_MIN_BACKLOG_BYTES", 2**14)
     members = fleet.found(2)
     pace(members)
     joiner = fleet.add(members[0])
@@ -152,7 +152,7 @@ def test_a_joiner_that_is_further_behind_than_the_state_is_large_gets_the_state_
 
 
 def test_a_joiner_that_is_stuck_holds_the_members_up_only_for_a_while(fleet, monkeypatch, caplog):
-    monkeypatch.setattr(donation, "_FREE_BYTES", 0)
+    monkeypatch.setattr(transfer, "_FREE_BYTES", 0)
     [first] = fleet.found(1, straggler_timeout=0.5, timeout=1.0)
     joiner, released = fleet.add(first, timeout=PATIENCE), threading.Event()
     hold_first_offer(joiner, lambda: released.wait(PATIENCE))
@@ -204,9 +204,9 @@ def test_nor_do_outages_too_short_for_the_joiner_to_count_its_donor_as_lost(flee
 
 
 def test_a_transfer_that_was_cancelled_before_the_joiner_heard_of_it_begins_again(fleet, monkeypatch):
-    members, plain, cancelled = fleet.found(2), donation.Donation.run, []
+    members, plain, cancelled = fleet.found(2), transfer.Transfer.run, []
     monkeypatch.setattr(
-        donation.Donation, "run", lambda self: (cancelled or cancelled.append(self.cancel()), plain(self))
+        transfer.Transfer, "run", lambda self: (cancelled or cancelled.append(self.cancel()), plain(self))
     )
     pace(members)
     fleet.add(members[0])

@@ -19,7 +19,7 @@ from tests.support.fleet import (
 from tests.support.joining import has_members, pace
 from thinwire import ElasticGroup
 from thinwire.elastic import Witness
-from thinwire.elastic.join import transfer as donation
+from thinwire.elastic.join import transfer
 from thinwire.errors import ExchangeError
 
 TIMEOUT = 1.5
@@ -115,7 +115,7 @@ def test_all_founders_of_a_second_run_go_over_to_the_first(fleet):
 def test_the_witness_of_a_run_that_has_ended_does_not_end_the_next(fleet):
     [first] = fleet.found(1, heartbeat_timeout=TIMEOUT)
     with Witness(fleet.address) as witness:
-        wait_until(lambda: witness.is_seated)
+        wait_until(lambda: witness.is_voter)
         first.group.close()
         assert witness.wait(PATIENCE)
         [second] = fleet.found(1, heartbeat_timeout=TIMEOUT)
@@ -127,16 +127,16 @@ def test_the_witness_of_a_run_that_has_ended_does_not_end_the_next(fleet):
 def test_a_joiner_starts_again_if_its_donor_hung_up_unheard(fleet, monkeypatch):
     """The donor gave it up in an outage that was a little too short for the joiner to notice."""
     [first] = fleet.found(1)
-    plain, ended = donation.Donation._send, threading.Event()
+    plain, ended = transfer.Transfer._send, threading.Event()
 
     def forget_the_joiner(*_):
-        monkeypatch.setattr(donation.Donation, "_send", plain)
+        monkeypatch.setattr(transfer.Transfer, "_send", plain)
         with first.group._membership.changed:
-            first.group._donor._donations.pop(joiner.group._membership.id).is_over = True
+            first.group._donor._transfers.pop(joiner.group._membership.id).is_over = True
         ended.wait(4 * PATIENCE)
         raise ExchangeError("the test is over")
 
-    monkeypatch.setattr(donation.Donation, "_send", forget_the_joiner)
+    monkeypatch.setattr(transfer.Transfer, "_send", forget_the_joiner)
     pace([first])
     joiner = fleet.add(first)
     try:

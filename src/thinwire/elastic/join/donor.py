@@ -6,12 +6,16 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
+
+from thinwire.comm.groups import Group
 from thinwire.comm.serialization import Payload
-from thinwire.elastic.join.messages import Replicated
-from thinwire.elastic.join.transfer import Donation, Offer
+from thinwire.elastic.join.state import Replicated
+from thinwire.elastic.join.transfer import StateOffer, Transfer
 from thinwire.elastic.membership.protocol import Membership
 from thinwire.elastic.membership.view import Member, View
-from thinwire.elastic.rounds import POLL_SECONDS, Rounds, Session
+from thinwire.elastic.rounds import RoundRunner, Session
+from thinwire.elastic.settings import POLL_SECONDS
 
 logger = logging.getLogger(__name__)
 
@@ -21,56 +25,48 @@ _NOTABLE_SECONDS = 1.0
 
 
 @contextlib.contextmanager
-def _refusing_on_error(*donations: Donation) -> Iterator[None]:
+def _refusing_on_error(*transfers: Transfer) -> Iterator[None]:
     """The run matters more than a joiner, whatever goes wrong in copying the user's state."""
     try:
         yield
     except Exception as error:
-        for donation in donations:
-            donation.refuse(f"the run's state cannot be sent: {error}")
+        for transfer in transfers:
+            transfer.refuse(f"the run's state cannot be sent: {error}")
 
 
 class Donor:
     """Serves the joiners that have asked this member."""
 
-    def __init__(self, membership: Membership, rounds: Rounds) -> None:
+    def __init__(self, membership: Membership, rounds: RoundRunner) -> None:
         self._membership, self._rounds = membership, rounds
-        self._donations: dict[str, Donation] = {}  # by joiner. One that is over stays until it asks anew
-        self.agreed = [-1, 0]
+        self._transfers: dict[str, Transfer] = {}  # by joiner. One that is over stays until it asks anew
+        self._agreed = [-1, 0]  # the `_readiness` that all shards of this replica reported at the last step
         self._told_of: str | None = None
-
-    @property
-    def readiness(self) -> list[int]:
-        """The epoch, and a number for the transfer whose joiner is close, or 0."""
-        close = [int(donation.name, 16) for donation in self._active() if donation.is_close]
-        return [
-            self._membership.status.attempt[0] if self._membership.status.attempt else -1,
-            min(close, default=0),
-        ]
+        membership.reviewers.append(self._review)
 
     def serve(self, session: Session, state: Replicated, *, is_waiting: bool) -> bool:
         """Runs inside a step, before its ballots. Returns whether a joiner is on its way."""
         membership, shards = self._membership, session.view.shards
         with membership.changed:
-            asking = [(joiner, s.request) for joiner, s in membership.peers.offering() if s.request]
+            asking = [(joiner, s.request) for joiner, s in membership.peers.healthy() if s.request]
             requests = [
                 (joiner, name)
                 for joiner, (donor, name) in asking
                 if donor == membership.id and len(membership.peers.joiners(name)) == shards
             ]
         for joiner, name in requests:
-            known = self._donations.get(joiner.id)
+            known = self._transfers.get(joiner.id)
             is_served = known is not None and known.name == name and not known.connection.was_never_begun
             if session.view.rank_of(joiner.id) is None and not is_served:
                 self._begin(joiner, name, state, len(session.view.replicas))
-        for donation in self._active():
-            if donation.needs_offer:
-                self._offer_copy(donation, state)
-            self._slow_down_for(donation, session)
+        for transfer in self._active():
+            if transfer.needs_offer:
+                self._offer_copy(transfer, state)
+            self._slow_down_for(transfer, session)
         if session is not self._rounds.session:
             return bool(asking)
         chosen = self._choose(session.view, is_waiting=is_waiting)
-        if ready := next((d for d in self._active() if int(d.name, 16) == chosen), None):
+        if ready := next((d for d in self._active() if d.number == chosen), None):
             self._admit(ready, session, state)
         return bool(asking)
 
@@ -79,108 +75,124 @@ class Donor:
             return
         with _refusing_on_error(*active):
             step = Payload.of(record())
-            for donation in active:
-                donation.add_step(step)
+            for transfer in active:
+                transfer.add_step(step)
 
     def cancel(self) -> None:
-        for donation in self._active():
-            donation.cancel()
+        for transfer in self._active():
+            transfer.cancel()
 
-    def review(self) -> None:
+    def gather_readiness(self, everyone: Group) -> Callable[[], list[list[int]]]:
+        """With shards, each step tells all members which joiner each could admit. See `_choose`."""
+        if self._membership.shards == 1:
+            return list
+        pending = everyone.all_gather(torch.tensor(self._readiness(), device="cpu"))
+        return lambda: pending().tolist()
+
+    def note_readiness(self, rows: list[list[int]]) -> None:
+        """Takes the rows of this replica's shards."""
+        self._agreed = rows[0] if rows and rows.count(rows[0]) == len(rows) else [-1, 0]
+
+    def _readiness(self) -> list[int]:
+        """The epoch, and the number of a transfer whose joiner is close, or 0."""
+        [epoch, *_] = self._membership.status.attempt or [-1]
+        return [epoch, min((transfer.number for transfer in self._active() if transfer.is_close), default=0)]
+
+    def _review(self) -> None:
         """Ends the transfers that have lost their purpose. Runs on the control thread, under the lock."""
         membership = self._membership
-        for id, donation in list(self._donations.items()):
+        for id, transfer in list(self._transfers.items()):
             status = membership.peers.status(id)
-            is_wanted = status is not None and status.request == [membership.id, donation.name]
-            is_wanted &= len(membership.peers.joiners(donation.name)) == membership.shards
+            is_wanted = status is not None and status.request == [membership.id, transfer.name]
+            is_wanted &= len(membership.peers.joiners(transfer.name)) == membership.shards
             if not is_wanted:
-                del self._donations[id]
+                del self._transfers[id]
             if not is_wanted or self._rounds.session is None:
-                donation.cancel()
+                transfer.cancel()
 
-    def _active(self) -> list[Donation]:
+    def _active(self) -> list[Transfer]:
         with self._membership.changed:
-            view, donations = self._membership.view, self._donations.values()
-            return [d for d in donations if not d.is_over and view and view.rank_of(d.joiner.id) is None]
+            view, transfers = self._membership.view, self._transfers.values()
+            return [d for d in transfers if not d.is_over and view and view.rank_of(d.joiner.id) is None]
 
     def _choose(self, view: View, *, is_waiting: bool) -> int:
         """The number of the transfer to admit now, or 0. The shards of a replica must choose alike.
 
-        So they go by `agreed`, the readiness that they all reported at the last step. While they wait for
+        So they go by the readiness that they all reported at the last step. While they wait for
         `min_workers` there are no steps, and they follow the first shard.
         """
         membership = self._membership
         if view.shards > 1 and not is_waiting:
-            return self.agreed[1] if self.agreed[0] == view.epoch else 0
+            return self._agreed[1] if self._agreed[0] == view.epoch else 0
         if membership.status.shard == 0:
-            return self.readiness[1]
+            return self._readiness()[1]
         with membership.changed:
-            for donation in self._active():
-                if any(s.level_at == view.epoch for _, s in membership.peers.joiners(donation.name)):
-                    return int(donation.name, 16)
+            for transfer in self._active():
+                if any(s.caught_up_in == view.epoch for _, s in membership.peers.joiners(transfer.name)):
+                    return transfer.number
         return 0
 
     def _begin(self, joiner: Member, name: str, state: Replicated, replicas: int) -> None:
         share = min(replicas * _SHARE_FOR_A_REPLICA, _LARGEST_SHARE)
-        donation = Donation(self._membership, name, joiner, share)
-        self._offer_copy(donation, state)
+        transfer = Transfer(self._membership, name, joiner, share)
+        self._offer_copy(transfer, state)
         with self._membership.changed:
-            if earlier := self._donations.get(joiner.id):
+            if earlier := self._transfers.get(joiner.id):
                 earlier.cancel()
-            self._donations[joiner.id] = donation
-        self._rounds.spawn(donation.run)
+            self._transfers[joiner.id] = transfer
+        self._rounds.spawn(transfer.run)
 
-    def _offer_copy(self, donation: Donation, state: Replicated) -> None:
-        with _refusing_on_error(donation):
+    def _offer_copy(self, transfer: Transfer, state: Replicated) -> None:
+        with _refusing_on_error(transfer):
             state.begin_transfer()
             changing, frozen = state.tensors()
             copies = {name: tensor.detach().to("cpu", copy=True) for name, tensor in changing.items()}
             rest = Payload.of([state.rest(with_own_state=True), None])
-            donation.offer(Offer(state.facts(), {**copies, **frozen}, rest, live=frozen.keys()))
+            transfer.offer(StateOffer(state.facts(), {**copies, **frozen}, rest, live=frozen.keys()))
 
-    def _slow_down_for(self, donation: Donation, session: Session) -> None:
+    def _slow_down_for(self, transfer: Transfer, session: Session) -> None:
         """The others wait for our ballots, and so all slow down."""
         began = time.monotonic()
 
         def may_step() -> bool:
-            if time.monotonic() - began > _NOTABLE_SECONDS and self._told_of != donation.name:
-                self._told_of = donation.name
-                logger.warning("steps slow down until the worker at %s has joined", donation.joiner.address)
-            return not donation.holds_steps_back
+            if time.monotonic() - began > _NOTABLE_SECONDS and self._told_of != transfer.name:
+                self._told_of = transfer.name
+                logger.warning("steps slow down until the worker at %s has joined", transfer.joiner.address)
+            return not transfer.holds_steps_back
 
-        self._wait_for(may_step, donation, session)
+        self._wait_for(may_step, transfer, session)
 
-    def _wait_for(self, condition: Callable[[], bool], donation: Donation, session: Session) -> None:
+    def _wait_for(self, condition: Callable[[], bool], transfer: Transfer, session: Session) -> None:
         """Also ends with the transfer, with the epoch, or when the joiner has got no further for too long."""
         membership, began = self._membership, time.monotonic()
         with membership.changed:
-            while not (condition() or donation.is_over or session is not self._rounds.session):
-                if time.monotonic() - max(began, donation.progressed_at) > membership.limits.joiner_timeout:
-                    logger.warning("gave up on the worker at %s, which is stuck", donation.joiner.address)
-                    donation.cancel()
+            while not (condition() or transfer.is_over or session is not self._rounds.session):
+                if time.monotonic() - max(began, transfer.progressed_at) > membership.limits.joiner_timeout:
+                    logger.warning("gave up on the worker at %s, which is stuck", transfer.joiner.address)
+                    transfer.cancel()
                 membership.changed.wait(POLL_SECONDS)
         self._rounds.seconds_waited += time.monotonic() - began
 
-    def _admit(self, donation: Donation, session: Session, state: Replicated) -> None:
+    def _admit(self, transfer: Transfer, session: Session, state: Replicated) -> None:
         """No round can complete without our ballots, so the joiner's first round is this very step."""
         membership = self._membership
-        with _refusing_on_error(donation):
+        with _refusing_on_error(transfer):
             rest = Payload.of([state.rest(with_own_state=False), self._rounds.ledger.to_tree()])
             # Frozen ones too: an average of the weights changes all the same.
             changing, frozen = state.tensors()
-            donation.offer(Offer(state.facts(), {**changing, **frozen}, rest, session.view.epoch))
+            transfer.offer(StateOffer(state.facts(), {**changing, **frozen}, rest, session.view.epoch))
 
-        def level_joiners() -> list[Member]:
-            joiners = membership.peers.joiners(donation.name)
-            level = [joiner for joiner, status in joiners if status.level_at == session.view.epoch]
-            return level if len(level) == membership.shards else []
+        def caught_up() -> list[Member]:
+            joiners = membership.peers.joiners(transfer.name)
+            ready = [joiner for joiner, status in joiners if status.caught_up_in == session.view.epoch]
+            return ready if len(ready) == membership.shards else []
 
         with membership.changed:
-            self._wait_for(lambda: bool(level_joiners()), donation, session)
+            self._wait_for(lambda: bool(caught_up()), transfer, session)
             began = time.monotonic()
             if session is self._rounds.session:
-                # Without joiners, a new epoch still tells those who are level that they are not in.
-                membership.wishes.joiners, membership.wishes.broken_since = level_joiners(), time.monotonic()
+                # Without joiners, a new epoch still tells those who have caught up that they are not in.
+                membership.proposer.joiners, membership.proposer.broken_since = caught_up(), time.monotonic()
                 membership.announce()
                 # Once proposed, that list may be chosen at any time. The wait ends with the quorum's.
                 membership.changed.wait_for(lambda: session is not self._rounds.session)

@@ -12,11 +12,13 @@ from thinwire.comm.agreement import first_difference
 from thinwire.comm.groups import Group
 from thinwire.comm.serialization import Payload
 from thinwire.comm.site import Site
-from thinwire.elastic.connection import Connection
-from thinwire.elastic.join.messages import DONOR, Replicated, fingerprints
+from thinwire.elastic.connection import REQUIREMENT, Connection
+from thinwire.elastic.join.state import Replicated, fingerprints
+from thinwire.elastic.join.transfer import DONOR
 from thinwire.elastic.membership.protocol import Membership
 from thinwire.elastic.membership.view import Member
-from thinwire.elastic.rounds import POLL_SECONDS, Ledger, Rounds
+from thinwire.elastic.rounds import Ledger, RoundRunner
+from thinwire.elastic.settings import POLL_SECONDS
 from thinwire.errors import ExchangeError, MismatchError, ThinwireError, first_line
 
 logger = logging.getLogger(__name__)
@@ -28,12 +30,13 @@ _NOTABLE_BYTES = 2**20  # less takes no time worth explaining
 class Joiner:
     """Runs on the training thread. An offer is loaded whole, so a failure leaves a sound state."""
 
-    def __init__(self, membership: Membership, rounds: Rounds, site: Site) -> None:
+    def __init__(self, membership: Membership, rounds: RoundRunner, site: Site) -> None:
         self._membership, self._rounds, self._changed = membership, rounds, membership.changed
         self._site = site
         self._transfer: tuple[Member, Connection, str] | None = None
         self._failures: dict[str, int] = {}  # by the first member of a donor's replica
         self._problem, self._was_cut_off = "", False
+        membership.reviewers.append(self._review)
 
     def join(self, state: Replicated) -> None:
         """Returns as a member, inside the same step as the others, whose ballots are yet to be cast.
@@ -43,39 +46,11 @@ class Joiner:
         site, self._failures = self._site, {}
         state.begin_transfer()
         while site.any(self._rounds.session is None):
-            wish = [list(map(vars, site.all_or_none(_TOPIC, self._choose_donor))), uuid.uuid4().hex[:12]]
-            donors, name = site.share(_TOPIC, wish)[0]
-            site.all_or_none(_TOPIC, partial(self._try, [Member(**donor) for donor in donors], name, state))
-
-    def review(self) -> None:
-        """Gives up a donor that is lost. Runs on the control thread, under the lock."""
-        if self._transfer is not None:
-            (donor, connection, name), membership = self._transfer, self._membership
-            is_member = membership.view is not None and membership.view.rank_of(donor.id) is not None
-            is_lost = any(membership.peers.why_lost(peer.id) for peer in (donor, *membership.siblings))
-            # Donors serve only a whole replica, so without that shard no answer would come.
-            statuses = filter(None, (membership.peers.status(sibling.id) for sibling in membership.siblings))
-            is_left_alone = any(status.ended_transfer == name for status in statuses)
-            self._was_cut_off |= not membership.peers.is_in_touch(donor.id)  # a short outage breaks Gloo too
-            if membership.is_stopped or not is_member or is_lost or is_left_alone or connection.is_abandoned:
-                self._was_cut_off = True
-                connection.abort()
-
-    def _try(self, donors: list[Member], name: str, state: Replicated) -> None:
-        self._was_cut_off = False
-        try:
-            self._follow(donors[self._site.index], name, state)
-        except ExchangeError as error:
-            self._problem = first_line(error.__cause__ or error)
-            if not self._was_cut_off:  # an outage says nothing of whether Gloo can get through
-                self._failures[donors[0].id] = self._failures.get(donors[0].id, 0) + 1
-        finally:
-            with self._changed:
-                if self._transfer is not None:
-                    self._transfer[1].abort()
-                self._transfer = self._membership.status.request = self._membership.status.level_at = None
-                self._membership.status.ended_transfer = name
-            self._membership.announce()
+            choice = [list(map(vars, site.all_or_none(_TOPIC, self._choose_donor))), uuid.uuid4().hex[:12]]
+            donors, name = site.share(_TOPIC, choice)[0]
+            site.all_or_none(
+                _TOPIC, partial(self._try_donor, [Member(**donor) for donor in donors], name, state)
+            )
 
     def _choose_donor(self) -> tuple[Member, ...]:
         """Waits to be in touch with every member, or one of us would drop the other at once."""
@@ -92,15 +67,16 @@ class Joiner:
                 is_over = time.monotonic() - last_alive > membership.limits.heartbeat_timeout
                 if view is None or not view.members or is_over:
                     raise ThinwireError("the run has ended, so this worker cannot join it")
-                unheard = membership.peers.unwelcoming(view)
-                unheard += [peer for peer in membership.siblings if not membership.peers.is_alive(peer.id)]
+                unheard = membership.peers.not_in_touch(view)
+                unheard += [
+                    peer for peer in membership.other_shards if not membership.peers.is_alive(peer.id)
+                ]
                 donor = min(
                     view.replicas, key=lambda r: (failures.get(r[0].id, 0), random.SystemRandom().random())
                 )
                 if failures.get(donor[0].id, 0) >= 3:
                     raise ThinwireError(
-                        "no member could send its state. Gloo needs all TCP ports open between workers. "
-                        f"The last error: {self._problem}"
+                        f"no member could send its state. {REQUIREMENT}. The last error: {self._problem}"
                     )
                 if not unheard:
                     return donor
@@ -111,6 +87,22 @@ class Joiner:
                         f"{membership.address} out of their reach?"
                     )
                 self._changed.wait(POLL_SECONDS)
+
+    def _try_donor(self, donors: list[Member], name: str, state: Replicated) -> None:
+        self._was_cut_off = False
+        try:
+            self._follow(donors[self._site.index], name, state)
+        except ExchangeError as error:
+            self._problem = first_line(error.__cause__ or error)
+            if not self._was_cut_off:  # an outage says nothing of whether tensors can get through
+                self._failures[donors[0].id] = self._failures.get(donors[0].id, 0) + 1
+        finally:
+            with self._changed:
+                if self._transfer is not None:
+                    self._transfer[1].abort()
+                self._transfer = self._membership.status.request = self._membership.status.caught_up_in = None
+                self._membership.status.ended_transfer = name
+            self._membership.announce()
 
     def _follow(self, donor: Member, name: str, state: Replicated) -> None:
         membership = self._membership
@@ -161,14 +153,14 @@ class Joiner:
             raise MismatchError(
                 f"this worker cannot join: {wrong[0]} does not keep the value that it was sent"
             )
-        return self._await_verdict(Ledger.from_tree(ledger), offer["epoch"])
+        return self._await_admission(Ledger.from_tree(ledger), offer["epoch"])
 
-    def _await_verdict(self, ledger: Ledger, epoch: int) -> bool:
+    def _await_admission(self, ledger: Ledger, epoch: int) -> bool:
         """Even if the donor dies now, its proposal may be chosen. So nothing may change until we know."""
         membership = self._membership
         with self._changed:
             self._rounds.record(ledger)
-            membership.status.level_at = epoch
+            membership.status.caught_up_in = epoch
             membership.announce()
             self._changed.wait_for(
                 lambda: membership.status.epoch > epoch or membership.is_stopped, membership.limits.timeout
@@ -176,3 +168,17 @@ class Joiner:
             if membership.status.epoch <= epoch:
                 raise membership.failure or ThinwireError("the members did not admit this worker in time")
             return self._rounds.session is not None
+
+    def _review(self) -> None:
+        """Gives up a donor that is lost. Runs on the control thread, under the lock."""
+        if self._transfer is not None:
+            (donor, connection, name), membership = self._transfer, self._membership
+            is_member = membership.view is not None and membership.view.rank_of(donor.id) is not None
+            is_lost = any(membership.peers.why_lost(peer.id) for peer in (donor, *membership.other_shards))
+            # Donors serve only a whole replica, so without that shard no answer would come.
+            statuses = filter(None, (membership.peers.status(peer.id) for peer in membership.other_shards))
+            is_left_alone = any(status.ended_transfer == name for status in statuses)
+            self._was_cut_off |= not membership.peers.is_in_touch(donor.id)  # a short outage counts too
+            if membership.is_stopped or not is_member or is_lost or is_left_alone or connection.is_abandoned:
+                self._was_cut_off = True
+                connection.abort()

@@ -12,14 +12,15 @@ from torch import Tensor
 from thinwire.comm.groups import Group
 from thinwire.comm.serialization import Payload
 from thinwire.elastic.connection import Connection
-from thinwire.elastic.join.messages import JOINER, fingerprints
+from thinwire.elastic.join.state import fingerprints
 from thinwire.elastic.membership.protocol import Membership
 from thinwire.elastic.membership.view import Member
-from thinwire.elastic.rounds import POLL_SECONDS
+from thinwire.elastic.settings import POLL_SECONDS
 from thinwire.errors import ExchangeError
 
 logger = logging.getLogger(__name__)
 
+DONOR, JOINER = 0, 1  # their ranks on the connection
 _FREE_BYTES = 2**18  # of steps that never wait, which is all that a small model's join takes
 _LABEL_BYTES = 2**10  # about what a step's settings add to its tensors
 _MIN_BACKLOG_BYTES = 2**28
@@ -27,7 +28,7 @@ _BATCH_BYTES = 2**25
 
 
 @dataclass(frozen=True)
-class Offer:
+class StateOffer:
     facts: dict[str, Any]
     tensors: dict[str, Tensor]
     rest: Payload
@@ -35,8 +36,8 @@ class Offer:
     live: Collection[str] = ()  # the tensors that are not copies, and so might change while they are sent
 
 
-class Donation:
-    """Its queue and flags are guarded by the membership's lock.
+class Transfer:
+    """The training thread fills its queue, and `run` sends that. The membership's lock guards both.
 
     Steps share the link with the state. Each byte of state that leaves earns them `share` of a byte, and
     when that is spent the members wait. So a join takes at most 1 + `share` times as long as its state.
@@ -50,8 +51,11 @@ class Donation:
 
     def __init__(self, membership: Membership, name: str, joiner: Member, share: float) -> None:
         self._changed, self.name, self.joiner, self._share = membership.changed, name, joiner, share
+        self.number = int(name, 16)
         self.connection = Connection(membership, name, [Member(membership.id, membership.address), joiner])
-        self._queue: deque[Offer | Payload | str] = deque()  # a payload is a step, and a string a refusal
+        self._queue: deque[StateOffer | Payload | str] = (
+            deque()
+        )  # a payload is a step, and a string a refusal
         self._credit, self._backlog, self._most_backlog = float(_FREE_BYTES), 0, _MIN_BACKLOG_BYTES
         self._step_bytes = 0  # of the last one
         self.is_close = self.is_over = self.is_behind = self._is_sending = False
@@ -65,7 +69,7 @@ class Donation:
     def needs_offer(self) -> bool:
         return self.is_behind and not self._is_sending and not self._queue
 
-    def offer(self, offer: Offer) -> None:
+    def offer(self, offer: StateOffer) -> None:
         copied = sum(tensor.nbytes for name, tensor in offer.tensors.items() if name not in offer.live)
         with self._changed:
             self._most_backlog, self.is_behind = max(_MIN_BACKLOG_BYTES, 2 * copied), False
@@ -110,7 +114,7 @@ class Donation:
                 self._queue.clear()
                 self._changed.notify_all()
 
-    def _take(self) -> Offer | list[Payload] | str | None:
+    def _take(self) -> StateOffer | list[Payload] | str | None:
         """Steps go in batches, since each message costs round trips."""
         with self._changed:
             self._is_sending = bool(self._queue)
@@ -127,13 +131,13 @@ class Donation:
             self._backlog -= nbytes + len(steps) * _LABEL_BYTES
             return steps
 
-    def _send(self, group: Group, item: Offer | list[Payload] | str) -> None:
+    def _send(self, group: Group, item: StateOffer | list[Payload] | str) -> None:
         if isinstance(item, str):
             logger.warning("the worker at %s cannot join: %s", self.joiner.address, item)
             Payload.of({"refusal": item}).send(group)
             Payload.receive(group, JOINER)
             raise ExchangeError(item)
-        if isinstance(item, Offer):
+        if isinstance(item, StateOffer):
             self._send_offer(group, item)
         else:
             Payload.of({"steps": [step.open() for step in item]}, copy=False).send(group, self._note_progress)
@@ -144,7 +148,7 @@ class Donation:
                 self.is_close = len(self._queue) <= 1 and not self.is_behind
                 self._changed.notify_all()
 
-    def _send_offer(self, group: Group, offer: Offer) -> None:
+    def _send_offer(self, group: Group, offer: StateOffer) -> None:
         contents = {"hashes": fingerprints(offer.tensors), "rest bytes": offer.rest.nbytes}
         contents["bytes"] = {name: tensor.nbytes for name, tensor in offer.tensors.items()}
         Payload.of({"facts": offer.facts, "epoch": offer.epoch, **contents}).send(group, self._note_progress)

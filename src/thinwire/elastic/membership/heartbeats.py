@@ -1,4 +1,4 @@
-"""What each process says of itself in its heartbeats, and whom that makes us want out of the list."""
+"""What each process reports in its heartbeats, and which processes count as lost or late."""
 
 import math
 import time
@@ -26,7 +26,7 @@ class Status:
     request: list[str] | None = None  # a joiner's donor, and a name for the transfer
     ended_transfer: str | None = None  # the name of its last one
     shard: int = 0
-    level_at: int | None = None  # the epoch in which a joiner has taken its donor's last offer
+    caught_up_in: int | None = None  # the epoch in which a joiner has taken its donor's last offer
     offers_to_witness: bool = False
     has_quorum: bool = False  # as far as it can tell, its run can go on
     welcomes_you: bool = False  # it hears the receiver, and knows that it is not in the list
@@ -39,7 +39,7 @@ class Peer:
     status: Status | None = None  # None for a member that we know of, and have not heard
 
 
-class Peers:
+class FailureDetector:
     """The failure detector. It may be wrong, which costs time and never correctness.
 
     Attributes:
@@ -100,15 +100,15 @@ class Peers:
         return id in self.known and self.known[id].heard > since
 
     def status(self, id: str) -> Status | None:
-        """None unless the peer is well, and has spoken."""
+        """None if the peer is lost, or has not spoken yet."""
         return None if self.why_lost(id) else self.known[id].status
 
-    def unwelcoming(self, view: View) -> list[Member]:
+    def not_in_touch(self, view: View) -> list[Member]:
         """The members with which we, from outside the list, are not yet in touch both ways."""
         return [m for m in view.members if not ((status := self.status(m.id)) and status.welcomes_you)]
 
-    def offering(self) -> list[tuple[Member, Status]]:
-        """Every peer that is well."""
+    def healthy(self) -> list[tuple[Member, Status]]:
+        """Every peer that has spoken and is not lost."""
         statuses = ((Member(id, peer.address), self.status(id)) for id, peer in self.known.items())
         return [(member, status) for member, status in statuses if status]
 
@@ -116,7 +116,7 @@ class Peers:
         """Those who ask for this transfer, by shard."""
         asking = [
             (peer, status)
-            for peer, status in self.offering()
+            for peer, status in self.healthy()
             if status.request and status.request[1] == transfer
         ]
         return sorted(asking, key=lambda entry: entry[1].shard)

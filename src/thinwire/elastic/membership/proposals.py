@@ -1,34 +1,34 @@
-"""Which list this process would like next. Paxos then decides between the wishes of all."""
+"""Builds this process's proposal for the next member list. Paxos then chooses one of the proposals."""
 
 import time
 
-from thinwire.elastic.membership.heartbeats import Peers, Status
+from thinwire.elastic.membership.heartbeats import FailureDetector, Status
 from thinwire.elastic.membership.view import Member, View
 from thinwire.elastic.settings import Limits
 from thinwire.errors import ExchangeError, MismatchError, ThinwireError
 
-# A dead peer shows in Gloo a moment before the control channel can name it.
+# A dead peer breaks the tensors' connection a moment before the control channel can name it.
 _BROKEN_GRACE_SECONDS = 0.25
-_UNREACHABLE = "Gloo could not connect it to all members"
+_UNREACHABLE = "it could not connect to all members"
 
 
-class Wishes:
+class Proposer:
     """The training thread sets the attributes, and the control thread reads them.
 
     Attributes:
         waiting_since: when this worker began the attempt that it is in.
-        broken_since: when this epoch's Gloo group failed.
+        broken_since: when this epoch's connection failed.
         joiners: the workers of a replica that has caught up, and is to be in the next list.
-        farewell: why this process wants to leave.
-        failure: set with `farewell` when the reason is an error of this worker.
+        leave_reason: why this process wants to leave.
+        failure: set with `leave_reason` when the reason is an error of this worker.
     """
 
-    def __init__(self, id: str, status: Status, peers: Peers, limits: Limits) -> None:
+    def __init__(self, id: str, status: Status, peers: FailureDetector, limits: Limits) -> None:
         self._id, self._status, self._peers, self._limits = id, status, peers, limits
         self.waiting_since: float | None = None
         self.broken_since: float | None = None
         self.joiners: list[Member] = []
-        self.farewell: str | None = None
+        self.leave_reason: str | None = None
         self.failure: ThinwireError | None = None
         self.needs_news = False  # heartbeats are too slow for what we are waiting to hear
         # Since the last round that completed:
@@ -44,7 +44,7 @@ class Wishes:
         self.waiting_since = self.broken_since = None
         self.joiners, self.needs_news = [], False
         if not view.has_voter(self._id):
-            self.farewell = self._status.leaving = None
+            self.leave_reason = self._status.leaving = None
         if any(event.member.id == self._id and event.reason == _UNREACHABLE for event in view.events):
             self.failure = ThinwireError(f"this worker cannot join: {_UNREACHABLE}. Are all TCP ports open?")
 
@@ -54,7 +54,7 @@ class Wishes:
             return None
         world_size = self._status.founder[1]
         found = {0: Member(self._id, own_address, 0)}
-        for member, status in self._peers.offering():
+        for member, status in self._peers.healthy():
             if status.founder and status.founder[1] == world_size:
                 found.setdefault(status.founder[0], Member(member.id, member.address, status.founder[0]))
         return tuple(found[rank] for rank in range(world_size)) if len(found) == world_size else None
@@ -64,16 +64,16 @@ class Wishes:
         if self._peers.awaits_return(view, self._id):
             return None
         departures = self._peers.departures(view, self._id)
-        if self.waiting_since is not None and self.farewell is None:
+        if self.waiting_since is not None and self.leave_reason is None:
             self._check_topic(view)
             since = max(self.waiting_since, self._peers.out_of_touch_at)
             departures = {**self._stragglers(view, since), **departures}
-        if self.farewell is not None and self._may_leave(view):
-            self._status.leaving = self.farewell
-            departures[self._id] = ("left", self.farewell)
+        if self.leave_reason is not None and self._may_leave(view):
+            self._status.leaving = self.leave_reason
+            departures[self._id] = ("left", self.leave_reason)
         witnesses = [
             member
-            for member, status in self._peers.offering()
+            for member, status in self._peers.healthy()
             if status.offers_to_witness and not view.has_voter(member.id)
         ]
         is_broken = self.broken_since and time.monotonic() - self.broken_since > _BROKEN_GRACE_SECONDS
@@ -81,7 +81,7 @@ class Wishes:
         if is_broken and self._was_broken and not departures and not self._peers.had_outage:
             suspects = [member.id for member in view.members if member.id in self._newcomers]
             departures = dict.fromkeys(suspects, ("lost", _UNREACHABLE))
-        # After an outage TCP would wait about as long again to resend on Gloo's old connections.
+        # After an outage TCP would wait about as long again to resend on the old connections.
         if not (departures or witnesses or self.joiners or is_broken or self._peers.had_outage):
             return None
         return view.successor(departures, self.joiners, witnesses)
@@ -95,7 +95,7 @@ class Wishes:
     def _check_topic(self, view: View) -> None:
         topic = self._peers.prevailing_topic(self._status, view, self._id)
         if topic != self._status.topic:
-            self.farewell = f"it was in {self._status.topic} while the others were in {topic}"
+            self.leave_reason = f"it was in {self._status.topic} while the others were in {topic}"
             self.failure = MismatchError(
                 f"this worker is in {self._status.topic} while the others are in {topic}, so it has left "
                 "the run. Every worker must make the same calls in the same order: has one run out of "
@@ -117,7 +117,7 @@ class Wishes:
         if remaining >= max(len(view.replicas) - remaining, self._limits.min_workers):
             return {member.id: ("lost", f"it kept the others waiting for {seconds:g} s") for member in absent}
         if overdue > self._limits.timeout:
-            self.farewell = "it gave up waiting for the others"
+            self.leave_reason = "it gave up waiting for the others"
             self.failure = ExchangeError(
                 f"{', '.join(map(str, absent))} did not come to {self._status.topic} within "
                 f"{seconds + self._limits.timeout:g} s, and too few would remain without them"

@@ -12,11 +12,11 @@ from typing import Any
 
 from thinwire.comm.transport.addresses import Endpoint, is_loopback
 from thinwire.comm.transport.control import REDIAL_SECONDS, ControlChannel
-from thinwire.elastic.last_run import LastRun
-from thinwire.elastic.membership.heartbeats import Peer, Peers, Status
+from thinwire.elastic.membership.heartbeats import FailureDetector, Peer, Status
+from thinwire.elastic.membership.last_run import LastRun
 from thinwire.elastic.membership.mailbox import Mailbox
 from thinwire.elastic.membership.paxos import Message, Paxos
-from thinwire.elastic.membership.proposals import Wishes
+from thinwire.elastic.membership.proposals import Proposer
 from thinwire.elastic.membership.view import Event, Member, View
 from thinwire.elastic.settings import Limits
 from thinwire.errors import ExchangeError, ThinwireError
@@ -36,9 +36,9 @@ class Membership:
         view: the newest list that we know of. We may not be in it.
         failure: why this process has stopped taking part, or is about to.
         on_change: called, with `changed` held, after a new view and at the end.
-        on_review: called likewise after each message, several times a second, and at the end.
+        reviewers: called likewise after each message, several times a second, and at the end.
         shards: the workers to a replica. A witness has None.
-        siblings: the processes with the other shards of this replica.
+        other_shards: the processes with the other shards of this replica.
         last_run: only on rank 0, and only where others can be cut off from it.
     """
 
@@ -48,10 +48,10 @@ class Membership:
         self.endpoint, self.limits, self.changed = endpoint, limits, threading.Condition()
         self.channel = ControlChannel(endpoint, self)
         self.id, self.address = self.channel.id, self.channel.address
-        self.peers, self.status = Peers(limits, self.channel.links), Status(founder=founder)
-        self.wishes = Wishes(self.id, self.status, self.peers, limits)
+        self.peers, self.status = FailureDetector(limits, self.channel.links), Status(founder=founder)
+        self.proposer = Proposer(self.id, self.status, self.peers, limits)
         self.shards = shards
-        self.siblings: list[Member] = []
+        self.other_shards: list[Member] = []
         self.view: View | None = None
         self.last_run: LastRun | None = None
         if founder and founder[0] == 0 and not is_loopback(endpoint.host):
@@ -59,7 +59,7 @@ class Membership:
         self.failure: ThinwireError | None = None
         self.is_stopped = False
         self.on_change: Callable[[], None] = lambda: None
-        self.on_review: Callable[[], None] = lambda: None
+        self.reviewers: list[Callable[[], None]] = []
         self._events: deque[Event] = deque(maxlen=1024)
         self.mailbox = Mailbox(self.channel, self.changed)
         self._paxos: Paxos | None = None
@@ -84,8 +84,20 @@ class Membership:
         is_due = self.last_run is not None and time.monotonic() >= self._may_begin_at
         return self.last_run.survivors(self.channel.links) if self.last_run and is_due else []
 
+    def lack_of_quorum(self) -> ExchangeError | None:
+        """The error to stop with, if too few voters can be reached to choose a new list."""
+        if (view := self.view) is None:
+            return None
+        lost = [voter for voter in view.voters if voter.id != self.id and self.peers.why_lost(voter.id)]
+        if view.is_quorum([voter.id for voter in view.voters if voter not in lost]):
+            return None
+        return ExchangeError(
+            f"no quorum for {self.limits.timeout:g} s: {len(lost)} of {len(view.voters)} cannot be reached, "
+            f"and may be training on without this worker: {', '.join(map(str, lost))}. Its state is intact"
+        )
+
     def announce(self) -> None:
-        """Acts on a change of `status` or `wishes` now. For any thread, and safe in a signal handler."""
+        """Acts on a change of `status` or `proposer` now. For any thread, and safe in a signal handler."""
 
         def act() -> None:
             self._next_heartbeat = 0.0
@@ -103,9 +115,11 @@ class Membership:
             was_stopped, self.is_stopped, self.failure = self.is_stopped, True, self.failure or failure
             if not was_stopped:
                 self.on_change()
-                self.on_review()
+                self._call_reviewers()
             self.changed.notify_all()
         self.channel.close()
+
+    # The rest runs on the control thread.
 
     def on_message(self, id: str, address: str, message: dict[str, Any]) -> None:
         with self.changed:
@@ -131,19 +145,19 @@ class Membership:
             now = time.monotonic()
             self.peers.tick(self.view, self.id)
             self._review()
-            if now >= self._next_heartbeat or self.wishes.needs_news:
+            if now >= self._next_heartbeat or self.proposer.needs_news:
                 self._next_heartbeat = now + self.limits.heartbeat_interval
                 self._keep_links()
                 for address, link in self.channel.links.items():
                     if not self.peers.is_alive(link.peer or ""):
                         self.channel.redial(address)
-                    self._send_status(address, wants_reply=self.wishes.needs_news)
+                    self._send_status(address, wants_reply=self.proposer.needs_news)
                 self.mailbox.discard(before=now - self.limits.timeout)
 
     def _keep_links(self) -> None:
         # The origin stays, so that a first worker that restarts there hears of the run.
         addresses = {*self.endpoint.contacts, *(peer.address for peer in self.peers.known.values())}
-        addresses |= {sibling.address for sibling in self.siblings}
+        addresses |= {shard.address for shard in self.other_shards}
         since = time.monotonic() - self.limits.heartbeat_timeout
         addresses |= {address for address, heard in self._strays.items() if heard > since}
         addresses |= self.last_run.addresses if self.last_run else set()
@@ -202,8 +216,8 @@ class Membership:
         self.status.run, self.status.epoch, self.status.founder = view.run, view.epoch, None
         self._paxos = Paxos(self.id, view.is_quorum) if self.is_voter else None
         self._undecided_since, self._proposals, self._next_proposal = None, 0, 0.0
-        self.wishes.begin_epoch(view)
-        self.failure = self.failure or self.wishes.failure
+        self.proposer.begin_epoch(view)
+        self.failure = self.failure or self.proposer.failure
         self.peers.begin_epoch(view, self.id)
         if was_voter or self.is_voter:
             self._events.extend(view.events)
@@ -220,7 +234,7 @@ class Membership:
 
     def _review(self) -> None:
         if not self.is_stopped:
-            self.on_review()
+            self._call_reviewers()
         if self.is_stopped:
             return
         if self.view is None:
@@ -248,10 +262,14 @@ class Membership:
             self._back_off()
             self._tell_voters(self._paxos.propose(lambda: (view := self._wanted_view()) and view.to_json()))
 
+    def _call_reviewers(self) -> None:
+        for review in self.reviewers:
+            review()
+
     def _begin_run(self) -> None:
         if time.monotonic() < self._may_begin_at or self.survivors:
             return
-        if founders := self.wishes.founders(self.address):
+        if founders := self.proposer.founders(self.address):
             view = View(
                 uuid.uuid4().hex[:12],
                 0,
@@ -267,8 +285,8 @@ class Membership:
 
     def _wanted_view(self) -> View | None:
         assert self.view is not None
-        wanted = self.wishes.next_view(self.view)
-        self.failure = self.failure or self.wishes.failure
+        wanted = self.proposer.next_view(self.view)
+        self.failure = self.failure or self.proposer.failure
         return wanted
 
     def _back_off(self) -> None:
@@ -295,15 +313,3 @@ class Membership:
             self._tell_voters(reply or to_all or {}, only=sender if reply else None)
         if paxos.chosen is not None and paxos is self._paxos:
             self._install(View.from_json(paxos.chosen))
-
-    def lack_of_quorum(self) -> ExchangeError | None:
-        """The error to stop with, if too few voters can be reached to choose a new list."""
-        if (view := self.view) is None:
-            return None
-        lost = [voter for voter in view.voters if voter.id != self.id and self.peers.why_lost(voter.id)]
-        if view.is_quorum([voter.id for voter in view.voters if voter not in lost]):
-            return None
-        return ExchangeError(
-            f"no quorum for {self.limits.timeout:g} s: {len(lost)} of {len(view.voters)} cannot be reached, "
-            f"and may be training on without this worker: {', '.join(map(str, lost))}. Its state is intact"
-        )

@@ -1,17 +1,43 @@
-"""State beside the optimizer's that a joiner must get: models' buffers, samplers, counters."""
+"""What a joiner gets: the optimizer's state, and beside it models' buffers, samplers and counters."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
+from thinwire._utils.hashing import hash_json, hash_tensors
 from thinwire.comm.agreement import describe_tensor, kept_local
 from thinwire.comm.shards import local
-from thinwire.elastic.join.messages import Replicated
 
 
-class Tracked:
+class Replicated(Protocol):
+    """The optimizer's side of a transfer. All calls come on the training thread, inside a step."""
+
+    def begin_transfer(self) -> None:
+        """Comes first, on both sides."""
+
+    def facts(self) -> dict[str, Any]:
+        """What must be equal on a joiner."""
+
+    def tensors(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """The live shared tensors: those that change, and frozen ones, which are too large to copy."""
+
+    def rest(self, *, with_own_state: bool) -> Any:
+        """The settings and the like. Own state, such as momentum, goes only with the first offer."""
+
+    def load(self, tensors: Mapping[str, Tensor], rest: Any) -> None:
+        """Takes over `rest`, and those shared tensors that differed."""
+
+    def replay(self, record: Any) -> None:
+        """Applies a step that the members took."""
+
+
+def fingerprints(tensors: Mapping[str, Tensor]) -> dict[str, int]:
+    return {name: hash_json([describe_tensor(t), hash_tensors([t])]) for name, t in tensors.items()}
+
+
+class TrackedState:
     """A `Replicated` that adds the user's objects to the optimizer's state.
 
     Attributes:

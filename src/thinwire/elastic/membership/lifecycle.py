@@ -5,7 +5,7 @@ import time
 
 from thinwire.comm.agreement import describe_workers
 from thinwire.elastic.membership.protocol import Membership
-from thinwire.elastic.rounds import POLL_SECONDS
+from thinwire.elastic.settings import POLL_SECONDS
 from thinwire.errors import ExchangeError, InputError, MismatchError, ThinwireError
 
 logger = logging.getLogger(__name__)
@@ -21,7 +21,7 @@ def find_run(membership: Membership) -> None:
         with membership.changed:
             while membership.view is None:
                 _check_welcome(membership)
-                seen.update(status.founder[0] for _, status in membership.peers.offering() if status.founder)
+                seen.update(status.founder[0] for _, status in membership.peers.healthy() if status.founder)
                 if (obstacle := _last_run_in_the_way(membership)) and not has_told:
                     has_told = True
                     logger.warning("waiting to join: %s", obstacle)
@@ -37,11 +37,11 @@ def find_run(membership: Membership) -> None:
         raise
 
 
-def leave(membership: Membership, reason: str) -> None:
+def leave_run(membership: Membership, reason: str) -> None:
     """Takes part in choosing the list without us, so that the quorum shrinks."""
     limits = membership.limits
     with membership.changed:
-        membership.wishes.farewell = membership.wishes.farewell or reason
+        membership.proposer.leave_reason = membership.proposer.leave_reason or reason
         membership.announce()
         # Long enough for a last result to arrive, but without a quorum there is nothing to wait for.
         deadline = time.monotonic() + limits.timeout
@@ -55,7 +55,7 @@ def leave(membership: Membership, reason: str) -> None:
 
 def _has_news(membership: Membership) -> bool:
     ours = membership.status
-    return any(status.run and status.epoch < ours.epoch for _, status in membership.peers.offering())
+    return any(status.run and status.epoch < ours.epoch for _, status in membership.peers.healthy())
 
 
 def _last_run_in_the_way(membership: Membership) -> str | None:
@@ -74,7 +74,7 @@ def _check_welcome(membership: Membership) -> None:
             raise MismatchError(f"cannot join: the process at {address} {link.refusal}")
     if (ours := membership.status.founder) is None:
         return
-    for member, status in membership.peers.offering():
+    for member, status in membership.peers.healthy():
         if status.founder and status.founder[0] == 0 and status.founder[1] != ours[1]:
             raise InputError(
                 f"world_size is {ours[1]} here, and {status.founder[1]} on rank 0 ({member.address})"
