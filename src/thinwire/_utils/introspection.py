@@ -4,8 +4,10 @@ Only this module searches the heap or the call stack. Each function names the do
 it, and why no public hook serves.
 """
 
+import contextlib
 import gc
 import inspect
+import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -23,7 +25,17 @@ from thinwire._utils.optimizers import parameters_of, unwrap_optimizer
 
 T = TypeVar("T")
 
+_lock = threading.RLock()
 
+
+@contextlib.contextmanager
+def _one_thread_at_a_time() -> Iterator[None]:
+    """Workers may be threads, and one's search would keep another's garbage alive through a collection."""
+    with _lock:
+        yield
+
+
+@_one_thread_at_a_time()
 def models_around(params: Sequence[Tensor], among: Sequence[nn.Module] | None = None) -> list[nn.Module]:
     """The outermost modules that hold any of `params`. By default all modules are searched, garbage too.
 
@@ -45,6 +57,7 @@ def models_around(params: Sequence[Tensor], among: Sequence[nn.Module] | None = 
     return [module for key, module in found.items() if key not in holders]
 
 
+@_one_thread_at_a_time()
 def schedulers_of(*optimizers: Optimizer) -> list[LRScheduler]:
     """Their outermost schedulers, in an order that is the same on every worker.
 
@@ -63,6 +76,7 @@ def schedulers_of(*optimizers: Optimizer) -> list[LRScheduler]:
     return [scheduler for scheduler in live if id(scheduler) not in parts]
 
 
+@_one_thread_at_a_time()
 def optimized_parameters() -> set[int]:
     """The ids of the parameters of all optimizers.
 
@@ -74,6 +88,7 @@ def optimized_parameters() -> set[int]:
     return {id(param) for optimizer in built for param in parameters_of(optimizer)}
 
 
+@_one_thread_at_a_time()
 def collect_garbage() -> None:
     """A search also finds what the program has dropped, which workers would free at different times."""
     gc.collect()

@@ -1,46 +1,19 @@
 """The tensors that a voting optimizer does not train are equal on all workers too, or all are told."""
 
+import gc
+
 import pytest
 import torch
 from torch import nn
 
 import thinwire
+from tests.support.pool import on_ranks
 from tests.support.ranks import clones, noise, run_ranks, same_bits
-from thinwire import Lion, Muon
+from tests.sync.model.nets import Net, backward, muon_and_adamw, train, with_frozen_base
+from thinwire import Lion
 from thinwire.comm import resolve_group
 from thinwire.errors import MismatchError, ThinwireWarning
-from thinwire.sync.model import untrained as remainder
-
-
-class Net(nn.Module):
-    def __init__(self, seed):
-        super().__init__()
-        self.base, self.hidden, self.head = nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 2)
-        self.register_buffer("features", noise(4, seed=seed))
-        for index, param in enumerate(self.parameters()):
-            param.data = noise(*param.shape, seed=(seed, index))
-
-    def forward(self, x):
-        return self.head(self.hidden(self.base(x * self.features)).tanh())
-
-
-def backward(model, *seed):
-    model.zero_grad()
-    model(noise(3, 4, seed=seed)).square().mean().backward()
-
-
-def train(model, optimizers, rank, steps):
-    for step in range(steps):
-        backward(model, rank, step)
-        for optimizer in optimizers:
-            optimizer.step()
-
-
-def with_frozen_base(rank, group, given, **options):
-    model = Net(rank)
-    model.base.requires_grad_(False)
-    params = [param for param in model.parameters() if given or param.requires_grad]
-    return model, Lion(params, group=group, **options)
+from thinwire.sync.model import untrained
 
 
 @pytest.mark.parametrize("given", [True, False])
@@ -62,7 +35,7 @@ def test_frozen_weights_and_constant_buffers_become_the_first_workers(given, cap
 @pytest.mark.parametrize("given", [True, False])
 @pytest.mark.parametrize("budget", [2**28, 50])
 def test_a_frozen_weight_that_changes_later_is_drift(given, budget, monkeypatch):
-    monkeypatch.setattr(remainder, "CHECKED_BYTES", budget)
+    monkeypatch.setattr(untrained, "CHECKED_BYTES", budget)
 
     def worker(rank, group):
         model, optimizer = with_frozen_base(rank, group, given, check_every=1)
@@ -124,12 +97,6 @@ def test_a_weight_that_cannot_be_sent_is_named():
             train(model, [Lion(model.hidden.parameters(), group=group)], rank, 1)
 
     run_ranks(2, worker)
-
-
-def muon_and_adamw(model, group, adamw_first):
-    muon = Muon([{"params": [model.hidden.weight], "orthogonalize": True}], 0.01, group=group)
-    adamw = torch.optim.AdamW([p for p in model.parameters() if p is not model.hidden.weight], 0.01)
-    return [adamw, muon] if adamw_first else [muon, adamw]
 
 
 either_order = pytest.mark.parametrize("adamw_first", [True, False])
@@ -275,3 +242,21 @@ def test_a_backward_pass_that_is_pending_at_the_first_step_still_runs():
         return gan.parameters()
 
     assert same_bits(*run_ranks(2, worker))
+
+
+def train_beside_garbage(rank):
+    gc.disable()
+    try:
+        model, spare = Net(rank), Net(rank).head
+        dropped = nn.ModuleList([model, spare])
+        dropped.cycle = [dropped, Lion(model.base.parameters())]
+        optimizer = Lion(model.head.parameters())
+        del dropped
+        train(model, [optimizer], rank, 1)
+    finally:
+        gc.enable()
+    assert model.base.weight.equal(Net(0).base.weight) and spare.weight.equal(Net(rank).head.weight)
+
+
+def test_a_wrapper_and_an_optimizer_that_were_dropped_but_not_yet_freed_do_not_count():
+    on_ranks(2, train_beside_garbage)

@@ -7,7 +7,7 @@ from torch import nn
 from tests.support.fleet import Worker, run_all, train_until
 from tests.support.joining import has_members
 from tests.support.ranks import same_bits
-from tests.sync.model.test_untrained import Net, backward, muon_and_adamw, with_frozen_base
+from tests.sync.model.nets import Net, backward, muon_and_adamw, with_frozen_base
 from thinwire import Lion, keep_local
 from thinwire.errors import MismatchError
 

@@ -1,0 +1,1 @@
+"""The model around an optimizer: what of it, beyond the trained weights, the replicas must have alike."""

@@ -1,8 +1,8 @@
-"""The modules around an optimizer's parameters. torch gives an optimizer no way back to them."""
+"""Follows the modules around an optimizer's parameters, as the program changes them."""
 
 import operator
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
@@ -14,6 +14,8 @@ from thinwire.comm.shards import is_sharded
 from thinwire.errors import ThinwireError, warn
 from thinwire.sync.model.statistics import Statistics
 
+_Name = tuple[int, str]  # the id of a root, and a name in it
+
 
 class Model:
     """Every module that holds one of the parameters, however deep, and all that is inside those.
@@ -21,7 +23,8 @@ class Model:
     It lets go of them once the outermost one has gone.
 
     Attributes:
-        statistics: a sound copy of their buffers.
+        params: the optimizer's.
+        statistics: a sound copy of the modules' buffers.
         changes: grows whenever they gain or lose a parameter, or a buffer's name.
     """
 
@@ -30,10 +33,9 @@ class Model:
         self.statistics, self.changes = Statistics(), 0
         self._roots: list[weakref.ref[nn.Module]] = []
         self._modules: list[weakref.ref[nn.Module]] = []
-        self._views: list[Iterable[Any]] = []  # of their parameters and children, as those change
-        self._contents: list[int] = []
-        self._outline: set[tuple[int, str]] = set()
-        self._names: dict[tuple[int, str], int] = {}  # from a root and a name to the parameter, by id
+        self._contents = _Contents([])
+        self._tensor_names: set[_Name] = set()
+        self._param_ids: dict[_Name, int] = {}
         self.follow(params)
 
     @property
@@ -51,73 +53,81 @@ class Model:
         Raises if the model has another parameter in the place of one of these, and nothing trains it.
         """
         if len(params) != len(self.params) or not all(map(operator.is_, params, self.params)):
-            self._survey(params, models_around(params) if params else [])
-        elif self._contents != _ids_in(self._views):
-            self._survey(params, models_around(params, self.modules) if self._has_lost_a_root else self.roots)
+            self._record(params, models_around(params) if params else [])
+        elif self._contents.have_changed():
+            has_lost_a_root = len(self.roots) < len(self._roots)  # what a wrapper held lives on
+            self._record(params, models_around(params, self.modules) if has_lost_a_root else self.roots)
 
     def search_again(self) -> None:
         """Finds modules that were built around the known ones since."""
         if self.modules:
-            self._survey(self.params, models_around(self.params))
+            self._record(self.params, models_around(self.params))
 
-    @property
-    def _has_lost_a_root(self) -> bool:
-        """Such as a wrapper that was garbage. What it held lives on."""
-        return len(self.roots) < len(self._roots)
-
-    def _survey(self, params: Sequence[Tensor], roots: list[nn.Module]) -> None:
+    def _record(self, params: Sequence[Tensor], roots: list[nn.Module]) -> None:
         named = {
             (id(root), name): param
             for root in roots
             for name, param in root.named_parameters(remove_duplicate=False)
         }
-        self._check_newcomers(params, named)
+        self._check_new_parameters(params, named)
         modules = list({id(module): module for root in roots for module in root.modules()}.values())
-        # Not a module without weights: a forward pass may build its loss or activation anew each time.
-        outline = {(id(root), name) for root in roots for name, _ in root.named_buffers()} | named.keys()
-        holders = [{id(one) for one in of if len(one._parameters)} for of in (modules, self.modules)]
-        if outline != self._outline or holders[0] != holders[1]:
+        names = {(id(root), name) for root in roots for name, _ in root.named_buffers()} | named.keys()
+        if names != self._tensor_names or _with_parameters(modules) != _with_parameters(self.modules):
             self.changes += 1
-        self.params, self._names = list(params), {place: id(param) for place, param in named.items()}
-        views: list[Any] = [table.values() for one in modules for table in (one._parameters, one._modules)]
-        self._roots = [weakref.ref(root, lambda _: views.clear()) for root in roots]
-        self._modules, self._outline = list(map(weakref.ref, modules)), outline
-        self._views, self._contents = views, _ids_in(views)
+        self.params, self._tensor_names, self._contents = list(params), names, _Contents(modules)
+        self._param_ids = {name: id(param) for name, param in named.items()}
+        self._roots = [weakref.ref(root, self._contents.release) for root in roots]
+        self._modules = list(map(weakref.ref, modules))
         self.statistics.watch(modules)
         if any(map(is_sharded, params)):
             check_bare_fsdp(modules)
 
-    def _check_newcomers(self, params: Sequence[Tensor], named: dict[tuple[int, str], nn.Parameter]) -> None:
-        held, known = {id(param): param for param in params}, set(self._names.values())
-        roots, present = {root for root, _ in self._names}, set(map(id, named.values()))
-        new = {
-            place: param
-            for place, param in named.items()
-            if place[0] in roots and param.requires_grad and id(param) not in known and id(param) not in held
-        }
-        # FSDP puts the whole tensor in its shard's place while it computes.
-        new = {place: p for place, p in new.items() if not is_sharded(held.get(self._names.get(place, 0)))}
-        if not new:
-            return
-        trained = optimized_parameters()
-        for place, param in new.items():
-            old = held.get(self._names.get(place, 0))
-            if id(param) in trained:
+    def _check_new_parameters(self, params: Sequence[Tensor], named: dict[_Name, nn.Parameter]) -> None:
+        held, old_roots = {id(param): param for param in params}, {root for root, _ in self._param_ids}
+        known, present = {*self._param_ids.values(), *held}, set(map(id, named.values()))
+        replaced, added = {}, {}
+        for name, param in named.items():
+            old = held.get(self._param_ids.get(name, 0))
+            # FSDP puts the whole tensor in its shard's place while it computes.
+            if name[0] not in old_roots or not param.requires_grad or id(param) in known or is_sharded(old):
                 continue
             if old is not None and id(old) not in present and old.requires_grad:
-                raise ThinwireError(
-                    f"the model's {place[1]} was replaced after the optimizer was built, and the optimizer "
-                    "has the old tensor, so the new one would never train. Build the optimizer after "
-                    "changing the model, or give it the new parameters with add_param_group(). To load "
-                    "weights, call load_state_dict() without assign=True."
-                )
-            if param.grad is not None and (old is not None or place not in self._names):
-                warn(f"the model has gained {place[1]}, which no optimizer trains: use add_param_group()")
-                return
+                replaced[id(param)] = name[1]
+            elif param.grad is not None and (old is not None or name not in self._param_ids):
+                added[id(param)] = name[1]
+        trained = optimized_parameters() if replaced or added else set()
+        if names := [name for key, name in replaced.items() if key not in trained]:
+            raise ThinwireError(
+                f"the model's {names[0]} was replaced after the optimizer was built, and the optimizer "
+                "has the old tensor, so the new one would never train. Build the optimizer after "
+                "changing the model, or give it the new parameters with add_param_group(). To load "
+                "weights, call load_state_dict() without assign=True."
+            )
+        if names := [name for key, name in added.items() if key not in trained]:
+            warn(f"the model has gained {names[0]}, which no optimizer trains: use add_param_group()")
 
 
-def _ids_in(views: list[Iterable[Any]]) -> list[int]:
-    return list(map(id, chain.from_iterable(views)))
+class _Contents:
+    """The parameters and children that some modules had."""
+
+    def __init__(self, modules: list[nn.Module]) -> None:
+        tables: list[Any] = [table for module in modules for table in (module._parameters, module._modules)]
+        self._empty = [table for table in tables if not len(table)]  # about half, and far cheaper to check
+        # Live views, and a mark for their end, since map() stops at the shorter list.
+        self._views = [*(table.values() for table in tables if len(table)), [object()]]
+        self._items = list(chain.from_iterable(self._views))
+
+    def have_changed(self) -> bool:
+        is_same = all(map(operator.is_, chain.from_iterable(self._views), self._items))
+        return not is_same or not self._items or any(self._empty)
+
+    def release(self, _: object) -> None:
+        self._empty, self._views, self._items = [], [], []
+
+
+def _with_parameters(modules: list[nn.Module]) -> set[int]:
+    """The others do not count as a change: a forward pass may build its loss or activation anew each time."""
+    return {id(module) for module in modules if len(module._parameters)}
 
 
 def _still_alive(references: list["weakref.ref[nn.Module]"]) -> list[nn.Module]:

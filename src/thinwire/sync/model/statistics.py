@@ -12,17 +12,19 @@ from torch._utils import _flatten_dense_tensors
 
 logger = logging.getLogger(__name__)
 
-_SMALL = 2**16  # elements. Larger buffers are mostly tables and masks, and too dear to copy at each step
+_SMALL = 2**16  # elements. Larger buffers are mostly tables and masks, too costly to copy at each step
 _LARGEST = 2**26
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64)
 _JOINS: dict[int, Callable[[list[Tensor]], Tensor]] = {0: torch.stack, 1: torch.cat}  # these need no views
-_NORMS = 0
+_NORMS = 0  # the owner that stands for all norm layers
 
 
 class _Buffer(NamedTuple):
     table: Any  # its module's buffers, where `to()` or the forward pass may put another tensor
     name: str
-    family: int  # those that go back together: the buffers of all norm layers, or of one other module
+    owner: (
+        int  # its buffers are put back together. All norm layers count as one, and so does each other module
+    )
 
     @property
     def key(self) -> tuple[int, str]:
@@ -33,20 +35,18 @@ class _Buffer(NamedTuple):
         return self.table[self.name] if self.name in self.table else None  # noqa: SIM401 (TorchScript's)
 
 
-class _Copy:
+class _FlatCopy:
     """Of the small buffers that have one dtype, device and number of dimensions, end to end."""
 
     def __init__(self, buffers: list[_Buffer], values: list[Tensor]) -> None:
         self.buffers, self._shapes = buffers, [value.shape for value in values]
-        self._tables, self._names, families = zip(*buffers, strict=True)
+        self._tables, self._names, owners = zip(*buffers, strict=True)
         self._join = _JOINS.get(values[0].dim(), _flatten_dense_tensors)
         self.flat = torch.cat([value.flatten() for value in values])
-        owners = [
-            v.new_full([v.numel()], f, dtype=torch.int32) for v, f in zip(values, families, strict=True)
-        ]
-        self.families = torch.cat(owners)
+        pairs = zip(values, owners, strict=True)
+        self.owners = torch.cat([v.new_full([v.numel()], owner, dtype=torch.int32) for v, owner in pairs])
 
-    def now(self) -> Tensor | None:
+    def current(self) -> Tensor | None:
         """None if one of them has gone, or was cast, moved or resized."""
         try:
             flat = self._join(self._tensors())
@@ -55,13 +55,13 @@ class _Copy:
         return flat if _form_of(flat) == _form_of(self.flat) else None
 
     def fits(self) -> bool:
-        """Finer than `now`, which sees only their total size."""
+        """Finer than `current`, which sees only their total size."""
         tensors = [buffer.tensor for buffer in self.buffers]
         return all(map(_is_plain, tensors)) and [tensor.shape for tensor in tensors] == self._shapes
 
     def spoilt(self, now: Tensor) -> Tensor:
         """Outside a norm layer an inf may be meant, as in a mask."""
-        return (now.isnan() | now.isinf() & (self.families == _NORMS)) & ~self.flat.isnan()
+        return (now.isnan() | now.isinf() & (self.owners == _NORMS)) & ~self.flat.isnan()
 
     def write(self, flat: Tensor) -> None:
         # Through `data`, since a backward pass may be pending, which checks their versions.
@@ -84,9 +84,8 @@ class _LargeCopy:
     def keep(self) -> None:
         if _is_plain(now := self._buffer.tensor) and _stamp_of(now) != self._stamp:
             self._stamp, self._changes = _stamp_of(now), self._changes + 1
-            self._value = self._sound(now).to(
-                now.device if self._changes > 2 else "cpu"
-            )  # past to() and a load
+            is_constant = self._changes <= 2  # a to() and a load change even a constant one
+            self._value = self._sound(now).to("cpu" if is_constant else now.device)
 
     def restore(self, *, may_wait: bool) -> None:
         """Only its values show a write through `data`."""
@@ -102,7 +101,7 @@ class Statistics:
     """The forward pass has changed them by the time that a step is skipped, so a copy is kept."""
 
     def __init__(self) -> None:
-        self._copies: list[_Copy] = []
+        self._copies: list[_FlatCopy] = []
         self._large: dict[tuple[int, str], _LargeCopy] = {}
         self._buffers: list[_Buffer] = []
         self._is_new = False
@@ -131,7 +130,7 @@ class Statistics:
                 large.keep()
 
     def restore(self, *, may_wait: bool = True) -> None:
-        """Each family with a spoilt buffer goes back to the copy. The others are kept."""
+        """An owner with a spoilt buffer gets all of its buffers back. The others keep theirs."""
         if not self._buffers:
             return
         with torch.inference_mode():  # an evaluation may have left tensors that nothing else can write to
@@ -144,19 +143,19 @@ class Statistics:
                 large.restore(may_wait=may_wait)
         self.keep()
 
-    def _put_back(self, pairs: list[tuple[_Copy, Tensor]], *, may_wait: bool) -> None:
-        spoilt = pairs[0][1].new_zeros(1 + max(buffer.family for buffer in self._buffers), dtype=torch.int32)
+    def _put_back(self, pairs: list[tuple[_FlatCopy, Tensor]], *, may_wait: bool) -> None:
+        spoilt = pairs[0][1].new_zeros(1 + max(buffer.owner for buffer in self._buffers), dtype=torch.int32)
         for copy, now in pairs:
-            spoilt.index_add_(0, copy.families, copy.spoilt(now).int())
+            spoilt.index_add_(0, copy.owners, copy.spoilt(now).int())
         if may_wait:
             if not spoilt.any():
                 return
             logger.info("a skipped batch left inf or NaN in the model's buffers, which were put back")
         for copy, now in pairs:
-            copy.write(torch.where(spoilt.index_select(0, copy.families) > 0, copy.flat, now))
+            copy.write(torch.where(spoilt.index_select(0, copy.owners) > 0, copy.flat, now))
 
-    def _pairs(self) -> list[tuple[_Copy, Tensor]]:
-        pairs = [(copy, now) for copy in self._copies if (now := copy.now()) is not None]
+    def _pairs(self) -> list[tuple[_FlatCopy, Tensor]]:
+        pairs = [(copy, now) for copy in self._copies if (now := copy.current()) is not None]
         if len(pairs) == len(self._copies) and not self._is_new:
             return pairs
         self._is_new = False
@@ -184,7 +183,7 @@ class Statistics:
                 values.append(value.to(tensor) if value.shape == tensor.shape else tensor)
             elif tensor.is_floating_point():
                 large[buffer.key] = self._large.get(buffer.key) or _LargeCopy(buffer)
-        self._copies, self._large = [_Copy(*kind) for kind in kinds.values()], large
+        self._copies, self._large = [_FlatCopy(*kind) for kind in kinds.values()], large
 
 
 def _is_plain(tensor: Any) -> bool:
