@@ -1,4 +1,4 @@
-"""A member's side of a join. It goes on training, no faster than lets the joiner catch up."""
+"""A member's side of a join. It goes on training, but slows down if the joiner could not catch up."""
 
 import contextlib
 import logging
@@ -66,7 +66,7 @@ class Donor:
         if session is not self._rounds.session:
             return bool(asking)
         chosen = self._choose(session.view, is_waiting=is_waiting)
-        if ready := next((d for d in self._active() if d.number == chosen), None):
+        if ready := next((t for t in self._active() if t.number == chosen), None):
             self._admit(ready, session, state)
         return bool(asking)
 
@@ -85,7 +85,7 @@ class Donor:
     def gather_readiness(self, everyone: Group) -> Callable[[], list[list[int]]]:
         """With shards, each step tells all members which joiner each could admit. See `_choose`."""
         if self._membership.shards == 1:
-            return list
+            return lambda: []
         pending = everyone.all_gather(torch.tensor(self._readiness(), device="cpu"))
         return lambda: pending().tolist()
 
@@ -113,7 +113,7 @@ class Donor:
     def _active(self) -> list[Transfer]:
         with self._membership.changed:
             view, transfers = self._membership.view, self._transfers.values()
-            return [d for d in transfers if not d.is_over and view and view.rank_of(d.joiner.id) is None]
+            return [t for t in transfers if not t.is_over and view and view.rank_of(t.joiner.id) is None]
 
     def _choose(self, view: View, *, is_waiting: bool) -> int:
         """The number of the transfer to admit now, or 0. The shards of a replica must choose alike.

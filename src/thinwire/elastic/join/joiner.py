@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-import random
+import secrets
 import time
 import uuid
 from functools import partial
@@ -24,6 +24,7 @@ from thinwire.errors import ExchangeError, MismatchError, ThinwireError, first_l
 logger = logging.getLogger(__name__)
 
 _TOPIC = "joining"
+_TRIES = 3  # for each donor
 _NOTABLE_BYTES = 2**20  # less takes no time worth explaining
 
 
@@ -46,11 +47,11 @@ class Joiner:
         site, self._failures = self._site, {}
         state.begin_transfer()
         while site.any(self._rounds.session is None):
-            choice = [list(map(vars, site.all_or_none(_TOPIC, self._choose_donor))), uuid.uuid4().hex[:12]]
-            donors, name = site.share(_TOPIC, choice)[0]
-            site.all_or_none(
-                _TOPIC, partial(self._try_donor, [Member(**donor) for donor in donors], name, state)
-            )
+            replica = site.all_or_none(_TOPIC, self._choose_donor)
+            # The first shard's choice holds, with its name for the transfer.
+            chosen, name = site.share(_TOPIC, [list(map(vars, replica)), uuid.uuid4().hex[:12]])[0]
+            donors = [Member(**donor) for donor in chosen]
+            site.all_or_none(_TOPIC, partial(self._try_donor, donors, name, state))
 
     def _choose_donor(self) -> tuple[Member, ...]:
         """Waits to be in touch with every member, or one of us would drop the other at once."""
@@ -68,13 +69,9 @@ class Joiner:
                 if view is None or not view.members or is_over:
                     raise ThinwireError("the run has ended, so this worker cannot join it")
                 unheard = membership.peers.not_in_touch(view)
-                unheard += [
-                    peer for peer in membership.other_shards if not membership.peers.is_alive(peer.id)
-                ]
-                donor = min(
-                    view.replicas, key=lambda r: (failures.get(r[0].id, 0), random.SystemRandom().random())
-                )
-                if failures.get(donor[0].id, 0) >= 3:
+                unheard += [s for s in membership.other_shards if not membership.peers.is_alive(s.id)]
+                donor = min(view.replicas, key=lambda r: (failures.get(r[0].id, 0), secrets.randbits(32)))
+                if failures.get(donor[0].id, 0) >= _TRIES:
                     raise ThinwireError(
                         f"no member could send its state. {REQUIREMENT}. The last error: {self._problem}"
                     )

@@ -95,6 +95,7 @@ def test_a_death_before_the_first_step(fleet):
     workers = fleet.found(3)
     workers[0].kill()
     assert_each_step_once(train(workers[1:], 3), 3)
+    assert workers[2].group.numbers == [1, 2] and (workers[2].group.rank, workers[2].group.size) == (1, 2)
 
 
 def script_partial_delivery(workers, victim, reached, step=2):
