@@ -3,12 +3,16 @@
 import json
 import os
 import re
+import shutil
 from html.parser import HTMLParser
 
 import pytest
 
+from tests.support import RELEASED
+from thinwire._utils.console import quantity
 from thinwire.cli import main as cli
 from thinwire.errors import ThinwireWarning
+from thinwire.train.run_record import RunRecord
 
 NASTY = "<script>alert(\"x\")<\\script> & 'more'"
 
@@ -29,6 +33,11 @@ class Page(HTMLParser):
     def lines(self):
         corners = (found["points"].split()[1:] for tag, found in self.elements if tag == "polyline")
         return [[tuple(map(float, corner.split(","))) for corner in line] for line in corners]
+
+    def totals(self):
+        """The cells of the first table, by run and without its name."""
+        rows = re.findall("<tr>(.*?)</tr>", self.source.partition("</table>")[0])
+        return [re.findall("<td>(.*?)</td>", row)[1:] for row in rows[1:]]
 
     def ticks(self, title):
         """Those of the chart with that title: the centred labels before it."""
@@ -165,3 +174,40 @@ def test_refusals_lose_nothing(report, tmp_path, capsys):
         assert report(*arguments) == 2 and message in capsys.readouterr().err
     assert (folder / "metrics.jsonl").read_bytes() == before and pipe.is_fifo()
     assert report(folder).lines() == report(folder).lines() != []  # its own file it replaces
+
+
+def test_the_folders_of_the_last_release_open_together(report):
+    stopped = RELEASED / "stopped-runs"
+    page = report(*(stopped / name for name in ("clm-vote", "clm-adamw", "neox", "train-vote")))
+    vote, adamw, neox, train = page.totals()
+    log = json.loads((stopped / "clm-vote/checkpoint-3/trainer_state.json").read_text())["log_history"]
+    assert vote[:4] == ["vote", "no", "3", "not counted"] and vote[4] == quantity(log[-1]["bytes_sent"], "B")
+    assert adamw[:5] == ["adamw_torch_fused", "no", "3", "not counted", "not counted"]
+    held_out = json.loads((stopped / "neox/results.json").read_text())["held_out"]
+    assert neox[1:3] == ["no", "5"] and neox[5] == f"{held_out[0]['loss']:.4g}"
+    assert train[:2] == ["vote", "no"]
+    steps = int(train[2])
+    # Against steps, then time, then bytes.
+    assert [len(line) for line in page.lines()] == [3, 3, steps, steps, 3, steps] and "nan" not in page.source
+
+
+def test_a_recipes_earlier_losses_and_final_evaluation_come_from_its_trainers_state(report, tmp_path):
+    folder = shutil.copytree(RELEASED / "stopped-runs/clm-adamw", tmp_path / "a")
+    shutil.copy(folder / "checkpoint-3/trainer_state.json", folder)
+    (folder / "eval_results.json").write_text('{"eval_loss": 4.25}')
+    page = report(folder)
+    assert page.totals()[0][1:] == ["yes", "3", "not counted", "not counted", "", "4.25"]
+    assert page.source.count("<svg") == 1
+    (folder / "metrics.jsonl").write_text('{"step": 4, "seconds": 1, "loss": 4}\n{"step": 5, "seconds": 2}\n')
+    page = report(folder)
+    assert [len(line) for line in page.lines()] == [4, 1] and page.totals()[0][1:4] == ["no", "5", "2 s"]
+
+
+def test_the_loss_before_the_first_step_is_drawn_and_listed(report, tmp_path):
+    folder = run(tmp_path / "a", [row(1), row(2, val_loss=4.5)])
+    record = RunRecord("thinwire train", {"optimizer": "muon"}, {}, initial_loss=5.5)
+    (folder / "run.json").write_text(json.dumps(record.to_json()))
+    (folder / "summary.json").write_text('{"finished": true}')
+    page = report(folder)
+    assert page.totals() == [["muon", "yes", "2", "4 s", "2 kB", "5.5", "4.5"]]
+    assert page.text.count("step 0: validation loss 5.5") == 3

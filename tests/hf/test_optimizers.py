@@ -8,9 +8,9 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 
 import thinwire
 from tests.hf.trainers import bits_of, build, dataset, every_kind
-from tests.recipes.test_recipes import QUICK, TEXT, on_pair
 from tests.support import tiny
 from tests.support.onlooker import Onlooker
+from tests.support.recipes import QUICK, TEXT, on_pair
 from thinwire.errors import InputError, ThinwireWarning
 from thinwire.exchange import layout
 

@@ -17,7 +17,8 @@ import thinwire
 from tests.hf.trainers import bits_of, build, dataset
 from tests.support import tiny
 from thinwire.errors import CheckpointError, ThinwireWarning
-from thinwire.recipes import output, sft_llama2
+from thinwire.recipes import sft_llama2
+from thinwire.recipes.trainer_run import TrainerRun
 
 SAVING = {"save_strategy": "steps", "save_steps": 2}
 BEST = {**SAVING, "eval_strategy": "steps", "eval_steps": 1, "load_best_model_at_end": True}
@@ -206,17 +207,17 @@ def test_an_elastic_run_outlives_a_full_disk_and_resumes_from_the_other(crowd, t
 
 
 def on_a_recipe_that_can_write_nothing(words, folder):
-    rank, train = os.environ["RANK"], output.Output.train
+    rank, train = os.environ["RANK"], TrainerRun.train
 
-    def train_without_room(self, trainer):
+    def train_without_room(self, *arguments):
         if rank == "0":
             for descriptor in (1, 2):  # they lead to files too
                 os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
             resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
-        train(self, trainer)
+        train(self, *arguments)
 
     with (
-        mock.patch.object(output.Output, "train", train_without_room),
+        mock.patch.object(TrainerRun, "train", train_without_room),
         pytest.warns(ThinwireWarning) as caught,
     ):
         trainer = sft_llama2.main([*words, "--output_dir", str(folder / rank)])

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from html import escape
 from itertools import groupby
 
@@ -40,6 +40,9 @@ class Measure:
     show: Callable[[float], str]  # writes a tick
     is_count: bool = False
 
+    def is_in(self, point: Point) -> bool:
+        return not math.isnan(self.of(point))
+
 
 @dataclass(frozen=True)
 class _Axis:
@@ -66,13 +69,14 @@ class _Axis:
 
 
 def chart(runs: Sequence[History], measure: Measure) -> str:
-    """One of the runs at least must have a point."""
+    """Points that lack the measure are left out, and one at least must have it."""
+    runs = [_measured(run, measure) for run in runs]
     points = [point for run in runs for point in (*run.training, *run.validation)]
-    values = [measure.of(point) for point in (*points, *(run.end for run in runs))]
-    ends = list(filter(None, (measure.of(run.end) for run in runs))) or [1.0]
+    ends = [end for run in runs if (end := measure.of(run.end)) > 0] or [1.0]
+    values = [*map(measure.of, points), *ends]
     is_logarithmic = max(ends) > FAR_APART * min(ends)
     low = min(filter(None, values)) if is_logarithmic else 0.0
-    x = _Axis(low, max(*values, *ends), LEFT, WIDTH - RIGHT, is_logarithmic)
+    x = _Axis(low, max(values), LEFT, WIDTH - RIGHT, is_logarithmic)
     y = _loss_axis([point.loss for point in points])
 
     def at(point: Point) -> tuple[float, float]:
@@ -83,6 +87,15 @@ def chart(runs: Sequence[History], measure: Measure) -> str:
         parts += [f'<g stroke="{color}" fill="{color}">', *_marks(run, at), "</g>"]
     label = f'role="img" aria-label="loss against {measure.title}"'
     return f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" {label}>{"".join(parts)}</svg>'
+
+
+def _measured(run: History, measure: Measure) -> History:
+    return replace(
+        run,
+        training=[point for point in run.training if measure.is_in(point)],
+        validation=[point for point in run.validation if measure.is_in(point)],
+        changes=[change for change in run.changes if measure.is_in(change[0])],
+    )
 
 
 def _loss_axis(losses: Sequence[float]) -> _Axis:

@@ -34,6 +34,7 @@ polyline { fill: none; stroke-width: 1.3; stroke-linejoin: round; stroke-linecap
 .change { stroke-dasharray: 3 3; }
 </style>
 """
+_UNCOUNTED = "not counted"
 _UNITS_OF_TIME = {"days": 86400, "hours": 3600, "minutes": 60}
 
 
@@ -43,7 +44,7 @@ def report(folders: Sequence[str], out: str) -> None:
     path = _destination(out)
     runs = [read_history(folder) for folder in folders]
     gaps = [f"{run.name}: {gap}" for run in runs if (gap := _gap(run))]
-    if not any(run.training for run in runs):
+    if not any(run.training or run.validation for run in runs):
         raise InputError(f"there is nothing to draw. {'. '.join(gaps)}")
     for gap in gaps:
         warn(gap)
@@ -75,7 +76,7 @@ def page(runs: Sequence[History]) -> str:
         f'<span style="color:{color}">&#9632;</span> {text(run.name)}'
         for run, color in zip(runs, COLORS, strict=False)
     ]
-    header = "run", "optimizer", "steps", "time", "sent", "last validation loss"
+    header = "run", "optimizer", "finished", "steps", "time", "sent", "first validation loss", "last"
     parts = [
         "<h1>Loss</h1>",
         _table(header, ((name, *_totals(run)) for name, run in zip(names, runs, strict=True))),
@@ -94,28 +95,36 @@ def page(runs: Sequence[History]) -> str:
     return _OPENING + _HEAD + "\n".join(parts) + "\n"
 
 
-def _measures(runs: Sequence[History]) -> tuple[Measure, ...]:
-    unit, seconds = _unit_of_time(max(run.end.seconds for run in runs))
+def _measures(runs: Sequence[History]) -> list[Measure]:
+    """Those that some run has counted."""
+    unit, seconds = _unit_of_time(
+        max(0, *(run.end.seconds for run in runs))
+    )  # 0 first, which a NaN never beats
     size = partial(quantity, unit="B")
-    return (
+    measures = (
         Measure("steps", lambda point: point.step, lambda n: quantity(n, "").replace(" ", ""), is_count=True),
         Measure(f"time in {unit}", lambda point: point.seconds / seconds, "{:g}".format),
         Measure("bytes that a replica sent", lambda point: point.bytes_sent, size, is_count=True),
     )
+    points = [point for run in runs for point in (*run.training, *run.validation)]
+    return [measure for measure in measures if any(map(measure.is_in, points))]
 
 
 def _gap(run: History) -> str:
     """What its line leaves out, if anything."""
     if steps := run.steps_without_loss:
         return f"the loss is not finite in {len(steps):,} of its steps, first in step {steps[0]:,.0f}"
-    return "" if run.training else "it has taken no step yet"
+    return "" if run.end.step else "it has taken no step yet"
 
 
 def _totals(run: History) -> tuple[str, ...]:
-    loss = run.last_validation
-    validation = "" if loss is None else f"{loss:.4g}" if math.isfinite(loss) else "not finite"
-    spent = _duration(run.end.seconds), quantity(run.end.bytes_sent, "B")
-    return text(run.optimizer), f"{run.end.step:,.0f}", *spent, validation
+    losses = (
+        "" if loss is None else f"{loss:.4g}" if math.isfinite(loss) else "not finite"
+        for loss in (run.first_validation, run.last_validation)
+    )
+    sent = _UNCOUNTED if math.isnan(run.end.bytes_sent) else quantity(run.end.bytes_sent, "B")
+    progress = "yes" if run.is_finished else "no", f"{run.end.step:,.0f}", _duration(run.end.seconds)
+    return text(run.optimizer), *progress, sent, *losses
 
 
 def _unit_of_time(seconds: float) -> tuple[str, int]:
@@ -125,6 +134,8 @@ def _unit_of_time(seconds: float) -> tuple[str, int]:
 
 
 def _duration(seconds: float) -> str:
+    if math.isnan(seconds):
+        return _UNCOUNTED
     unit, size = _unit_of_time(seconds)
     return quantity(seconds, "s") if size == 1 else f"{seconds / size:.3g} {unit}"
 

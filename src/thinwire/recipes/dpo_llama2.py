@@ -15,8 +15,8 @@ from trl.trainer.dpo_trainer import DataCollatorForPreference
 from thinwire.errors import InputError, warn
 from thinwire.hf import AsyncDPOTrainer
 from thinwire.recipes import lora, running
-from thinwire.recipes.flags import flag, parse
-from thinwire.recipes.output import Output
+from thinwire.recipes.flags import flag
+from thinwire.recipes.trainer_run import TrainerRun
 from thinwire.train import pretrained as models
 
 DEFAULTS = {
@@ -28,6 +28,7 @@ DEFAULTS = {
     "per_device_train_batch_size": 4,
     "per_device_eval_batch_size": 1,
     "gradient_accumulation_steps": 4,
+    "max_length": None,
     "max_steps": 1000,
     "logging_steps": 10,
     "save_steps": 100,
@@ -70,22 +71,18 @@ class PairCollator(DataCollatorForPreference):
 
 
 def main(argv: Sequence[str]) -> Any:
-    flags, keywords = parse(Flags, DPOConfig, DEFAULTS, argv)
-    if "num_train_epochs" in flags.given and "max_steps" not in flags.given:
-        del keywords["max_steps"]
-    if keywords.get(
-        "precompute_ref_log_probs"
-    ):  # TRL's cache of them knows neither our lengths nor other hosts
+    run = TrainerRun("dpo_llama2", Flags, DPOConfig, DEFAULTS, argv, results=lora.RESULTS)
+    flags, config = run.flags, run.config
+    if config.precompute_ref_log_probs:  # TRL's cache of them knows neither our lengths nor other hosts
         raise InputError(
             "--precompute_ref_log_probs is not supported: with LoRA the reference takes no memory"
         )
-    config = running.build_config(DPOConfig, flags, lora.default_precision(keywords))
-    output = Output("dpo_llama2", flags, config, [lora.ADAPTER, lora.MERGED], flags.model_name_or_path)
-    model = lora.LoraModel(flags.model_name_or_path, flags, config)
+    model = lora.LoraModel(flags.model_name_or_path, run)
     collator = _take_over_truncation(flags, config, model)
+    run.record_default("max_length", collator.max_length)
     if flags.sanity_check:
         flags.max_train_samples = min(flags.max_train_samples or _SANITY_CHECK_ROWS, _SANITY_CHECK_ROWS)
-    training, validation = lora.load_splits(flags, config, output, "preference", "data/rl", "data/evaluation")
+    training, validation = lora.load_splits(run, "preference", "data/rl", "data/evaluation")
     model.prepare_for(validation)
     policy = model.load()
     if flags.async_grad:
@@ -106,13 +103,12 @@ def main(argv: Sequence[str]) -> Any:
         processing_class=model.tokenizer,
         data_collator=collator,
     )
-    output.train(trainer)
-    model.finish(trainer)
+    model.train(trainer)
     return trainer
 
 
 def _take_over_truncation(flags: Flags, config: Any, model: lora.LoraModel) -> PairCollator:
-    length = models.fit_length("--max_length", flags.given.get("max_length"), model.base_config, default=1024)
+    length = models.fit_length("--max_length", config.max_length, model.base_config, default=1024)
     prompt_length = flags.max_prompt_length or length // 2
     if prompt_length >= length:
         raise InputError(

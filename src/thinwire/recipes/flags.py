@@ -3,8 +3,8 @@
 import argparse
 import json
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from collections.abc import Callable, Sequence
+from dataclasses import MISSING, dataclass, field, fields
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
@@ -14,6 +14,7 @@ from transformers.hf_argparser import string_to_bool
 from thinwire.data import Columns, Source
 from thinwire.elastic import ElasticGroup
 from thinwire.errors import InputError, warn
+from thinwire.optim.methods import voting_methods
 
 
 def flag(default: Any, help: str, **metadata: Any) -> Any:
@@ -24,7 +25,6 @@ def flag(default: Any, help: str, **metadata: Any) -> Any:
 class RecipeFlags:
     lion: bool = flag(False, "Train with Lion, and not AdamW.")
     async_grad: bool = flag(False, "With --lion: send only signs, to be voted on. Without it, DDP runs.")
-    muon: bool = flag(False, "Like --lion --async_grad, with Muon's direction on the hidden matrices.")
     local_sgd: int | None = flag(None, "Train apart with --optim, and sync once in this many steps.")
     elastic: bool = flag(False, "With a vote or --local_sgd: go on when workers die, and let new ones join.")
     overwrite_output_dir: bool = flag(False, "Start again, and remove the checkpoints in --output_dir.")
@@ -47,8 +47,17 @@ class RecipeFlags:
     rejected_column: str | None = flag(None, "Likewise.")
 
     given: dict[str, Any] = field(default_factory=dict, init=False)  # what the user typed
+    inherited: dict[str, Any] = field(
+        default_factory=dict, init=False
+    )  # from the record, in place of defaults
+    options: dict[str, Any] = field(default_factory=dict, init=False)  # all that the record keeps
     output_dir: str = field(default="trainer_output", init=False)  # the config's, which is never data
     group: ElasticGroup | None = field(default=None, init=False)  # with --elastic, once the config is built
+
+    @staticmethod
+    def trains(given: dict[str, Any]) -> bool:
+        """Whether a command with these flags trains, and so may resume a run."""
+        return True
 
     def source(self, files: list[str] | None, *, split: str = "train", data_dir: str | None = None) -> Source:
         columns = Columns.named_by(self)
@@ -70,12 +79,14 @@ class RecipeFlags:
 
 @dataclass
 class _OldFlags:
-    torch_dtype: str | None = flag(None, "Now --dtype.", choices=["auto", "float32", "bfloat16", "float16"])
-    group_by_length: bool = flag(False, "Now --train_sampling_strategy group_by_length.")
-    evaluation_strategy: str | None = flag(None, "Now --eval_strategy.")
-    warmup_ratio: float | None = flag(None, "Now --warmup_steps, as a fraction.")
-    no_cuda: bool = flag(False, "Now --use_cpu.")
-    optimizer_type: str | None = flag(None, "Now --optim.")
+    torch_dtype: str | None = flag(
+        None, "The old name of --dtype.", choices=["auto", "float32", "bfloat16", "float16"]
+    )
+    group_by_length: bool = flag(False, "Short for --train_sampling_strategy group_by_length.")
+    evaluation_strategy: str | None = flag(None, "The old name of --eval_strategy.")
+    warmup_ratio: float | None = flag(None, "The old name of --warmup_steps, as a fraction.")
+    no_cuda: bool = flag(False, "The old name of --use_cpu.")
+    optimizer_type: str | None = flag(None, "The old name of --optim.")
     logging_dir: str | None = flag(None, "For TensorBoard.")
     log_freq: int | None = flag(None, "No effect.")
     use_fast_tokenizer: bool = flag(False, "No effect.")
@@ -96,11 +107,18 @@ _RENAMED = {
 }
 _WITHOUT_EFFECT = {
     "log_freq": "use --logging_steps",
-    "use_fast_tokenizer": "transformers has only one kind of tokenizer now",
+    "use_fast_tokenizer": "transformers has only one kind of tokenizer",
     "save_safetensors": "weights are always saved as safetensors",
-    "low_cpu_mem_usage": "models always load that way now",
+    "low_cpu_mem_usage": "models always load that way",
     "do_predict": "there is no test split",
 }
+DATA_FLAGS = ("train_file", "dataset_name", "dataset_config_name", "subset", "split")
+# These belong to one machine or one start, so a resume does not inherit them. hub_token is a secret too.
+_NOT_RECORDED = (
+    *("output_dir", "overwrite_", "resume_from_checkpoint", "cache_dir", "elastic", "use_cpu", "local_rank"),
+    *("ddp_", "hub_", "push_to_hub", "num_workers", "preprocessing_num_workers", "dataset_num_proc"),
+)
+_MAY_CHANGE = (*DATA_FLAGS, "validation_file", "max_eval_samples", "ignore_bias_buffers")
 _UNSET = object()
 Flags = TypeVar("Flags", bound=RecipeFlags)
 
@@ -111,13 +129,69 @@ class Parser(HfArgumentParser):
 
 
 def parse(
-    flag_class: type[Flags], config_class: type, defaults: dict[str, Any], argv: Sequence[str]
+    flag_class: type[Flags],
+    config_class: type,
+    defaults: dict[str, Any],
+    argv: Sequence[str],
+    recorded: Callable[[str, dict[str, Any]], dict[str, Any]] = lambda *_: {},
 ) -> tuple[Flags, dict[str, Any]]:
     """Returns the recipe's own flags, and the keywords for `config_class`, with `defaults` filled in.
 
     The config is not built here, since that joins the other workers.
+
+    Args:
+        recorded: takes --output_dir and the flags that were given. Returns the options of a run that resumes.
     """
-    parser = Parser([flag_class, config_class, _OldFlags], allow_abbrev=False, conflict_handler="resolve")
+    typed, known = _read_words([flag_class, config_class, _OldFlags], defaults, argv)
+    given = _in_current_spelling(typed, known)
+    if "num_train_epochs" in given:
+        given.setdefault("max_steps", -1)  # or a default or recorded one would win
+    if "dataset_name" in given:
+        given.setdefault("train_file", None)
+    usual = {**_defaults_of(config_class), **_defaults_of(flag_class), **dict.fromkeys(_switches(), False)}
+    usual |= defaults
+    output_dir = given.get("output_dir") or usual["output_dir"] or flag_class.output_dir
+    stored = recorded(output_dir, given) if flag_class.trains(given) else {}
+    inherited = {
+        name: value
+        for name, value in stored.items()
+        if name in known and name not in given and value != usual.get(name)
+    }
+    values = {**defaults, **inherited, **given}
+
+    own_names = {option.name for option in fields(flag_class) if option.init}
+    flags = flag_class(**{name: value for name, value in values.items() if name in own_names})
+    flags.given, flags.inherited, flags.output_dir = typed, inherited, output_dir
+    flags.options = {name: v for name, v in (usual | values).items() if not name.startswith(_NOT_RECORDED)}
+    voting = [name for name in _switches() if values.get(name)]
+    values["optim_args"] = _choose_optimizer(flags, voting, values.get("optim_args"))
+    _check(flags, own_names)
+    config_names = {option.name for option in fields(config_class)} - own_names
+    return flags, {name: value for name, value in values.items() if name in config_names}
+
+
+def fixed_flags(flag_class: type[RecipeFlags]) -> list[str]:
+    """Those that define a run, and so cannot change when it resumes."""
+    return [*(name for name in _defaults_of(flag_class) if name not in _MAY_CHANGE), *_switches(), "optim"]
+
+
+def _switches() -> dict[str, str]:
+    """The help of --muon, and of the switch of any other voting method."""
+    methods = {name: method for name, method in voting_methods().items() if name != "lion"}
+    return {name: f"Like --lion --async_grad, but {method.help}." for name, method in methods.items()}
+
+
+def _defaults_of(options: type) -> dict[str, Any]:
+    return {each.name: each.default for each in fields(options) if each.init and each.default is not MISSING}
+
+
+def _read_words(
+    classes: list[type], defaults: dict[str, Any], argv: Sequence[str]
+) -> tuple[dict[str, Any], set[str]]:
+    """Returns the flags that were typed, and the names of all."""
+    parser = Parser(classes, allow_abbrev=False, conflict_handler="resolve")
+    for name, help in _switches().items():
+        parser.add_argument(f"--{name}", type=string_to_bool, default=False, help=help)
     known = {action.dest for action in parser._actions} - {"help"}
     for action in parser._actions:
         if action.type is string_to_bool:  # it wants a value after some switches, such as TRL's --bf16
@@ -125,16 +199,7 @@ def parse(
     parser.set_defaults(**defaults)  # for --help
     words = _words_of_json(Path(argv[0]), known) if len(argv) == 1 and argv[0].endswith(".json") else argv
     parsed = parser.parse_args(words, argparse.Namespace(**dict.fromkeys(known, _UNSET)))
-    given = {name: value for name, value in vars(parsed).items() if name in known and value is not _UNSET}
-    values = {**defaults, **_in_current_spelling(given, known)}
-
-    own_names = {option.name for option in fields(flag_class) if option.init}
-    flags = flag_class(**{name: value for name, value in values.items() if name in own_names})
-    flags.given, flags.output_dir = given, values.get("output_dir", flags.output_dir)
-    values["optim_args"] = _choose_optimizer(flags, values.get("optim_args"))
-    _check(flags, own_names)
-    config_names = {option.name for option in fields(config_class)} - own_names
-    return flags, {name: value for name, value in values.items() if name in config_names}
+    return {name: v for name, v in vars(parsed).items() if name in known and v is not _UNSET}, known
 
 
 def _words_of_json(path: Path, known: set[str]) -> list[str]:
@@ -166,16 +231,19 @@ def _in_current_spelling(given: dict[str, Any], known: set[str]) -> dict[str, An
     return values
 
 
-def _choose_optimizer(flags: RecipeFlags, optim_args: str | None) -> str | None:
-    """--muon and --local_sgd are short for the Async trainers with these `optim_args`."""
-    if flags.local_sgd is not None and (flags.lion or flags.muon):
-        raise InputError("--local_sgd runs --optim on each worker, so it cannot go with --lion or --muon")
+def _choose_optimizer(flags: RecipeFlags, voting: list[str], optim_args: str | None) -> str | None:
+    """--local_sgd, and switches such as --muon, are short for the Async trainers with these `optim_args`."""
+    if flags.local_sgd is not None and (flags.lion or voting):
+        other = [*voting, "lion"][0]
+        raise InputError(f"--local_sgd runs --optim on each worker, so it cannot go with --{other}")
+    if len(voting) > 1:
+        raise InputError(f"--{voting[0]} and --{voting[1]} each choose the optimizer: give one")
     if flags.local_sgd is not None:
         flags.async_grad = True
         return f"optimizer=local_sgd,sync_interval={flags.local_sgd},{optim_args or ''}"
-    if flags.muon:
+    if voting:
         flags.lion = flags.async_grad = True
-        return f"optimizer=muon,{optim_args or ''}"
+        return f"optimizer={voting[0]},{optim_args or ''}"
     return optim_args
 
 

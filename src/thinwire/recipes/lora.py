@@ -16,13 +16,13 @@ from thinwire.checkpoint import replacing_model
 from thinwire.data import Source, Task
 from thinwire.data.rows import load_rows
 from thinwire.errors import InputError, warn
-from thinwire.recipes import running, splits
+from thinwire.recipes import splits
 from thinwire.recipes.flags import RecipeFlags, flag
-from thinwire.recipes.output import Output
+from thinwire.recipes.trainer_run import TrainerRun
 from thinwire.train import pretrained as models
 
 STACK_EXCHANGE = "lvwerra/stack-exchange-paired"
-ADAPTER, MERGED = "final_checkpoint", "final_merged_checkpoint"
+RESULTS = ADAPTER, MERGED = "final_checkpoint", "final_merged_checkpoint"
 _PLAIN_CHAT = (
     "{% for m in messages %}{{ m['role'] }}: {{ m['content'] }}"
     "{{ eos_token if m['role'] == 'assistant' }}{{ '\\n' }}{% endfor %}"
@@ -47,23 +47,14 @@ class LoraFlags(RecipeFlags):
     lora_target_modules: list[str] | None = flag(None, "By default q_proj and v_proj, or the model's own.")
 
 
-def default_precision(keywords: dict[str, Any]) -> dict[str, Any]:
-    """TRL turns bf16 on everywhere, which on most CPUs is many times slower than fp32."""
-    has_bf16 = running.has_bf16()
-    return {"bf16": has_bf16 and not keywords.get("fp16") and not keywords.get("use_cpu"), **keywords}
-
-
 def load_splits(
-    flags: LoraFlags,
-    config: Any,
-    output: Output,
-    task: Task,
-    subset: str,
-    validation_subset: str | None = None,
+    run: TrainerRun[Any], task: Task, subset: str, validation_subset: str | None = None
 ) -> tuple[splits.Rows, Dataset]:
     """The two subsets are folders of the default data set."""
+    flags, config = run.flags, run.config
     is_default = flags.dataset_name == STACK_EXCHANGE and not flags.train_file
     streaming = not flags.train_file and config.max_steps > 0 if flags.streaming is None else flags.streaming
+    run.record_default("streaming", streaming)
     if not streaming:
         flags.no_effect(["shuffle_buffer"], "the data is not streamed, and so is shuffled whole")
 
@@ -73,7 +64,7 @@ def load_splits(
     data_dir = flags.subset or (subset if is_default else None)
     source = flags.source(flags.train_file, split=flags.split, data_dir=data_dir)
     training = read(source, streaming)
-    output.check_data(splits.fingerprint(source, training))
+    run.check_data(splits.fingerprint(source, training))
     if flags.validation_file:
         flags.no_effect(["size_valid_set"], "there is a --validation_file")
         validation = read(flags.source(flags.validation_file), streaming=False)
@@ -92,12 +83,14 @@ def load_splits(
 class LoraModel:
     """A base model by name or folder, or an adapter's folder, which then goes on training."""
 
-    def __init__(self, name: str, flags: LoraFlags, config: Any) -> None:
+    def __init__(self, name: str, run: TrainerRun[Any]) -> None:
+        flags, config = run.flags, run.config
         if flags.given.get("do_train") is False or flags.given.get("do_eval") is False:
             raise InputError(
                 "this recipe always trains and then evaluates: leave out --do_train and --do_eval"
             )
-        self._flags, self._config, name = flags, config, models.locate(name)
+        run.open_folder(name)
+        self._run, self._flags, self._config, name = run, flags, config, models.locate(name)
         self._adapter = name if Path(name, "adapter_config.json").is_file() else None
         self._base = PeftConfig.from_pretrained(name).base_model_name_or_path if self._adapter else name
         has_tokenizer = not self._adapter or Path(name, "tokenizer_config.json").is_file()
@@ -114,6 +107,10 @@ class LoraModel:
     def load(self) -> PeftModel:
         flags = self._flags
         base = models.load_model(self._base, dtype=self._dtype, **self._quantization(), **flags.hub_options)
+        for module in base.modules():
+            # On such a CPU, an evaluation would repack 4-bit weights for good, for an inference kernel.
+            if getattr(module, "support_avx512bf16_for_cpu", False):
+                module.support_avx512bf16_for_cpu = False
         if self._adapter:
             lora_flags = ["lora_r", "lora_alpha", "lora_dropout", "lora_target_modules"]
             flags.no_effect(lora_flags, f"the adapter in {self._adapter} goes on training as it is")
@@ -143,8 +140,8 @@ class LoraModel:
         nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=compute)
         return {"quantization_config": nf4, "device_map": {"": "cpu" if device.type == "cpu" else device}}
 
-    def finish(self, trainer: Any) -> None:
-        """Writes the adapter, and the adapter merged into a base that was never quantized. Then evaluates."""
+    def train(self, trainer: Any) -> None:
+        """The results are the adapter, and the adapter merged into a base that was never quantized."""
         output = Path(self._config.output_dir)
         # That bf16 is the default for computing is no reason to round the weights of an fp32 or fp16 model.
         dtype = self._flags.dtype or ("auto" if self._config.bf16 else "float32")
@@ -159,8 +156,7 @@ class LoraModel:
                 merged.save_pretrained(draft)
                 self.tokenizer.save_pretrained(draft)
 
-        running.on_each_disk(self._flags, output, write)
-        running.report(trainer, "eval", trainer.evaluate())
+        self._run.train(trainer, lambda: self._run.on_each_disk(write))
         if self._config.push_to_hub:
             trainer.push_to_hub()
 

@@ -9,6 +9,7 @@ import math
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,10 +22,11 @@ from thinwire.data.rows import load_rows
 from thinwire.errors import InputError, warn
 from thinwire.hf import AsyncTrainer
 from thinwire.recipes import running, splits
-from thinwire.recipes.flags import RecipeFlags, flag, parse
-from thinwire.recipes.output import Output
+from thinwire.recipes.flags import RecipeFlags, flag
+from thinwire.recipes.trainer_run import TrainerRun
 from thinwire.train import pretrained as models
 
+DEFAULTS = {"lr_scheduler_type": "cosine"}
 _STREAM_SAMPLE_BLOCKS = 2000
 _SHUFFLED_BLOCKS = 1000
 _IGNORED = -100
@@ -43,35 +45,39 @@ class Flags(RecipeFlags):
     validation_split_percentage: float = flag(5.0, "The share to hold out, if there is no validation data.")
     keep_linebreaks: bool = flag(True, "Whether the lines of a text file keep their ends.")
 
+    @staticmethod
+    def trains(given: dict[str, Any]) -> bool:
+        return bool(given.get("do_train", not given.get("do_eval")))
+
 
 def main(argv: Sequence[str]) -> Any:
-    flags, keywords = parse(Flags, TrainingArguments, {"lr_scheduler_type": "cosine"}, argv)
-    config = running.build_config(TrainingArguments, flags, keywords)
+    run = TrainerRun("run_clm", Flags, TrainingArguments, DEFAULTS, argv, results=["config.json"])
+    flags, config = run.flags, run.config
     if not config.do_train and not config.do_eval:
         raise InputError("there is nothing to do: add --do_train, --do_eval or both")
     if config.fp16 and flags.dtype == "float16":
         raise InputError("--fp16 scales the loss for fp32 weights, and cannot go with --dtype float16")
     config.include_for_metrics = [*config.include_for_metrics, "loss"]
-    output = (
-        Output("run_clm", flags, config, ["config.json"], flags.model_name_or_path)
-        if config.do_train
-        else None
-    )
+    if config.do_train:
+        run.open_folder(flags.model_name_or_path)
     tokenizer_name = flags.tokenizer_name or flags.model_name_or_path or flags.config_name
     if tokenizer_name is None:
         raise InputError("give --model_name_or_path, or for a new model --tokenizer_name")
     tokenizer, model_config = models.load_tokenizer(tokenizer_name, **flags.hub_options), _model_config(flags)
     block_size = models.fit_length("--block_size", flags.block_size, model_config, default=1024)
+    run.record_default("block_size", block_size)
     fingerprints: list[str] = []
     with config.main_process_first(desc="tokenizing"):
         training, validation = _blocks(flags, config, tokenizer, block_size, fingerprints)
-    if output:  # not inside the block above, where workers take turns
-        output.check_data(fingerprints[0])
+    if config.do_train:  # not inside the block above, where workers take turns
+        run.check_data(fingerprints[0])
     trainer = running.build_trainer(
         flags,
         Trainer,
         AsyncTrainer,
-        model=_model(flags, model_config, _dtype(flags, config, model_config, output), len(tokenizer)),
+        model=_model(
+            flags, model_config, _dtype(flags, config, model_config, run.checkpoint), len(tokenizer)
+        ),
         args=config,
         train_dataset=training,
         eval_dataset=validation,
@@ -80,12 +86,10 @@ def main(argv: Sequence[str]) -> Any:
         preprocess_logits_for_metrics=_likeliest_tokens,
         compute_metrics=_metrics,
     )
-    if output:
-        output.train(trainer)
-        trainer.save_model()
-    if config.do_eval:
-        metrics = trainer.evaluate()
-        running.report(trainer, "eval", {**metrics, "perplexity": metrics["eval_perplexity"]})
+    if config.do_train:
+        run.train(trainer, trainer.save_model, evaluates=config.do_eval)
+    else:
+        run.evaluate(trainer)
     return trainer
 
 
@@ -109,12 +113,12 @@ def _model_config(flags: Flags) -> Any:
     return config
 
 
-def _dtype(flags: Flags, config: Any, model_config: Any, output: Output | None) -> Any:
+def _dtype(flags: Flags, config: Any, model_config: Any, checkpoint: Path | None) -> Any:
     """A bf16 model stays so where it computes in bf16 and small steps add up. Others become fp32."""
     if flags.dtype:
         return flags.dtype
-    if output and output.checkpoint:
-        return models.load_config(str(output.checkpoint)).dtype or "float32"
+    if checkpoint:
+        return models.load_config(str(checkpoint)).dtype or "float32"
     is_bf16 = flags.model_name_or_path and model_config.dtype == torch.bfloat16
     computes_so = config.bf16 or (config.device.type == "cuda" and running.has_bf16() and not config.fp16)
     return "bfloat16" if is_bf16 and computes_so and (flags.lion or flags.async_grad) else "float32"

@@ -1,11 +1,10 @@
-"""What every recipe does around its own model and data: join, build the trainer, report."""
+"""What every recipe does around its own model and data: join the others, and build the trainer."""
 
 import contextlib
 import functools
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence, Sized
-from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -14,17 +13,16 @@ from transformers.integrations import get_available_reporting_integrations
 from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK
 
 from thinwire._utils.console import complain, route_notices
-from thinwire._utils.processes import is_first_on_host
-from thinwire.comm import require_equal, resolve_group, run_on_all
+from thinwire._utils.processes import INTERRUPTED, is_first_on_host
+from thinwire.comm import require_equal, resolve_group
 from thinwire.comm.job import job_scope, join_job, own_device
 from thinwire.elastic import ElasticGroup
 from thinwire.errors import InputError, ThinwireError, warn
 from thinwire.hf.arguments import apply_timeout
 from thinwire.hf.elastic.seat import take_seat
-from thinwire.hf.optimizers import lion_settings, read_optim_args
+from thinwire.hf.optimizers import ddp_lion_cls_and_kwargs
 from thinwire.hf.resuming import ResumingMixin
-from thinwire.hf.writing import problem_of, until_none_is_lost, write_on_each_disk
-from thinwire.optim import FusedLion
+from thinwire.recipes.callbacks import Stopped
 from thinwire.recipes.flags import RecipeFlags
 
 _TOPIC = "the recipe"
@@ -39,13 +37,17 @@ _LEAST = {
 def run(main: Callable[[Sequence[str]], object]) -> NoReturn:
     """Runs a recipe as a program, with one line for each expected failure."""
     route_notices(show=is_first_on_host())
+    status = INTERRUPTED
     try:
-        with job_scope():
+        with job_scope(), contextlib.suppress(Stopped):  # all have saved, so they leave the job in order
             main(sys.argv[1:])
+            status = 0
+    except KeyboardInterrupt:
+        pass
     except (InputError, ThinwireError, OSError, ImportError) as error:
         complain(f"error: {error}")  # on every worker: torchrun ends the rest as soon as one exits
-        sys.exit(2 if isinstance(error, InputError) else 1)
-    sys.exit(0)
+        status = 2 if isinstance(error, InputError) else 1
+    sys.exit(status)
 
 
 def build_config(config_class: type, flags: RecipeFlags, keywords: dict[str, Any]) -> Any:
@@ -54,6 +56,8 @@ def build_config(config_class: type, flags: RecipeFlags, keywords: dict[str, Any
     if not torch.accelerator.is_available():
         keywords["use_cpu"] = True
     on_cpu = keywords.get("use_cpu", False)
+    if getattr(config_class, "bf16", False) is None:  # TRL would turn it on, and most CPUs only emulate it
+        keywords.setdefault("bf16", has_bf16() and not keywords.get("fp16") and not on_cpu)
     if on_cpu:
         keywords.setdefault("dataloader_pin_memory", False)
     if "report_to" in keywords:
@@ -72,7 +76,7 @@ def build_config(config_class: type, flags: RecipeFlags, keywords: dict[str, Any
     with _blaming_the_flags(), _as_one_process() if flags.elastic else contextlib.nullcontext():
         config = config_class(**keywords)
     if flags.elastic:
-        flags.group, flags.output_dir = ElasticGroup.from_env(), config.output_dir
+        flags.group = ElasticGroup.from_env()
         take_seat(config, flags.group)
         complain(f"new workers can join through this one with THINWIRE_JOIN={flags.group.address}")
     if config.eval_strategy != "steps":
@@ -121,11 +125,7 @@ def build_trainer(flags: RecipeFlags, plain_class: type, voting_class: type, **a
     with _blaming_the_flags():
         trainer = (voting_class if flags.async_grad else _resuming_safely(plain_class))(**arguments)
         if flags.lion and not flags.async_grad:
-            method, options = read_optim_args(trainer.args)
-            names = {*options, *([] if method == "lion" else ["optimizer"])}
-            if voting_only := sorted(names - {"compensate", "momentum_bits", "kernel"}):
-                raise InputError(f"--optim_args {voting_only[0]} is an option of the vote: add --async_grad")
-            trainer.optimizer_cls_and_kwargs = (FusedLion, lion_settings(trainer.args))
+            trainer.optimizer_cls_and_kwargs = ddp_lion_cls_and_kwargs(trainer.args)
         if flags.lion or flags.async_grad:
             trainer.create_optimizer()  # so that a bad option shows before anything is removed
     return trainer
@@ -144,30 +144,3 @@ def _blaming_the_flags() -> Iterator[None]:
         yield
     except (ValueError, NotImplementedError, ImportError) as error:
         raise InputError(" ".join(str(error).split())) from error
-
-
-def report(trainer: Any, split: str, metrics: dict[str, float]) -> None:
-    trainer.log_metrics(split, metrics)
-    on_first(trainer, lambda: trainer.save_metrics(split, metrics))
-
-
-def on_first(trainer: Any, save: Callable[[], None]) -> None:
-    """For the Trainer's methods that write on the first worker alone, which in an elastic run may die."""
-    if trainer.group is None:
-        save()
-    elif problem := until_none_is_lost(
-        trainer.group, lambda: problem_of(Path(trainer.args.output_dir), save)
-    ):
-        warn(f"{problem}. The run goes on without that file of metrics")
-
-
-def on_all(
-    flags: RecipeFlags, action: Callable[[], None], error_type: type[Exception] = ThinwireError
-) -> None:
-    """Waits for every worker to do `action`, and fails on all if it fails on one."""
-    run_on_all(resolve_group(flags.group), _TOPIC, action, error_type)
-
-
-def on_each_disk(flags: RecipeFlags, folder: Path, write: Callable[[], None]) -> None:
-    """An elastic run goes on if some disks fail, and writes again if a writer dies."""
-    write_on_each_disk(resolve_group(flags.group), folder, write)

@@ -14,8 +14,8 @@ from trl import SFTConfig, SFTTrainer
 from thinwire.errors import InputError, warn
 from thinwire.hf import AsyncSFTTrainer
 from thinwire.recipes import lora, running
-from thinwire.recipes.flags import flag, parse
-from thinwire.recipes.output import Output
+from thinwire.recipes.flags import flag
+from thinwire.recipes.trainer_run import TrainerRun
 from thinwire.train import pretrained as models
 
 DEFAULTS = {
@@ -39,12 +39,12 @@ class Flags(lora.LoraFlags):
 
 
 def main(argv: Sequence[str]) -> Any:
-    flags, keywords = parse(Flags, SFTConfig, DEFAULTS, argv)
-    config = running.build_config(SFTConfig, flags, lora.default_precision(keywords))
-    output = Output("sft_llama2", flags, config, [lora.ADAPTER, lora.MERGED], flags.model_name)
-    model = lora.LoraModel(flags.model_name, flags, config)
+    run = TrainerRun("sft_llama2", Flags, SFTConfig, DEFAULTS, argv, results=lora.RESULTS)
+    flags, config = run.flags, run.config
+    model = lora.LoraModel(flags.model_name, run)
     config.max_length = models.fit_length("--seq_length", flags.seq_length, model.base_config, default=1024)
-    training, validation = lora.load_splits(flags, config, output, "sft", subset="data/finetune")
+    run.record_default("seq_length", config.max_length)
+    training, validation = lora.load_splits(run, "sft", subset="data/finetune")
     model.prepare_for(validation)
     if isinstance(training, Dataset) and len(training) >= 10_000:
         config.dataset_num_proc = config.dataset_num_proc or flags.num_workers
@@ -65,8 +65,7 @@ def main(argv: Sequence[str]) -> Any:
             config,
             {"training": (training, trainer.train_dataset), "validation": (validation, trainer.eval_dataset)},
         )
-    output.train(trainer)
-    model.finish(trainer)
+    model.train(trainer)
     return trainer
 
 

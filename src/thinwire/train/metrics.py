@@ -70,9 +70,10 @@ class MetricsLog:
         self._file = self._term = None
 
     def _rewrite(self, draft: Path, step: int) -> None:
-        """Drops the rows after `step`, and adds those that the file lacks."""
+        """Drops the rows after `step`, and adds the rows and figures that the file lacks."""
         rows = self._refused | {row["step"]: row for row in self.recent}
-        rows |= self._folder.logged_rows() if step else {}
+        for number, row in (self._folder.logged_rows() if step else {}).items():
+            rows[number] = rows.get(number, {}) | row
         self.close()
         self._file, self._last_row = draft.open("a"), {}
         self._append([rows[number] for number in sorted(rows) if number <= step])

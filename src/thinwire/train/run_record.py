@@ -2,15 +2,21 @@
 
 import contextlib
 import json
+import os
+import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from thinwire.checkpoint import peek
 from thinwire.errors import InputError
 
 RECORD, RECIPE_RECORD_V1 = "run.json", "recipe.json"
+TRAINER_STATE = "trainer_state.json"
 FORMAT, FORMAT_VERSION = "thinwire run", 2
+_EPOCHS_V1 = 3  # the recipes' default
 _TRAIN_IDENTITY_V1 = ("model", "layers", "width", "heads", "context", "dtype", "optimizer", "seed")
 
 
@@ -62,7 +68,7 @@ def read_record(folder: Path) -> RunRecord | None:
         version = stored["version"]
         if path.name == RECIPE_RECORD_V1:
             if version == 1:
-                return _from_recipe_v1(stored)
+                return _from_recipe_v1(stored, read_trainer_state(folder))
         elif stored["format"] != FORMAT:
             raise ValueError(f"its format is {stored['format']}")
         elif version == 1:
@@ -92,6 +98,20 @@ def read_checkpoints_record(checkpoint: Path) -> RunRecord | None:
     return None
 
 
+def read_trainer_state(folder: Path) -> dict[str, Any]:
+    """The trainer_state.json of a recipe's newest checkpoint, or else of its folder. Empty without any."""
+    numbered = sorted(folder.glob("checkpoint-[0-9]*"), key=lambda path: (len(path.name), path.name))
+    return next(filter(None, (read_json(path / TRAINER_STATE) for path in [*numbered[::-1], folder])), {})
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """For a file that a folder may lack, or hold only a part of. It then gives an empty dict."""
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
 def _from_train_v1(identity: dict[str, Any], adjustable: dict[str, Any]) -> RunRecord:
     options = {name: identity[name] for name in _TRAIN_IDENTITY_V1} | adjustable
     if adjustable and options["lr"] is None:  # it stood for these defaults
@@ -106,9 +126,19 @@ def _from_neox_v1(identity: dict[str, Any], held_out: list[dict[str, Any]]) -> R
     return RunRecord("finetune_neox", {"block_size": identity["--block_size"]}, fingerprints, initial_loss)
 
 
-def _from_recipe_v1(stored: dict[str, Any]) -> RunRecord:
+def _from_recipe_v1(stored: dict[str, Any], state: dict[str, Any]) -> RunRecord:
+    """It held the recipe's own flags and the optimizer's. The Trainer's `state` tells a few more."""
     options = {name.removeprefix("--"): value for name, value in stored["identity"].items()}
     if options["optim"] is None:  # under Lion
         del options["optim"]
+    if state:
+        options |= {name: state[name] for name in ("logging_steps", "save_steps")}
+        # One process with several GPUs has multiplied it by their number.
+        if torch.cuda.device_count() <= 1 or "WORLD_SIZE" in os.environ:
+            options["per_device_train_batch_size"] = state["train_batch_size"]
+        if state["num_train_epochs"] != _EPOCHS_V1:  # or else the run may have had no --max_steps
+            options["max_steps"] = state["max_steps"]
+            if options["streaming"] is None and state["num_train_epochs"] != sys.maxsize:
+                options["streaming"] = False  # with --max_steps, hub data would become a stream
     program = options.pop("the recipe")
     return RunRecord(program, {"muon": False, "local_sgd": None, **options, **stored["optimizer"]}, {})

@@ -1,5 +1,6 @@
 """Turns Ctrl-C and SIGTERM into a request to stop, and lets all workers act on it after the same step."""
 
+import os
 import signal
 import threading
 from collections.abc import Callable, Collection, Sequence
@@ -98,7 +99,7 @@ class StopPoll:
         """
         group = self._group
         is_due, self._steps_to_poll = self._steps_to_poll <= 0, self._steps_to_poll - 1
-        own_number = self._member_numbers()[group.rank] if group.is_member else -1
+        own_number = member_numbers(group)[group.rank] if group.is_member else -1
         row = [step_seconds, self._stop.request, self._launcher, own_number, *numbers]
         message = torch.tensor(row, dtype=torch.float64)
         if isinstance(group, ElasticGroup):
@@ -111,7 +112,7 @@ class StopPoll:
     def _read(self, rows: Tensor | None, local_steps: int) -> PollResult | None:
         if rows is None:
             return None
-        group, numbers = self._group, torch.tensor(self._member_numbers())
+        group, numbers = self._group, torch.tensor(member_numbers(self._group))
         seconds, requests, launchers, numbers_before = rows.T[:4]
         steps = int(_SECONDS_BETWEEN_POLLS / max(seconds.max().item(), 1e-6))
         self._steps_to_poll = min(steps, local_steps) - 1
@@ -126,8 +127,19 @@ class StopPoll:
             neighbours=set(numbers[launchers == self._launcher].tolist()),
         )
 
-    def _member_numbers(self) -> list[int]:
-        """A worker that joins again gets a new one."""
-        if isinstance(self._group, ElasticGroup):
-            return [member.number for member in self._group.members]
-        return list(range(self._group.size))
+
+def member_numbers(group: Group) -> list[int]:
+    """By rank. A worker that joins an elastic group again gets a new number."""
+    if isinstance(group, ElasticGroup):
+        return [member.number for member in group.members]
+    return list(range(group.size))
+
+
+def _spare_forked_child() -> None:
+    """torchrun signals a worker's whole process group, and a loader that lost its processes ends the run."""
+    if isinstance(getattr(signal.getsignal(signal.SIGTERM), "__self__", None), StopSignal):
+        os.setpgrp()
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # which is how a pool ends its processes
+
+
+os.register_at_fork(after_in_child=_spare_forked_child)

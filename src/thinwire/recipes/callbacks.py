@@ -1,0 +1,120 @@
+"""Gives a Trainer what `thinwire train` has: a stop on a signal, metrics.jsonl and an initial loss."""
+
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+from transformers import TrainerCallback, TrainerControl, TrainerState
+from transformers.trainer_utils import SaveStrategy
+
+from thinwire._utils.optimizers import unwrap_optimizer
+from thinwire.checkpoint import capture_random, restore_random
+from thinwire.comm import Group, resolve_group
+from thinwire.train.metrics import MetricsLog
+from thinwire.train.stopping import PollResult, StopPoll, StopSignal, member_numbers
+
+
+class Stopped(BaseException):
+    """Ends the training after a signal, without the Trainer's last steps, which would make it look finished.
+
+    Attributes:
+        run_goes_on: only this worker leaves an elastic run.
+    """
+
+    def __init__(self, *, run_goes_on: bool) -> None:
+        self.run_goes_on = run_goes_on
+
+
+class StopCallback(TrainerCallback):
+    """Once any worker has had a signal, all save a checkpoint after the same step, and raise `Stopped`.
+
+    Whatever an unbroken run does before its next step is done before that checkpoint, since an evaluation
+    draws random numbers too.
+
+    Args:
+        local_steps: local SGD's interval, or 0.
+    """
+
+    def __init__(self, group: Group, stop: StopSignal, local_steps: int) -> None:
+        self._poll, self._local_steps = StopPoll(group, stop), local_steps
+        self._finish_poll: Callable[[], PollResult | None] = lambda: None
+        self._step_began, self._step_seconds = 0.0, math.inf
+        self._stops = self._saves_last = False
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        """The poll travels while the step computes, so that not even DDP waits for it."""
+        self._step_began = time.monotonic()
+        self._finish_poll = self._poll.start(self._step_seconds, self._local_steps)
+
+    def on_step_end(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        result, self._step_seconds = self._finish_poll(), time.monotonic() - self._step_began
+        if result and result.worker_leaves and not control.should_training_stop:
+            if not result.run_stops:
+                raise Stopped(run_goes_on=True)
+            self._stops = True
+        if not (control.should_epoch_stop or float(state.epoch or 0).is_integer()):
+            self._save_if_stopping(args, control)
+
+    def on_epoch_end(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self._save_if_stopping(args, control)
+
+    def on_save(self, *_: Any, **__: Any) -> None:
+        if self._saves_last:
+            raise Stopped(run_goes_on=False)
+
+    def _save_if_stopping(self, args: Any, control: TrainerControl) -> None:
+        if self._stops and not control.should_training_stop:
+            control.should_save = self._saves_last = True
+            # With "best" the evaluation would decide, and a model alone could not resume.
+            args.save_strategy, args.save_only_model = SaveStrategy.NO, False
+
+
+class MetricsCallback(TrainerCallback):
+    """Evaluates before the first step, and adds a row for each step that logs, evaluates or saves.
+
+    Args:
+        before: the last row of the run that resumes, from which the totals go on.
+        counts_bytes: whether the optimizer does. DDP does not.
+    """
+
+    def __init__(self, trainer: Any, log: MetricsLog, before: dict[str, Any], *, counts_bytes: bool) -> None:
+        self._counts_bytes = counts_bytes
+        self._trainer, self._group, self._log = trainer, resolve_group(trainer.group), log
+        self._seconds_before, self._bytes_before = before.get("seconds") or 0, before.get("bytes_sent") or 0
+
+    def on_train_begin(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        is_due = self._group.is_member and not state.global_step and not args.eval_on_start
+        if is_due and self._trainer.eval_dataset is not None:
+            random_state = capture_random(args.device)
+            self._trainer.evaluate()
+            restore_random(random_state, args.device)
+        self._seconds_before -= time.monotonic()
+        self._bytes_before -= self._bytes_sent() or 0
+
+    def on_log(self, args: Any, state: TrainerState, control: Any, logs: dict[str, Any], **_: Any) -> None:
+        names = {"loss": "loss", "learning_rate": "lr", "eval_loss": "val_loss"}
+        self._add(state.global_step, {ours: logs[name] for name, ours in names.items() if name in logs})
+
+    def on_save(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self._add(state.global_step, {})
+
+    def _add(self, step: int, figures: dict[str, float]) -> None:
+        log, group = self._log, self._group
+        if not group.is_member:
+            return
+        if step and not (log.recent and log.recent[-1]["step"] == step):
+            row = {"step": step, "seconds": self._seconds_before + time.monotonic(), "members": group.size}
+            if (sent := self._bytes_sent()) is not None:
+                row["bytes_sent"] = self._bytes_before + sent
+            log.recent.append(row | figures)
+        elif figures:
+            log.close()  # so that it writes the file anew, and the record with it
+            if step:
+                log.recent[-1] |= figures
+        if group.rank == 0:
+            log.try_writing_up_to(step, member_numbers(group)[0])
+
+    def _bytes_sent(self) -> int | None:
+        optimizer: Any = unwrap_optimizer(self._trainer.optimizer)
+        return int(optimizer.stats.bytes_sent) if self._counts_bytes else None

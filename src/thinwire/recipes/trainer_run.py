@@ -1,0 +1,266 @@
+"""One run of a Hugging Face recipe in its --output_dir, from the flags to the summary."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Generic
+
+from thinwire._utils.console import complain
+from thinwire._utils.processes import is_first_on_host
+from thinwire.checkpoint import DiskError
+from thinwire.comm import require_equal, resolve_group, run_on_all
+from thinwire.errors import InputError, warn
+from thinwire.hf.folders import SUBFOLDER, checkpoints_in, newest_checkpoint, read_state, remove
+from thinwire.hf.writing import is_first_on_its_disk, problem_of, until_none_is_lost, write_on_each_disk
+from thinwire.recipes import running
+from thinwire.recipes.callbacks import MetricsCallback, StopCallback, Stopped
+from thinwire.recipes.flags import DATA_FLAGS, Flags, fixed_flags, parse
+from thinwire.train.folder import Program, RunFolder
+from thinwire.train.metrics import MetricsLog
+from thinwire.train.run_record import RunRecord
+from thinwire.train.stopping import StopSignal
+
+_TOPIC = "the recipe"
+_KEPT_BY_CHECKPOINTS = ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2")
+
+
+class TrainerRun(Generic[Flags]):
+    """Every worker builds one, which reads the flags and joins the others.
+
+    Args:
+        results: what the recipe writes at its end.
+
+    Attributes:
+        checkpoint: the one that the run resumes from, once `open_folder` has found it.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        flag_class: type[Flags],
+        config_class: type,
+        defaults: dict[str, Any],
+        argv: Sequence[str],
+        *,
+        results: Sequence[str],
+    ) -> None:
+        self._program = Program(name, fixed_flags(flag_class), results, DATA_FLAGS)
+        self._saved: RunRecord | None = None
+        self.flags, keywords = parse(flag_class, config_class, defaults, argv, self._recorded_options)
+        self.config = config = running.build_config(config_class, self.flags, keywords)
+        self.checkpoint: Path | None = None
+        self._group = resolve_group(self.flags.group)
+        self._folder = RunFolder(config.output_dir, self._program, overwrite=self.flags.overwrite_output_dir)
+        self._record = RunRecord(name, dict(self.flags.options), {})
+        if not self.flags.lion:
+            self._record.options["optim"] = config.optim.value  # which the machine may have replaced
+        else:
+            self._record.options.pop("optim", None)
+
+    def open_folder(self, model: str | None) -> None:
+        """Decides whether to start, resume or refuse, before any slow work. `model` is a name or a folder."""
+        if model:
+            self._folder.protect(model)
+        if not self._group.is_member:
+            return  # a joiner takes its state from the members, and what the folder holds is theirs
+        if chosen := self.config.resume_from_checkpoint:
+            if read_state(Path(chosen)) is None:
+                raise InputError(f"--resume_from_checkpoint {chosen} is not a checkpoint's folder")
+        elif not self._folder.overwrite:
+            chosen = newest_checkpoint(self.config.output_dir, self.flags.group)
+        self.checkpoint = Path(chosen) if chosen else None
+        self._on_all(self._check)
+        saved = self._saved.options if self._saved else {}
+        for name in _KEPT_BY_CHECKPOINTS:
+            if name in saved and saved[name] != self._record.options[name]:
+                warn(f"--{name} has no effect: the checkpoint's {saved[name]} is kept")
+                self._record.options[name] = saved[name]
+
+    def check_data(self, fingerprint: str) -> None:
+        """Every worker calls it, with what `splits.fingerprint` gives for the training data."""
+        self._record.fingerprints["data"] = fingerprint
+        if self._group.is_member:
+            self._on_all(self._check)
+
+    def record_default(self, name: str, value: Any) -> None:
+        """Keeps the value that the recipe has worked out for a flag that had none, for a resume."""
+        if self._record.options[name] is None:
+            self._record.options[name] = value
+            if self._saved and self._saved.options.get(name) is None:
+                self._saved.options[name] = value
+
+    def train(self, trainer: Any, write_results: Callable[[], None], *, evaluates: bool = True) -> None:
+        """Trains, writes the results and evaluates them. Raises `Stopped` after a signal."""
+        with self._holding_the_folder(), StopSignal(self._on_signal) as stop:
+            first_step = self._begin()
+            rows = [row for step, row in self._folder.logged_rows().items() if step <= first_step]
+            log = MetricsLog(self._folder, lambda: replace(self._record, initial_loss=_initial_loss(trainer)))
+            metrics = MetricsCallback(
+                trainer, log, rows[-1] if rows else {}, counts_bytes=self.flags.async_grad
+            )
+            trainer.add_callback(metrics)
+            trainer.add_callback(StopCallback(self._group, stop, self.flags.local_sgd or 0))
+            with contextlib.closing(log):
+                try:
+                    result = trainer.train(resume_from_checkpoint=self.checkpoint and str(self.checkpoint))
+                except Stopped as stopped:
+                    self._end_early(trainer, stopped)
+                    raise
+                if self.checkpoint and result.global_step == first_step:
+                    path = self._folder.path
+                    warn(f"the run in {path} has taken all its steps, so its results are only written again")
+                else:
+                    self._report(trainer, "train", result.metrics)
+                    self._on_first(trainer.save_state)
+                write_results()
+                val_loss = self.evaluate(trainer)["eval_loss"] if evaluates else None
+                trainer.remove_callback(metrics)
+            self._write_summary(trainer, finished=True, val_loss=val_loss)
+
+    def evaluate(self, trainer: Any) -> dict[str, float]:
+        """Shows and saves the held-out metrics, beside the loss from before the first step."""
+        metrics: dict[str, float] = trainer.evaluate()
+        if "eval_perplexity" in metrics:
+            metrics["perplexity"] = metrics["eval_perplexity"]
+        if trainer.state.global_step and (initial_loss := _initial_loss(trainer)) is not None:
+            metrics["eval_loss_before_training"] = initial_loss
+        self._report(trainer, "eval", metrics)
+        return metrics
+
+    def on_each_disk(self, write: Callable[[], None]) -> None:
+        """An elastic run goes on if some disks fail, and writes again if a writer dies."""
+        write_on_each_disk(self._group, self._folder.path, write)
+
+    def _recorded_options(self, output_dir: str, given: dict[str, Any]) -> dict[str, Any]:
+        """Those of the run that resumes. Raises if they conflict with the flags that were `given`."""
+        if os.environ.get("THINWIRE_JOIN") and given.get("elastic"):
+            return {}
+        if chosen := given.get("resume_from_checkpoint"):
+            folder = RunFolder(str(Path(chosen).parent), self._program)
+        else:
+            folder = RunFolder(output_dir, self._program, overwrite=given.get("overwrite_output_dir", False))
+        if (saved := folder.resumed()) is None:
+            return {}
+        self._saved = saved
+        # `_check` compares the optimizer, once it is known what this machine makes of it.
+        folder.resume_options({name: value for name, value in given.items() if name != "optim"})
+        return dict(saved.options)
+
+    def _check(self) -> None:
+        folder, checkpoint = self._folder, self.checkpoint
+        if self._saved:
+            folder.require_same_run(self._saved, self._record)
+        if self.config.resume_from_checkpoint and not folder.overwrite and (later := self._abandoned()):
+            raise folder.refusal(f"{later[0]} is later than {checkpoint}, and would be lost")
+        folder.check(replace(self._record, options={}))
+        if (
+            checkpoint
+            and not (checkpoint / (SUBFOLDER if self.flags.async_grad else "optimizer.pt")).exists()
+        ):
+            raise folder.refusal(f"{checkpoint} has no state of this optimizer to resume with")
+
+    def _first_step(self) -> int:
+        return int(((self.checkpoint and read_state(self.checkpoint)) or {}).get("global_step", 0))
+
+    def _abandoned(self) -> list[Path]:
+        """The checkpoints past where this run starts, which a later resume would wrongly pick."""
+        last_kept = self._first_step() if self.checkpoint else -1
+        return [path for step, path in checkpoints_in(self._folder.path).items() if step > last_kept]
+
+    @contextlib.contextmanager
+    def _holding_the_folder(self) -> Iterator[None]:
+        """Every worker takes a shared lock, so that the folder stays locked whichever of them dies."""
+        folder = self._folder
+        is_first = is_first_on_its_disk(self._group, folder.path)
+
+        def claim() -> None:
+            with contextlib.suppress(OSError):  # the first write reports a bad disk
+                folder.claim(replace(self._record, options={}))
+                folder.share()
+
+        try:
+            self._on_all(claim if is_first else lambda: None)
+            with contextlib.suppress(OSError):
+                folder.share()
+            yield
+        finally:
+            folder.release()
+
+    def _begin(self) -> int:
+        """Returns the step that the run starts from. Only now, with the model loaded, is anything removed."""
+        folder, flags = self._folder, self.flags
+        everyones = self._group.share(_TOPIC, flags.inherited if self._saved else None)
+        if None in everyones:  # a worker whose disk lacks the record has only the flags that it was given
+            names = {name for inherited in everyones for name in inherited or ()}.difference(DATA_FLAGS)
+            facts = {f"--{name}": self._record.options.get(name) for name in sorted(names)}
+            self._group.together(_TOPIC, lambda members: require_equal(members, _TOPIC, facts))
+        if self.checkpoint:
+            kept = "".join(f" --{name} {value}" for name, value in flags.inherited.items())
+            warn(f"resuming from {self.checkpoint}" + (f", with the run's{kept}" if kept else ""))
+            if not (self._saved and "seed" in self._saved.options):
+                warn("the run has no record of its warm-up, accumulation, seed and other flags: repeat them")
+        elif self._group.is_member:
+            folder.check_restart()
+
+        def write() -> None:
+            remove(self._abandoned() if folder.overwrite else ())
+            folder.outdate_results()
+            if not self.checkpoint:
+                folder.metrics.unlink(missing_ok=True)
+            folder.write_record(replace(self._record, initial_loss=self._saved and self._saved.initial_loss))
+
+        self.on_each_disk(write)
+        return self._first_step()
+
+    def _on_signal(self) -> None:
+        if not self._group.is_member:  # it has no step to finish
+            raise Stopped(run_goes_on=True)
+        if is_first_on_host():
+            with contextlib.suppress(OSError):  # `print` may be what the signal has interrupted
+                os.write(2, b"\nthinwire: stopping after the next step; Ctrl-C again stops at once\n")
+
+    def _end_early(self, trainer: Any, stopped: Stopped) -> None:
+        step, path = trainer.state.global_step, self._folder.path
+        if stopped.run_goes_on:
+            complain(f"leaving after step {step}: the run goes on")
+        elif not any(self._group.share(_TOPIC, read_state(path / f"checkpoint-{step}") is not None)):
+            raise DiskError(f"no worker could save step {step} in {path}, so the last checkpoint stands")
+        else:
+            self._write_summary(trainer, finished=False, val_loss=None)
+            once = [
+                name
+                for name in ("overwrite_output_dir", "resume_from_checkpoint")
+                if self.flags.given.get(name)
+            ]
+            without = f", without --{' and --'.join(once)}" if once else ""
+            warn(f"stopped at step {step}, with a checkpoint: the same command resumes{without}")
+        if self.flags.group is not None:
+            self.flags.group.close("it was asked to stop" if stopped.run_goes_on else "")
+
+    def _write_summary(self, trainer: Any, *, finished: bool, val_loss: float | None) -> None:
+        losses = {"val_loss": val_loss, "initial_val_loss": _initial_loss(trainer)}
+        summary = {**losses, "steps": trainer.state.global_step, "finished": finished}
+        self.on_each_disk(lambda: self._folder.finish({**summary, "workers": self._group.size}))
+
+    def _report(self, trainer: Any, split: str, metrics: dict[str, float]) -> None:
+        trainer.log_metrics(split, metrics)
+        self._on_first(lambda: trainer.save_metrics(split, metrics))
+
+    def _on_first(self, save: Callable[[], None]) -> None:
+        """For the Trainer's methods that write on the first worker alone, which in an elastic run may die."""
+        if self.flags.group is None:
+            save()
+        elif problem := until_none_is_lost(self._group, lambda: problem_of(self._folder.path, save)):
+            warn(f"{problem}. The run goes on without that file of metrics")
+
+    def _on_all(self, check: Callable[[], None]) -> None:
+        """Fails on every worker if `check` fails on one."""
+        run_on_all(self._group, _TOPIC, check, InputError)
+
+
+def _initial_loss(trainer: Any) -> float | None:
+    """The log's history holds it across a resume, and hands it to a joiner."""
+    at_the_start = (entry for entry in trainer.state.log_history if entry["step"] == 0)
+    return next((entry["eval_loss"] for entry in at_the_start if "eval_loss" in entry), None)

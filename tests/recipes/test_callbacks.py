@@ -1,0 +1,157 @@
+"""A recipe's stop on a signal, its metrics and its initial loss. `on_...` functions run in workers."""
+
+import itertools
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, DefaultFlowCallback
+
+from tests.support.fleet import wait_until
+from tests.support.ranks import same_bits
+from tests.support.recipes import QUICK, blocks_of, on_pair, on_running, results, run_recipe
+from thinwire.recipes.callbacks import MetricsCallback, Stopped
+
+
+def on_a_signal(rank, folder, flags, signals):
+    """`signals` gives, by rank, those that come in step 3. Returns how the run ended."""
+    rank = int(os.environ["RANK"]) if rank is None else rank
+
+    def send(self, args, state, control, **_):
+        for number in signals.get(rank, ()) if state.global_step == 2 else ():
+            signal.raise_signal(number)
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    try:
+        with mock.patch.object(DefaultFlowCallback, "on_optimizer_step", send):
+            on_running(rank, folder, "run_clm", flags)
+    except Stopped as stopped:
+        return "left" if stopped.run_goes_on else "stopped"
+    except KeyboardInterrupt:
+        return "interrupted"
+    finally:
+        signal.signal(signal.SIGINT, before)
+    return "finished"
+
+
+@pytest.fixture
+def flags(gpt2, text):
+    model = f"--model_name_or_path {gpt2} --train_file {text} --block_size 16 --learning_rate 0.01"
+    return f"{QUICK} {model} --do_train --do_eval --max_eval_samples 4 --logging_steps 2 --max_steps 8"
+
+
+def summary_of(out):
+    return json.loads((out / "summary.json").read_text())
+
+
+def rows_of(out):
+    return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        "--save_strategy no --save_only_model",
+        "--lion --async_grad --max_train_samples 16 --eval_strategy epoch",  # step 4 ends an epoch
+        "--lion --eval_strategy steps --eval_steps 1 --save_strategy best --metric_for_best_model loss "
+        "--greater_is_better",
+        "--local_sgd 3",  # it polls in steps 1, 2 and then at least once in 3: step 4 or 5 is inside a round
+    ],
+    ids=["ddp", "vote", "best", "local"],
+)
+def test_a_signal_to_one_worker_stops_all_and_the_same_command_resumes(pair, flags, tmp_path, more):
+    out, command = tmp_path / "out", f"{flags} {more} --output_dir out"
+    unbroken = on_pair(pair, tmp_path, "run_clm", f"{command} --output_dir unbroken")
+    assert pair(on_a_signal, tmp_path, command, {1: [signal.SIGTERM]}) == ("stopped", "stopped")
+    step = summary_of(out)["steps"]
+    assert step in ((4, 5, 6) if "local" in more else (4,)) and not summary_of(out)["finished"]
+    assert not [name for name in ("model.safetensors", "eval_results.json") if (out / name).exists()]
+
+    resumed = on_pair(pair, tmp_path, "run_clm", command)
+    assert f"checkpoint-{step}" in resumed["notices"] and resumed["weights"] == unbroken["weights"]
+    assert summary_of(out) == summary_of(tmp_path / "unbroken") and summary_of(out)["finished"]
+    rows = rows_of(out)
+    assert [row["step"] for row in rows if "loss" in row] == [2, 4, 6, 8]
+    assert rows[-1]["val_loss"] == results(out)["eval_loss"]
+    assert all(earlier["seconds"] < later["seconds"] for earlier, later in itertools.pairwise(rows))
+    if "async_grad" in more:
+        sent = [row["bytes_sent"] for row in rows]
+        assert sent[0] < sent[1] < sent[2] < sent[3]
+
+
+def test_a_second_ctrl_c_stops_at_once(flags, tmp_path):
+    command = f"{flags} --save_steps 2 --output_dir out"
+    assert on_a_signal(0, tmp_path, command, {0: [signal.SIGINT] * 2}) == "interrupted"
+    assert [path.name for path in tmp_path.glob("out/checkpoint-*")] == ["checkpoint-2"]
+    assert not (tmp_path / "out/summary.json").exists()
+
+
+def test_a_signal_before_the_last_step_lets_the_run_finish(flags, tmp_path):
+    assert (
+        on_a_signal(0, tmp_path, f"{flags} --max_steps 4 --output_dir out", {0: [signal.SIGINT]})
+        == "finished"
+    )
+
+
+@pytest.mark.slow
+def test_elastic_workers_leave_one_by_one_and_stop_together(crowd, flags, tmp_path):
+    def endings(out, ranks):
+        command = f"{flags} --lion --async_grad --elastic --output_dir {out}"
+        crowd.found(2, on_a_signal, None, tmp_path, command, {rank: [signal.SIGTERM] for rank in ranks})
+        return crowd.results()
+
+    assert endings("one", [0]) == ("left", "finished")
+    assert [(row["step"], row["members"]) for row in rows_of(tmp_path / "one")][-2:] == [(6, 1), (8, 1)]
+    assert endings("all", [0, 1]) == ("stopped", "stopped") and (tmp_path / "all/checkpoint-4").is_dir()
+    assert endings("all", []) == ("finished", "finished")
+    assert (
+        summary_of(tmp_path / "all")["initial_val_loss"] == summary_of(tmp_path / "one")["initial_val_loss"]
+    )
+
+
+@pytest.mark.slow
+def test_a_signal_to_the_whole_process_group_spares_the_loaders_processes(flags, tmp_path):
+    """That is how torchrun passes one on."""
+    words = f"{flags} --max_steps 1000000 --save_strategy no --dataloader_num_workers 1 --output_dir out"
+    command = [sys.executable, "-m", "thinwire.recipes.run_clm", *words.split()]
+    metrics = tmp_path / "out/metrics.jsonl"
+    with subprocess.Popen(
+        command, cwd=tmp_path, start_new_session=True, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
+    ) as process:
+        try:
+            wait_until(
+                lambda: process.poll() is not None or (metrics.exists() and metrics.stat().st_size), 300
+            )
+            os.killpg(process.pid, signal.SIGTERM)
+            errors = process.communicate(timeout=300)[1].decode()
+        finally:
+            process.kill()
+    assert process.returncode == 130 and "the same command resumes" in errors, errors
+    assert Path(tmp_path, "out", f"checkpoint-{summary_of(tmp_path / 'out')['steps']}").is_dir()
+
+
+def test_the_initial_loss_is_the_untrained_models(gpt2, flags, tmp_path):
+    trainer, _ = run_recipe("run_clm", f"{flags} --max_steps 1 --output_dir {tmp_path}/out")
+    tokens = torch.tensor(blocks_of(trainer.eval_dataset))
+    expected = AutoModelForCausalLM.from_pretrained(gpt2)(tokens, labels=tokens).loss.item()
+    assert results(tmp_path / "out")["eval_loss_before_training"] == pytest.approx(expected, rel=1e-5)
+    assert results(tmp_path / "out")["eval_loss"] != pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize("recipe", ["run_clm", "sft_llama2", "dpo_llama2"])
+def test_the_initial_evaluation_changes_no_bit(gpt2, questions, tmp_path, monkeypatch, recipe):
+    # Such a CPU has an inference kernel, for which bitsandbytes repacks weights.
+    monkeypatch.setattr(pytest.importorskip("bitsandbytes.nn.modules"), "has_avx512bf16", lambda: True)
+    flags = f"{QUICK} --model_name_or_path {gpt2} --train_file {questions} --do_train --do_eval --max_steps 2"
+    flags += " --warmup_steps 0 --learning_rate 0.01 --output_dir"
+    ours, _ = run_recipe(recipe, f"{flags} {tmp_path}/a")
+    monkeypatch.setattr(MetricsCallback, "on_train_begin", lambda *_, **__: None)
+    without, _ = run_recipe(recipe, f"{flags} {tmp_path}/b")
+    assert [("eval_loss_before_training" in results(tmp_path / name)) for name in "ab"] == [True, False]
+    assert same_bits(ours.model.parameters(), without.model.parameters())
