@@ -38,6 +38,8 @@ with bare_checkout():
     from thinwire import FusedLion
     from thinwire.exchange.layout import Layout
     from thinwire.kernels import Kernels, TallyRule, Voter
+    from thinwire.optim.voting.lion import LionDirection
+    from thinwire.optim.voting.slots import Slots
 
 Params = list[torch.nn.Parameter]
 SETTINGS = {"lr": 1e-4, "weight_decay": 0.1}
@@ -96,7 +98,9 @@ class VoteKernels:
     def __init__(self, params: Params, kernel: str | None = None, **options: Any) -> None:
         self.optimizer = FusedLion(params, betas=BETAS, **SETTINGS, kernel=kernel, **options)
         self.kernels, self.steps, self.buckets = Kernels(kernel), itertools.count(), []
-        slots = self.optimizer._slots_with_gradients()
+        lion = LionDirection()
+        coefficients = [lion.coefficients(group, 1.0) for group in self.optimizer.param_groups]
+        slots = list(Slots(self.optimizer, lion, coefficients).with_gradients().values())
         for bucket in Layout([param.numel() for param in params]).buckets:
             for index, word in bucket.starts.items():
                 slots[index].word = word

@@ -6,7 +6,17 @@ from thinwire.comm import SoloGroup, keep_local, sync_model
 from thinwire.elastic import ElasticGroup, ElasticSampler
 from thinwire.errors import ThinwireError
 from thinwire.exchange import Quantized, TopK
-from thinwire.optim import AdamFP16, DistributedLamb, FusedLion, Lamb, Lion, LocalSGD, Muon
+from thinwire.optim import (
+    AdamFP16,
+    Direction,
+    DistributedLamb,
+    FusedLion,
+    Lamb,
+    Lion,
+    LocalSGD,
+    Muon,
+    VotingOptimizer,
+)
 from thinwire.sharding import (
     ShardedGradScaler,
     Zero3Layer,
@@ -19,6 +29,7 @@ from thinwire.sharding import (
 __version__ = "0.1.0"
 __all__ = [
     "AdamFP16",
+    "Direction",
     "DistributedLamb",
     "ElasticGroup",
     "ElasticSampler",
@@ -33,6 +44,7 @@ __all__ = [
     "Strategy",
     "ThinwireError",
     "TopK",
+    "VotingOptimizer",
     "Zero3Layer",
     "Zero3Sequential",
     "accumulating",

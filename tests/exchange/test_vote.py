@@ -249,9 +249,13 @@ def test_memory_format_does_not_change_the_result():
 class CountingGroup(FixedGroup):
     collectives = 0
 
-    def _start(self, collective):
+    def all_to_all(self, rows, out=None):
         self.collectives += 1
-        return super()._start(collective)
+        return super().all_to_all(rows, out)
+
+    def share(self, topic, value):
+        self.collectives += 1
+        return super().share(topic, value)
 
 
 @pytest.mark.parametrize(

@@ -156,9 +156,7 @@ def test_a_non_finite_gradient_skips_the_step_everywhere(monkeypatch, caplog, si
         return params
 
     assert same_bits(*run_ranks(size, worker), run_ranks(size, lambda *args: started(*args, steps=3))[0][0])
-    assert (
-        f"step 3 was skipped on all workers: inf or NaN in the gradients of worker {size - 1}" in caplog.text
-    )
+    assert f"step 3 was skipped for an inf or NaN on worker {size - 1}" in caplog.text
 
 
 def test_a_run_of_skips_raises_and_a_good_step_ends_the_run():

@@ -8,10 +8,8 @@ from torch.optim import Optimizer
 from thinwire.auto.methods import Config, local_sgd_arguments
 from thinwire.auto.strategy import Strategy
 from thinwire.comm import GroupLike
-from thinwire.optim import Lion, LocalSGD, Muon
-from thinwire.optim.base import LionBase
+from thinwire.optim import Lion, LocalSGD, Muon, SyncedElsewhere, VotingOptimizer
 from thinwire.optim.voting.hidden import hidden_in_model
-from thinwire.optim.workers import SyncedElsewhere
 
 # Each one's best learning rate in the race of docs/benchmarks.md, as a share of AdamW's.
 RATE_SHARES = {"lion": 0.25, "muon": 0.5}
@@ -28,8 +26,8 @@ def for_replicas(
         raise ValueError('optim_func builds a LocalSGD: give the inner optimizer, and the method "local_sgd"')
     if "vote" in strategy:
         return _voting(optimizer, model, strategy, replicas, is_scheduled)
-    if isinstance(optimizer, Lion):
-        optimizer._group_argument = SyncedElsewhere()
+    if isinstance(optimizer, VotingOptimizer):
+        optimizer.group_argument = SyncedElsewhere()
     if "local_sgd" in strategy:
         return LocalSGD(optimizer, **local_sgd_arguments(strategy["local_sgd"]), group=replicas), 1.0
     return optimizer, 1.0
@@ -41,20 +39,22 @@ def _voting(
     config = dict(strategy["vote"])
     facts = strategy.reasons.get("vote", "").split("; ")  # a saved strategy tells of another run's rate
     strategy.reasons["vote"] = "; ".join(fact for fact in facts if _REPLACES not in fact)
-    if isinstance(given, Lion) and not config:
-        given._group_argument = replicas
+    if isinstance(given, VotingOptimizer) and not config:
+        given.group_argument = replicas
         return given, 1.0
     kind = config.pop("optimizer", "muon" if isinstance(given, Muon) else "lion")
     if any(old.get("maximize") for old in given.param_groups):
         raise ValueError("vote cannot maximize: negate the loss instead")
-    is_lion = isinstance(given, LionBase)
+    is_lion = getattr(given, "state_kind", None) == "Lion"
     share = 1.0 if is_lion else RATE_SHARES[kind]  # any other's rate is too large for signs
     inherited = [key for key in _LION_GROUP_OPTIONS if is_lion and key not in config]
-    if isinstance(given, Lion):
+    if isinstance(given, VotingOptimizer):
         config = {**{key: getattr(given, key) for key in _LION_OPTIONS}, **config}
     names = {param: name for name, param in model.named_parameters()}
     hidden = (
-        given._hidden if isinstance(given, Muon) else set(map(model.get_parameter, hidden_in_model(model)))
+        given.direction.hidden
+        if isinstance(given, Muon)
+        else set(map(model.get_parameter, hidden_in_model(model)))
     )
     rate = config.pop("lr", share * given.defaults["lr"])
     share = rate / given.defaults["lr"] if given.defaults["lr"] else share

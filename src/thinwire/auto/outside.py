@@ -18,7 +18,7 @@ from thinwire.comm import Group, describe_tensor, sync_tensors
 from thinwire.comm.agreement import is_local, kept_local
 from thinwire.comm.shards import is_sharded
 from thinwire.errors import MismatchError
-from thinwire.optim import Lion, LocalSGD
+from thinwire.optim import ReplicatedOptimizer
 
 _TOPIC = "parameters outside the model"
 
@@ -119,7 +119,7 @@ class Outside:
             params = [param for param in params if param in self._reached or param in self._equal]
         params = [p for p in params if p.requires_grad and not (p in self._reduced or is_sharded(p))]
         params = [p for p in params if not (p in self._cleared or p in self._local or is_local(p))]
-        if isinstance(optimizer, Lion | LocalSGD) or (
+        if isinstance(optimizer, ReplicatedOptimizer) or (
             params and self._have_equal_gradients(optimizer, params)
         ):
             self._cleared.update(dict.fromkeys(params))

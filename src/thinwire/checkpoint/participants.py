@@ -10,10 +10,8 @@ from thinwire._utils.optimizers import parameters_of, unwrap_optimizer
 from thinwire.comm import Group, GroupLike, resolve_group, run_on_all
 from thinwire.comm.same_call import MeshWorkers
 from thinwire.errors import CheckpointError
-from thinwire.exchange import Intent
-from thinwire.optim import Lion, LocalSGD
-from thinwire.optim.voting.replica import ACTIVITIES
-from thinwire.optim.workers import SyncedElsewhere
+from thinwire.exchange import Activity
+from thinwire.optim import ReplicatedOptimizer
 
 T = TypeVar("T")
 
@@ -30,23 +28,23 @@ class Participants(NamedTuple):
 
 
 def run_together(
-    intent: Intent,
+    activity: Activity,
     model: nn.Module,
     optimizer: Optimizer | None,
     group: GroupLike,
     procedure: Callable[[Group, Participants], T],
 ) -> T:
-    """Runs `procedure` once all workers have come for `intent`. An elastic group repeats it if it loses one.
+    """Runs `procedure` once all have come for `activity`. An elastic group repeats it if it loses one.
 
     `procedure` is given the whole group, and those who take part in this attempt.
     """
-    inner, near, activity = unwrap_optimizer(optimizer), next(model.parameters(), None), ACTIVITIES[intent]
+    inner, near = unwrap_optimizer(optimizer), next(model.parameters(), None)
     given = None if group is None else resolve_group(group, near=near)
     mesh = MeshWorkers([*model.parameters(), *parameters_of(optimizer)])
     if given is None or given.size >= mesh.size:
         mesh.require_same_call(activity)
-    if isinstance(inner, Lion | LocalSGD) and not isinstance(inner._group_argument, SyncedElsewhere):
-        whole = inner._meet(intent, given)
+    if isinstance(inner, ReplicatedOptimizer):
+        whole = inner.meet(activity, given)
     else:
         whole = given or resolve_group(None, near=near)
     return whole.together(activity, lambda members: procedure(whole, Participants(members, activity)))

@@ -23,7 +23,7 @@ from thinwire.comm import Group, GroupLike, describe_tensor, describe_workers
 from thinwire.comm.shards import is_sharded, local
 from thinwire.elastic import ElasticGroup
 from thinwire.errors import CheckpointError, warn
-from thinwire.exchange import Intent
+from thinwire.exchange import Activity
 
 logger = logging.getLogger(__name__)
 
@@ -82,7 +82,7 @@ def save(
         _Save(writers, model, optimizer, extra).run(keep, lineage)
         return writers
 
-    if (writers := run_together(Intent.SAVE, model, optimizer, group, attempt)) is None:
+    if (writers := run_together(Activity.SAVE, model, optimizer, group, attempt)) is None:
         logger.warning("nothing was saved here, since this worker is not a member until its next step")
         return False
     if problem := writers.problems.get(writers.rank):

@@ -15,7 +15,6 @@ from thinwire.comm.agreement import kept_local
 from thinwire.comm.shards import is_sharded, local
 from thinwire.errors import warn
 from thinwire.optim import LocalSGD
-from thinwire.optim.base import LionBase
 from thinwire.optim.ownership import unmarked
 
 _LAMBS = {"Lamb", "DistributedLamb"}  # which keep the same state
@@ -73,7 +72,7 @@ def restore(saved: dict[str, Any], model: nn.Module, optimizer: Optimizer | None
     if optimizer is not None:
         optimizer.load_state_dict(saved["optimizer"])
     if isinstance(local_sgd := unwrap_optimizer(optimizer), LocalSGD):
-        local_sgd._watch_weights()  # which go with its state, unlike any that are loaded later
+        local_sgd.note_weights()  # which go with its state, unlike any that are loaded later
 
 
 def shard_like(param: Tensor, block: Tensor) -> Tensor:
@@ -156,9 +155,7 @@ def _layout(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
 
 
 def _kind_of(optimizer: Optimizer | None) -> str:
-    if isinstance(optimizer, LocalSGD):
-        return f"LocalSGD({_kind_of(optimizer.inner)}, outer {type(optimizer.outer).__name__})"
-    return "Lion" if isinstance(optimizer, LionBase) else type(optimizer).__name__
+    return getattr(optimizer, "state_kind", type(optimizer).__name__)
 
 
 def unwrap(model: nn.Module) -> nn.Module:

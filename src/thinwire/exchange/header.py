@@ -1,73 +1,89 @@
-"""The few words that ride behind each worker's ballots, so that no disagreement goes unseen."""
+"""The few words that go with each worker's part of an exchange, so that no disagreement goes unseen."""
 
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import IntEnum
+from enum import IntEnum, StrEnum
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from thinwire.comm import require_same_activity
 from thinwire.comm.staging import upload
 from thinwire.kernels import WORD_BITS, words_for
 
-WIRE_VERSION = 2
-_FIELDS = 7
-_FINITE, _CURRENT = 5, 6
+WIRE_VERSION = 3
+_FIELDS = struct.Struct("<5QdQ")
+_STANDING = 4  # its word
 
 Flag = bool | Tensor
 """A tensor stays on its GPU, where reading it would make the host wait."""
 
 
-class Intent(IntEnum):
-    """Why a worker came. With any but VOTE its ballots are blank, and only keep the sizes equal."""
+class Activity(StrEnum):
+    """The call that a worker is in. Outside a step it sends no values, or blank ones."""
 
-    VOTE = 0
-    AGREE_AGAIN = 1  # its parameters or state have changed
-    SAVE = 2
-    LOAD = 3
-    FINISH = 4
+    STEP = "optimizer.step()"
+    SYNC = "optimizer.sync()"
+    SAVE = "thinwire.save()"
+    LOAD = "thinwire.load()"
+    FINISH = "the end of training"
+    AGREE = "a step after changing its state"
+
+
+_ACTIVITIES = list(Activity)
+
+
+class Standing(IntEnum):
+    """Whether a worker's values are to count. If several apply, the highest stands."""
+
+    SOUND = 0
+    ABSENT = 1  # it has only just joined, or started anew
+    ANOMALOUS = 2
+    NON_FINITE = 3
+    OUTDATED = 4  # its gradients changed after an overlapped backward pass
+    CHANGED = 5  # its parameters are no longer those that the workers agreed on
 
 
 @dataclass(frozen=True)
 class Header:
-    intent: Intent
+    """The first four fields must be equal on all workers."""
+
+    activity: Activity
     step: int = 0
-    layout_hash: int = 0
     settings_hash: int = 0
-    weights_hash: int = 0  # 0 on the steps between checks
-    finite: bool = True
-    is_current: bool = True  # the gradients did not change after an overlapped backward pass
-    has_gradient: int = 0  # bit i is for parameter i
+    state_hash: int = 0  # of the shared state, or 0 on the steps between checks
+    standing: Standing = Standing.SOUND
+    norm: float = 0.0  # of the values of a mean
+    bytes_behind: int = 0  # for each member, if those were sent without waiting for the headers
+    has_gradient: int = 0  # in a vote, bit i is for parameter i
 
     @staticmethod
     def words(parameters: int) -> int:
-        return _FIELDS + words_for(parameters)
+        return _FIELDS.size // 8 + words_for(parameters)
 
     def encode(
-        self, parameters: int, device: torch.device, finite: Sequence[Flag] = (), is_current: Flag = True
+        self, device: torch.device, parameters: int = 0, unless: Sequence[tuple[Flag, Standing]] = ()
     ) -> Tensor:
-        """Any of the given flags clears its field."""
-        fields = (self.intent, self.step, self.layout_hash, self.settings_hash, self.weights_hash)
-        numbers = np.array([*fields, self.finite, self.is_current], dtype="<u8")
-        on_device = []
-        for field, flags in ((_FINITE, finite), (_CURRENT, [is_current])):
-            for flag in flags:
-                if isinstance(flag, Tensor) and not flag.is_cpu:
-                    on_device.append((field, flag))
-                elif not flag:
-                    numbers[field] = 0
-        bitmap = self.has_gradient.to_bytes(words_for(parameters) * WORD_BITS // 8, "little")
-        words = upload(torch.frombuffer(bytearray(numbers.tobytes() + bitmap), dtype=torch.int64), device)
-        for field, flag in on_device:
-            words[field].mul_(flag.to(device))
+        """`unless` has flags, each with the standing that a false one gives, from low to high."""
+        on_device = [(flag, worse) for flag, worse in unless if isinstance(flag, Tensor) and not flag.is_cpu]
+        on_host = (worse for flag, worse in unless if getattr(flag, "is_cpu", True) and not flag)
+        standing = max([self.standing, *on_host])
+        equal = (_ACTIVITIES.index(self.activity), self.step, self.settings_hash, self.state_hash)
+        packed = _FIELDS.pack(*equal, standing, self.norm, self.bytes_behind)
+        packed += self.has_gradient.to_bytes(words_for(parameters) * WORD_BITS // 8, "little")
+        words = upload(torch.frombuffer(bytearray(packed), dtype=torch.int64), device)
+        for flag, worse in on_device:
+            words[_STANDING].masked_fill_(flag.to(device).logical_not(), int(max(standing, worse)))
         return words
 
     @classmethod
     def decode(cls, words: Tensor) -> "Header":
-        raw = words.numpy().view("<u8")
-        intent, step, layout, settings, weights, finite, is_current = raw[:_FIELDS].tolist()
-        has_gradient = int.from_bytes(raw[_FIELDS:].tobytes(), "little")
-        return cls(
-            Intent(intent), step, layout, settings, weights, bool(finite), bool(is_current), has_gradient
-        )
+        packed = words.numpy().tobytes()
+        activity, step, settings, state, standing, norm, behind = _FIELDS.unpack_from(packed)
+        bitmap = int.from_bytes(packed[_FIELDS.size :], "little")
+        return cls(_ACTIVITIES[activity], step, settings, state, Standing(standing), norm, behind, bitmap)
+
+
+def require_one_activity(headers: Sequence[Header]) -> None:
+    require_same_activity([header.activity for header in headers])

@@ -5,68 +5,33 @@ and relays it to all: 2(N-1)/N encodings leave each member. A pair, and any numb
 relay, swap whole encodings in one hop instead, and each takes the whole mean.
 """
 
-import struct
 from collections.abc import Callable, Sequence
-from dataclasses import astuple, dataclass, replace
-from enum import IntEnum
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from thinwire.comm import Group, Pending, require_same_activity
+from thinwire.comm import Group, Pending
 from thinwire.exchange.codec import Codec
-
-MEAN_VERSION = 1
-_REPORT = struct.Struct("<32s3Qd2Q")
+from thinwire.exchange.header import Activity, Header, require_one_activity
 
 
-class Standing(IntEnum):
-    """Whether a member's values are to count."""
-
-    SOUND = 0
-    ABSENT = 1  # it has only just joined, or started anew
-    ANOMALOUS = 2
-    NON_FINITE = 3
-
-
-@dataclass(frozen=True)
-class Report:
-    """Goes ahead of a member's values. Its size is fixed, so that it can meet any other member's."""
-
-    activity: str
-    step: int = 0
-    settings_hash: int = 0
-    state_hash: int = 0
-    norm: float = 0.0
-    standing: Standing = Standing.SOUND
-    bytes_behind: int = 0  # for each member, if the values were sent without waiting for the reports
-
-    def encode(self) -> Tensor:
-        packed = _REPORT.pack(self.activity.encode(), *astuple(self)[1:])
-        return torch.frombuffer(bytearray(packed), dtype=torch.uint8)
-
-    @classmethod
-    def decode(cls, data: Tensor) -> "Report":
-        activity, step, settings, state, norm, standing, behind = _REPORT.unpack(data.numpy().tobytes())
-        return cls(activity.rstrip(b"\0").decode(), step, settings, state, norm, Standing(standing), behind)
-
-
-def roll_call(group: Group, activity: str) -> None:
+def roll_call(group: Group, activity: Activity) -> None:
     """Raises on all members, where they would hang, unless all have come for `activity`."""
-    reports = _read(group.all_gather(Report(activity).encode().to(group.device)))
-    _answer_blank(group, reports)
-    require_same_activity([report.activity for report in reports])
+    headers = _read(group.all_gather(Header(activity).encode(group.device)))
+    _answer_blank(group, headers)
+    require_one_activity(headers)
 
 
 class Mean:
     """One exchange, which changes no state. Training may go on between its calls.
 
-    All members call `reports`, and then either `withdraw`, or `relay` and `result`. All of these can be
+    All members call `headers`, and then either `withdraw`, or `relay` and `result`. All of these can be
     called again at no cost.
 
     Args:
         values: flat fp32, a whole number of the codec's chunks. They must not change meanwhile.
-        is_eager: sends the values at once. If not, they wait for `relay`, by when the reports have shown
+        is_eager: sends the values at once. If not, they wait for `relay`, by when the headers have shown
             that all have the same size.
 
     Attributes:
@@ -74,7 +39,7 @@ class Mean:
         error: what is owed to the next round, if the codec has error feedback.
     """
 
-    def __init__(self, group: Group, codec: Codec, values: Tensor, report: Report, *, is_eager: bool) -> None:
+    def __init__(self, group: Group, codec: Codec, values: Tensor, header: Header, *, is_eager: bool) -> None:
         self.group, self._codec, self._device, self._length = group, codec, values.device, len(values)
         self._shares = group.size if codec.relay and group.size > 2 else 1
         if padding := -len(values) % (self._shares * codec.chunk):
@@ -89,10 +54,10 @@ class Mean:
             self.error = values - codec.decode(encoded).flatten()
         self._rows = encoded.unflatten(0, (self._shares, -1))
         self._is_withdrawn = False
-        report = replace(report, bytes_behind=self._rows[0].nbytes if is_eager else 0)
-        self._pending_reports = group.all_gather(report.encode().to(group.device))
+        header = replace(header, bytes_behind=self._rows[0].nbytes if is_eager else 0)
+        self._pending_headers = group.all_gather(header.encode(group.device))
         self._first_hop = self._send() if is_eager else None
-        self._reports: list[Report] | None = None
+        self._headers: list[Header] | None = None
         self._last_hop: Pending | None = None
         self._result: Tensor | None = None
 
@@ -100,17 +65,17 @@ class Mean:
     def has_two_hops(self) -> bool:
         return self._shares > 1
 
-    def reports(self) -> list[Report]:
-        if self._reports is None:
-            self._reports = _read(self._pending_reports)
-        return self._reports
+    def headers(self) -> list[Header]:
+        if self._headers is None:
+            self._headers = _read(self._pending_headers)
+        return self._headers
 
     def withdraw(self) -> None:
         """Leaves no collective half done, so that the group can be used again."""
         if not self._is_withdrawn:
             self._is_withdrawn = True
             if self._first_hop is None:
-                _answer_blank(self.group, self.reports())
+                _answer_blank(self.group, self.headers())
             else:
                 self._first_hop()
 
@@ -162,11 +127,11 @@ def _combine(values_of: Callable[[int], Tensor], weights: Sequence[float], *, co
     return total / support.masked_fill(support == 0, 1)
 
 
-def _read(pending: Pending) -> list[Report]:
-    return [Report.decode(row) for row in pending().cpu()]
+def _read(pending: Pending) -> list[Header]:
+    return [Header.decode(row) for row in pending().cpu()]
 
 
-def _answer_blank(group: Group, reports: list[Report]) -> None:
+def _answer_blank(group: Group, headers: list[Header]) -> None:
     """Those who did not wait are in a collective already, which only one of the same size can end."""
-    if size := max(report.bytes_behind for report in reports):
+    if size := max(header.bytes_behind for header in headers):
         group.all_to_all(torch.zeros(group.size, size, dtype=torch.uint8, device=group.device))()

@@ -18,7 +18,7 @@ from torch import Tensor
 from thinwire.comm import Group, Pending, has_arrived
 from thinwire.comm.staging import Download
 from thinwire.errors import ExchangeError
-from thinwire.exchange.header import Flag, Header
+from thinwire.exchange.header import Flag, Header, Standing
 from thinwire.exchange.layout import Bucket, Layout
 from thinwire.kernels import Kernels, TallyRule
 
@@ -100,7 +100,10 @@ class Vote:
         if not is_ready_to_send:
             outbox[:, :share] = ballots.view(poll.shares, share)
         if header:  # only now is it known whether everything was finite
-            outbox[:, share:] = header.encode(poll.layout.parameters, outbox.device, self._finite, is_current)
+            unless = [(flag, Standing.NON_FINITE) for flag in self._finite] + [
+                (is_current, Standing.OUTDATED)
+            ]
+            outbox[:, share:] = header.encode(outbox.device, poll.layout.parameters, unless)
         self._packed.append(Download(outbox) if poll.staged_from else lambda: outbox)
 
     def send_early(self, *, wait: bool) -> None:

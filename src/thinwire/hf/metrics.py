@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from thinwire._utils.optimizers import unwrap_optimizer
 from thinwire.comm import resolve_group
 from thinwire.hf.mixin_base import TrainerMixin, overriding
 from thinwire.hf.tally import Tally
-from thinwire.optim import Lion, LocalSGD
-from thinwire.optim.base import unwrap_optimizer
+from thinwire.optim import ReplicatedOptimizer
 
 _TOPIC = "Trainer's logging"
 _NOTE_BYTES = 4096  # room for the loss of about 100 steps
@@ -94,7 +94,7 @@ class MetricsMixin(TrainerMixin):
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         optimizer = unwrap_optimizer(self.optimizer)
-        if isinstance(optimizer, Lion | LocalSGD) and ("loss" in logs or "train_loss" in logs):
+        if isinstance(optimizer, ReplicatedOptimizer) and ("loss" in logs or "train_loss" in logs):
             logs.update(vars(optimizer.stats))
             sent, step = self._traffic_when_logged
             steps = self.state.global_step - step
@@ -110,7 +110,7 @@ class MetricsMixin(TrainerMixin):
 
     def _begin_counting(self) -> None:
         optimizer = unwrap_optimizer(self.optimizer)
-        assert isinstance(optimizer, Lion | LocalSGD)
+        assert isinstance(optimizer, ReplicatedOptimizer)
         self._traffic_when_logged = (optimizer.stats.bytes_sent, self.state.global_step)
 
     @contextlib.contextmanager

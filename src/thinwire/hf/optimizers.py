@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 from transformers import Trainer, TrainingArguments
 
+from thinwire._utils.optimizers import unwrap_optimizer
 from thinwire.comm import GroupLike
 from thinwire.errors import InputError, warn
 from thinwire.hf.arguments import DEFAULTS
 from thinwire.hf.mixin_base import TrainerMixin
-from thinwire.optim import Lion, LocalSGD
-from thinwire.optim.base import unwrap_optimizer
+from thinwire.optim import LocalSGD, VotingOptimizer
 from thinwire.optim.methods import METHODS, Method, group_settings_of, methods_by_alias
 
 ClassAndKwargs = tuple[Any, dict[str, Any]]
@@ -78,7 +78,7 @@ def wants_overlap(args: TrainingArguments, optimizer: Optimizer | None) -> bool:
     """Whether `optim_args` has overlap=True. Raises if it has, and the trainer cannot overlap."""
     if not _parse(args).get("overlap"):
         return False
-    if not isinstance(unwrap_optimizer(optimizer), Lion):
+    if not isinstance(unwrap_optimizer(optimizer), VotingOptimizer):
         raise InputError("overlap=True is for the vote. Local SGD hides its transfers with delay=")
     if args.max_grad_norm or args.fp16:
         cause = "fp16's loss scaling: use bf16" if args.fp16 else "clipping: set max_grad_norm=0"
@@ -128,7 +128,7 @@ def _keywords(args: TrainingArguments, method: Method, options: dict[str, Any]) 
 
 def _placement(trainer: Trainer, kind: Any, group: GroupLike) -> dict[str, Any]:
     """The workers that an optimizer of this class talks to, and its parameter groups if it needs names."""
-    if not (isinstance(kind, type) and issubclass(kind, Lion)):
+    if not (isinstance(kind, type) and issubclass(kind, VotingOptimizer)):
         return {}
     if (describe := group_settings_of(kind)) is None:
         return {"group": group}

@@ -5,9 +5,9 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import TrainerCallback
 
+from thinwire._utils.optimizers import unwrap_optimizer
 from thinwire.hf.mixin_base import TrainerMixin
-from thinwire.optim import Lion
-from thinwire.optim.base import unwrap_optimizer
+from thinwire.optim import VotingOptimizer
 
 
 class ThriftMixin(TrainerMixin):
@@ -36,7 +36,7 @@ class ThriftMixin(TrainerMixin):
 
     def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Any:
         """Without clipping only a log reads the norm, and a vote leaves the gradients as they were."""
-        votes = isinstance(unwrap_optimizer(self.optimizer), Lion)
+        votes = isinstance(unwrap_optimizer(self.optimizer), VotingOptimizer)
         may_edit = any(map(_acts_before_the_step, self.callback_handler.callbacks))
         if grad_norm is not None or not votes or may_edit or self.accelerator.scaler is not None:
             return super()._get_grad_norm(model, grad_norm)

@@ -7,9 +7,10 @@ from torch import nn
 from torch.optim import Optimizer
 from transformers import Trainer
 
+from thinwire._utils.optimizers import unwrap_optimizer
 from thinwire.comm import sync_model
 from thinwire.errors import InputError
-from thinwire.exchange import Intent
+from thinwire.exchange import Activity
 from thinwire.hf.arguments import adapt_to_voting
 from thinwire.hf.elastic.loop import ElasticLoopMixin
 from thinwire.hf.elastic.options import elastic_group_of, taking_a_group
@@ -17,8 +18,7 @@ from thinwire.hf.mixin_base import overriding
 from thinwire.hf.optimizers import OptimizerMixin
 from thinwire.hf.thrift import ThriftMixin
 from thinwire.hf.worker_state import WorkerStateMixin
-from thinwire.optim import Lion, LocalSGD
-from thinwire.optim.base import unwrap_optimizer
+from thinwire.optim import ReplicatedOptimizer
 from thinwire.sharding.casts import cast_weights
 
 
@@ -53,7 +53,7 @@ class VotingMixin(OptimizerMixin, ThriftMixin, ElasticLoopMixin, WorkerStateMixi
     def _check_optimizer(self) -> None:
         optimizer, name = unwrap_optimizer(self.optimizer), type(self).__name__
         kind = type(optimizer).__name__
-        if not isinstance(optimizer, Lion | LocalSGD):
+        if not isinstance(optimizer, ReplicatedOptimizer):
             raise InputError(
                 f"{name} sends no gradients, so with {kind} the workers would never meet. "
                 "Pass a thinwire.Lion, Muon or LocalSGD, or no optimizer."
@@ -117,8 +117,8 @@ class VotingMixin(OptimizerMixin, ThriftMixin, ElasticLoopMixin, WorkerStateMixi
     def _meet_the_others(self) -> None:
         """A worker whose data ended early is named at once, where the others would wait for its vote."""
         optimizer = unwrap_optimizer(self.optimizer)
-        assert isinstance(optimizer, Lion | LocalSGD)
-        optimizer._meet(Intent.FINISH)
+        assert isinstance(optimizer, ReplicatedOptimizer)
+        optimizer.meet(Activity.FINISH)
 
     def _sync_buffers(self) -> None:
         """DDP sends the first worker's buffers before every forward pass. They matter only when read."""

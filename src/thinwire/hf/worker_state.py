@@ -5,13 +5,13 @@ from typing import Any
 
 from torch import nn
 
+from thinwire._utils.optimizers import unwrap_optimizer
 from thinwire.checkpoint import DiskError, folder, load, save_if_possible, state
 from thinwire.errors import CheckpointError, NoCheckpointError
 from thinwire.hf.checkpoints import CheckpointMixin
 from thinwire.hf.folders import SUBFOLDER
 from thinwire.hf.weights import local_weights
 from thinwire.optim import LocalSGD
-from thinwire.optim.base import unwrap_optimizer
 
 
 class WorkerStateMixin(CheckpointMixin):

@@ -58,7 +58,10 @@ class Kernels:
             raise ValueError(f"kernel={name!r} cannot run here: choose from {available_kernels()}")
         self.name = name or available_kernels()[0]
         self._native = None if self.name == "reference" else NativeBackend(_native, self.name)
-        self._reference_by_choice = name == "reference"
+        self._choice, self._reference_by_choice = name, name == "reference"
+
+    def __reduce__(self) -> tuple[type["Kernels"], tuple[str | None]]:
+        return Kernels, (self._choice,)  # a copy may be opened on another CPU
 
     def name_for(self, params: list[Tensor]) -> str:
         """The kernels that these parameters run on, joined by "+" if they differ."""

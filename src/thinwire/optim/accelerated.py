@@ -17,12 +17,6 @@ from thinwire._utils.introspection import AccelerateCall, calling_accelerate
 from thinwire._utils.tree import Encoder, decode
 from thinwire.comm.agreement import kept_local
 
-SAME_GRADIENTS = (
-    "every worker has the same gradients. If the model is wrapped in DistributedDataParallel, they are still "
-    "being all-reduced at every step: pass the bare model, or under Accelerate the one from "
-    "prepare_model(model, evaluation_mode=True). If not, give each worker its own batches."
-)
-
 
 def save_own_state(state_dict: dict[str, Any], weights: Mapping[int, Tensor]) -> None:
     """Does nothing outside `save_state`. `weights` are those that differ between workers, by index."""

@@ -1,7 +1,6 @@
-"""What the Lions, LAMB and AdamFP16 share: a count of steps, checked groups, and state that is never cast."""
+"""The base of optimizers with a step of their own: a count of steps, checked groups, and state never cast."""
 
 from abc import abstractmethod
-from itertools import chain
 from typing import Any
 
 import torch
@@ -9,10 +8,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
-from thinwire.comm.shards import local
+from thinwire._utils.optimizers import parameters_by_key, parameters_of
 from thinwire.errors import InputError, warn
-from thinwire.optim.voting.momentum import CODES
-from thinwire.optim.voting.signature import matches, signature_of
+from thinwire.optim.signature import matches, signature_of
+from thinwire.optim.voting import momentum
 from thinwire.sync.model.modules import Model
 
 
@@ -31,6 +30,11 @@ class CountingOptimizer(Optimizer):
     def steps(self) -> int:
         """The steps applied so far. Skipped ones do not count."""
         return int(self.param_groups[0]["step"]) if self.param_groups else 0
+
+    @steps.setter
+    def steps(self, steps: int) -> None:
+        for group in self.param_groups:
+            group["step"] = steps
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         steps = self.steps
@@ -51,8 +55,14 @@ class CountingOptimizer(Optimizer):
         super().zero_grad(set_to_none)
 
     def state_dict(self) -> dict[str, Any]:
+        def convert(_: Optimizer, saved: dict[str, Any]) -> None:
+            for key, param in parameters_by_key(saved, self).items():
+                if key in saved["state"]:
+                    saved["state"][key] = self._for_saving(saved["state"][key], param)
+
         self._fit_state()
-        return super().state_dict()
+        with self.register_state_dict_post_hook(convert, prepend=True):
+            return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads our own state, or another library's for the same method.
@@ -64,11 +74,13 @@ class CountingOptimizer(Optimizer):
 
         def take_state(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
             groups = saved["param_groups"]
-            counts = [entry.get("step", 0) for entry in (*groups, *saved["state"].values())]
+            # Other libraries count in each parameter's state, where a direction may keep a count of its own.
+            counts = [group["step"] for group in groups if group.get("step")]
+            counts = counts or [entry.get("step", 0) for entry in saved["state"].values()]
             groups = [{**self.defaults, **group, "step": int(max(counts, default=0))} for group in groups]
             # torch itself refuses groups of other lengths, next.
             for theirs, ours in zip(groups, self.param_groups, strict=False):
-                theirs.update({name: ours[name] for name in self._KEPT_ON_LOAD})
+                theirs.update({name: ours[name] for name in self._KEPT_ON_LOAD if name in ours})
                 self._check_settings(theirs)
                 for key, param in zip(theirs["params"], ours["params"], strict=False):
                     if entry := saved["state"].get(key):
@@ -89,7 +101,7 @@ class CountingOptimizer(Optimizer):
         self._signature, self._has_stepped = None, False
 
     def _params(self) -> list[Tensor]:
-        return list(chain.from_iterable(group["params"] for group in self.param_groups))
+        return parameters_of(self)
 
     def _begin_step(self) -> None:
         self._model.follow(params := self._params())
@@ -114,19 +126,20 @@ class CountingOptimizer(Optimizer):
         entries = [(param, group) for group in self.param_groups for param in group["params"]]
         for key, (param, group) in enumerate(entries):
             state = self.state.get(param, {})
-            if (momentum := state.get("exp_avg", state.get(CODES))) is None:
-                continue
-            dtype = torch.int8 if CODES in state else torch.promote_types(param.dtype, torch.float32)
-            if momentum.shape != (local(param) if CODES in state else param).shape:
-                del self.state[param]
-            elif (momentum.device, momentum.dtype) != (param.device, dtype) and param.is_floating_point():
+            if (misfit := self._misfit(state, param)) == "resized":
+                self.state.pop(param, None)
+            elif misfit and state and param.is_floating_point():
                 self.state[param] = self._adopt(state, param, group, key)
         self._signature = list(signature_of(params))
 
     def _count_step(self) -> None:
-        steps = self.steps + 1
-        for group in self.param_groups:
-            group["step"] = steps
+        self.steps += 1
+
+    def _misfit(self, state: dict[str, Any], param: Tensor) -> str | None:
+        return momentum.misfit(state, param)
+
+    def _for_saving(self, state: dict[str, Any], param: Tensor) -> dict[str, Any]:
+        return state
 
     @abstractmethod
     def _check_settings(self, group: dict[str, Any]) -> None: ...
@@ -141,7 +154,7 @@ class CountingOptimizer(Optimizer):
 
 def require_trainable(optimizer: Optimizer, model: Model) -> None:
     """For the first step. If another part of the model trains, this one may be waiting for its turn."""
-    params = [param for group in optimizer.param_groups for param in group["params"]]
+    params = parameters_of(optimizer)
     if any(param.requires_grad or param.grad is not None for param in params):
         return
     problem = (

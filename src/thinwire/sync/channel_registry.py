@@ -1,5 +1,9 @@
-"""Optimizers that vote on one channel, as a GAN's two do. Their ballots must never meet."""
+"""Knows which optimizers vote on one process group, as a GAN's two do. Their ballots must never meet.
 
+It is a registry because users build those optimizers apart, and neither is ever handed the other.
+"""
+
+import gc
 import threading
 import weakref
 
@@ -8,7 +12,7 @@ import torch
 from thinwire.comm import Group
 from thinwire.errors import MismatchError
 
-OUT_OF_ORDER = "workers are stepping different optimizers: step them in the same order on all"
+OUT_OF_ORDER = "are stepping different optimizers: step them in the same order on all"
 _known: "weakref.WeakSet[Turn]" = weakref.WeakSet()
 _lock = threading.Lock()  # workers may be threads of one process
 
@@ -18,20 +22,29 @@ class Turn:
 
     def __init__(self, group: Group) -> None:
         self._group, self._number = group, 0
-        self.has_siblings = False
+        self.is_shared = False
 
-    def register(self, topic: str) -> None:
+    def highest_other(self) -> int:
+        """On this worker, or 0 if there is no other."""
+        if self._others():
+            gc.collect()  # one that the program has dropped must not cost every step a round trip
+        return max((other._number for other in self._others()), default=0)
+
+    def register(self, highest_other: int) -> None:
+        """Takes the highest that any member knows of."""
+        self._number, self.is_shared = highest_other + 1, highest_other > 0
+        for other in self._others():
+            other.is_shared = True
         with _lock:
-            siblings = [other for other in _known if other is not self and other._group.is_same(self._group)]
             _known.add(self)
-        highest = max(self._group.share(topic, max((other._number for other in siblings), default=0)))
-        self._number, self.has_siblings = highest + 1, highest > 0
-        for other in siblings:
-            other.has_siblings = True
 
     def check(self) -> None:
         """Worth a round trip, since another optimizer's ballots have another size."""
-        if self.has_siblings:
+        if self.is_shared:
             numbers = self._group.all_gather(torch.tensor([self._number], device="cpu"))()
             if (numbers != self._number).any():
-                raise MismatchError(OUT_OF_ORDER)
+                raise MismatchError(f"workers {OUT_OF_ORDER}")
+
+    def _others(self) -> list["Turn"]:
+        with _lock:
+            return [other for other in _known if other is not self and other._group.is_same(self._group)]

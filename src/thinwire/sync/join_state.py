@@ -1,104 +1,151 @@
-"""What a joiner's optimizer inherits: settings, counts, the schedule and the loss scale."""
+"""What a donor sends to a joiner: the shared tensors, the settings, the schedule and the loss scale."""
 
 import logging
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from thinwire._utils.introspection import instances_of
-from thinwire.optim.base import unwrap_optimizer
-from thinwire.optim.loss_scale import calling_scaler
+from thinwire._utils.introspection import calling_scaler, schedulers_of
+from thinwire.comm.parts import named_parts
+from thinwire.comm.shards import is_sharded, local
+from thinwire.elastic import uninterrupted
+from thinwire.sync.agreement import lasting_facts
+from thinwire.sync.replica import Replica
 
 logger = logging.getLogger(__name__)
 
 
-class Heritage:
-    """Its methods must be called inside `optimizer.step()`, where the GradScaler can be found.
+class JoinState:
+    """The `Replicated` of any replica. It is called inside `step()`, where the GradScaler can be found."""
 
-    Args:
-        options: the optimizer's attributes that must be equal on a joiner.
-        counters: those that a joiner takes over.
-    """
-
-    def __init__(self, optimizer: Optimizer, options: Sequence[str], counters: Sequence[str]) -> None:
-        self._optimizer, self._options, self._counters = weakref.ref(optimizer), options, counters
-        self._schedulers: list[weakref.ref[LRScheduler]] = []
+    def __init__(self, replica: Replica) -> None:
+        self._replica = replica
+        self._found: list[weakref.ref[LRScheduler]] = []
         self._has_warned = False
 
-    @property
-    def optimizer(self) -> Optimizer:
-        optimizer = self._optimizer()
-        assert optimizer is not None
-        return optimizer
+    def begin_transfer(self) -> None:
+        self._found = list(map(weakref.ref, schedulers_of(*self._replica.scheduled())))
 
     def facts(self) -> dict[str, Any]:
-        optimizer, scaler = self.optimizer, calling_scaler()
+        optimizer, scaler = self._replica.optimizer, calling_scaler()
         return {
             "the optimizer": type(optimizer).__name__,
-            **{name: getattr(optimizer, name) for name in self._options},
+            **lasting_facts(self._replica),
             "the sizes of the parameter groups": [len(group["params"]) for group in optimizer.param_groups],
-            "the schedulers": [type(scheduler).__name__ for scheduler in self._find_schedulers()],
+            "the schedulers": [type(scheduler).__name__ for scheduler in self._schedulers()],
             "the use of a GradScaler": bool(scaler and scaler.is_enabled()),
+            **self._replica.untrained.facts(),
         }
 
-    def settings(self) -> list[dict[str, Any]]:
-        """Of this step, the count of steps among them."""
-        groups = self.optimizer.param_groups
-        return [{name: value for name, value in group.items() if name != "params"} for group in groups]
+    def tensors(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        replica = self._replica
+        shared = dict(zip(replica.shared, replica.shared_tensors(replica.shared), strict=True))
+        changing, frozen = replica.untrained.tensors()
+        for index, param in enumerate(replica.params()):
+            if param not in shared:
+                frozen |= named_parts(f"parameter {index}", param)
+                continue
+            for name, tensor in shared[param].items():
+                changing[f"the {name} of parameter {index}" if name else f"parameter {index}"] = tensor
+        return changing, frozen
 
-    def load_settings(self, settings: list[dict[str, Any]]) -> None:
-        for group, theirs in zip(self.optimizer.param_groups, settings, strict=True):
-            for name, value in theirs.items():
-                if isinstance(group.get(name), Tensor):  # the loop may hold it, and change it in place
-                    group[name].copy_(value)
-                else:
-                    group[name] = value
+    def own_weights(self) -> list[Tensor]:
+        return list(map(local, self._replica.shared))
 
-    def state_dict(self) -> dict[str, Any]:
-        optimizer, scaler = self.optimizer, calling_scaler()
+    def rest(self, *, with_own_state: bool) -> Any:
+        replica, scaler, shared = self._replica, calling_scaler(), set(self._replica.shared)
         return {
-            "defaults": optimizer.defaults,
-            "settings": self.settings(),
-            "counters": {name: getattr(optimizer, name) for name in self._counters},
-            "schedulers": [scheduler.state_dict() for scheduler in self._find_schedulers()],
+            "defaults": replica.optimizer.defaults,
+            "settings": settings_of(replica.optimizer),
+            "schedulers": [scheduler.state_dict() for scheduler in self._schedulers()],
             "scaler": scaler.state_dict() if scaler else {},
+            "skips": [replica.skips.skipped, replica.skips.skipped_in_a_row],
+            "requires_grad": [param.requires_grad for param in replica.params()],
+            "shared": [index for index, param in enumerate(replica.params()) if param in shared],
+            "watched": replica.untrained.watched,
+            "replica": replica.state_for_joiner(with_own_state=with_own_state),
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        optimizer = self.optimizer
-        for name, theirs in state["defaults"].items():
-            if not self._has_warned and str(ours := optimizer.defaults.get(name)) != str(theirs):
+    def load(self, tensors: Mapping[str, Tensor], rest: Any) -> None:
+        replica = self._replica
+
+        def fill() -> None:
+            changing, frozen = self.tensors()
+            for name, tensor in tensors.items():
+                (changing if name in changing else frozen)[name].copy_(tensor)
+
+        self._tell_of_other_settings(rest["defaults"])
+        with uninterrupted():
+            for scheduler, state in zip(self._schedulers(), rest["schedulers"], strict=True):
+                scheduler.load_state_dict(state)
+            load_settings(replica.optimizer, rest["settings"])
+            if rest["scaler"] and (scaler := calling_scaler()):
+                scaler.load_state_dict(rest["scaler"])
+            replica.skips.skipped, replica.skips.skipped_in_a_row = rest["skips"]
+            for param, requires_grad in zip(replica.params(), rest["requires_grad"], strict=True):
+                param.requires_grad_(requires_grad)
+            replica.load_from_donor(rest["shared"], rest["replica"], fill)
+            replica.untrained.adopt(rest["watched"])
+
+    def replay(self, record: Any) -> None:
+        with uninterrupted():
+            self._replica.replay(record)
+
+    def _schedulers(self) -> list[LRScheduler]:
+        return [scheduler for reference in self._found if (scheduler := reference())]
+
+    def _tell_of_other_settings(self, defaults: dict[str, Any]) -> None:
+        for name, theirs in defaults.items():
+            if not self._has_warned and str(ours := self._replica.optimizer.defaults.get(name)) != str(
+                theirs
+            ):
                 self._has_warned = True
                 logger.warning(
                     "this worker was given %s=%s, and takes the run's settings instead", name, ours
                 )
-        for scheduler, theirs in zip(self._find_schedulers(), state["schedulers"], strict=True):
-            scheduler.load_state_dict(theirs)
-        self.load_settings(state["settings"])
-        for name in self._counters:
-            setattr(optimizer, name, state["counters"][name])
-        if state["scaler"] and (scaler := calling_scaler()):
-            scaler.load_state_dict(state["scaler"])
-
-    def search_again(self) -> None:
-        """Schedulers may have been made or dropped since the last join."""
-        parts = [getattr(self.optimizer, name, None) for name in ("inner", "outer")]  # LocalSGD's
-        optimizers = [self.optimizer, *filter(None, parts)]
-        self._schedulers = [weakref.ref(found) for one in optimizers for found in _schedulers_of(one)]
-
-    def _find_schedulers(self) -> list[LRScheduler]:
-        return [scheduler for reference in self._schedulers if (scheduler := reference())]
 
 
-def _schedulers_of(optimizer: Optimizer) -> list[LRScheduler]:
-    found = [
-        item
-        for item in instances_of(LRScheduler)
-        if unwrap_optimizer(vars(item).get("optimizer")) is optimizer
-    ]
-    parts = {id(part) for scheduler in found for part in getattr(scheduler, "_schedulers", ())}
-    return sorted((item for item in found if id(item) not in parts), key=lambda item: type(item).__name__)
+def settings_of(optimizer: Optimizer) -> list[dict[str, Any]]:
+    return [{k: v for k, v in group.items() if k != "params"} for group in optimizer.param_groups]
+
+
+def load_settings(optimizer: Optimizer, settings: list[dict[str, Any]]) -> None:
+    for group, theirs in zip(optimizer.param_groups, settings, strict=True):
+        for name, value in theirs.items():
+            if isinstance(group.get(name), Tensor):  # the loop may hold it, and change it in place
+                group[name].copy_(value)
+            else:
+                group[name] = value
+
+
+def describe_state(state: dict[str, Any], *, with_values: bool = True) -> dict[str, Any]:
+    """One parameter's optimizer state, as enough to make its tensors on another worker."""
+    tensors = {name: value for name, value in state.items() if torch.is_tensor(value)}
+    return {
+        "plain": {name: value for name, value in state.items() if name not in tensors},
+        "tensors": {
+            name: [is_sharded(t), list(t.shape), local(t) if with_values else local(t).new_empty(0)]
+            for name, t in tensors.items()
+        },
+    }
+
+
+def rebuild_state(described: dict[str, Any], param: Tensor, held: dict[str, Any]) -> dict[str, Any]:
+    """Keeps the tensors that are `held` already, since they are not sent if they are right."""
+    state = dict(described["plain"])
+    for name, (was_sharded, shape, values) in described["tensors"].items():
+        is_count = name == "step"  # torch counts on the host
+        if name in held:
+            state[name] = held[name]
+        elif was_sharded or (not is_count and not is_sharded(param) and list(param.shape) == shape):
+            state[name] = torch.zeros_like(param, dtype=values.dtype)
+        else:
+            state[name] = torch.zeros(shape, dtype=values.dtype, device="cpu" if is_count else param.device)
+        if values.numel():
+            local(state[name]).copy_(values)
+    return state

@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from thinwire._utils.hashing import hash_json
 from thinwire.comm import Group, GroupLike, SoloGroup
-from thinwire.optim import Lion, LocalSGD, Stats
+from thinwire.optim import LocalSGD, ReplicatedOptimizer, Stats, VotingOptimizer
 from thinwire.train.inputs import Inputs
 from thinwire.train.mesh import naming_lost_workers
 from thinwire.train.models import Pretrained
@@ -64,7 +64,7 @@ class Learner:
     @property
     def applied_steps(self) -> int | None:
         """Those that were not skipped. Under DDP nobody counts."""
-        return self.optimizer.steps if isinstance(self.optimizer, Lion | LocalSGD) else None
+        return self.optimizer.steps if isinstance(self.optimizer, ReplicatedOptimizer) else None
 
     @property
     def stats(self) -> Stats:
@@ -146,7 +146,7 @@ class Learner:
         return None
 
     def _last_pass(self) -> contextlib.AbstractContextManager[Any]:
-        if self._options.overlap and isinstance(self.optimizer, Lion):
+        if self._options.overlap and isinstance(self.optimizer, VotingOptimizer):
             return self.optimizer.overlap()
         return contextlib.nullcontext()
 

@@ -55,7 +55,7 @@ def test_rounds_that_nobody_can_take_are_undone_and_then_raise():
         params, optimizer = build(group, sync_interval=1, max_skips=3, **DILOCO)
         train(params, optimizer, rank, 2)
         before = clones(params)
-        with pytest.raises(NonFiniteError, match="3 in a row, for an inf or NaN on workers 0, 1"):
+        with pytest.raises(NonFiniteError, match="3 times in a row, for an inf or NaN on workers 0, 1"):
             for step in range(2, 5):
                 spoil(params, optimizer, rank, step, math.nan)
         assert same_bits(before, params) and optimizer.stats.skipped_steps == 3
@@ -140,7 +140,7 @@ def test_drift_of_the_outer_state_is_caught(delay):
         params, optimizer = build(group, sync_interval=4, delay=delay, **DILOCO)
         train(params, optimizer, rank, 7)
         next(iter(optimizer.outer.state.values()))["momentum_buffer"][0] += rank == 1
-        with pytest.raises(MismatchError, match="outer state of worker 1 have drifted"):
+        with pytest.raises(MismatchError, match="anchors of worker 1 have drifted"):
             train(params, optimizer, rank, 12)
         train(params, optimizer, rank, 14)
         return clones(params)
@@ -180,7 +180,7 @@ def test_gradients_that_are_already_averaged_get_a_warning():
 
 def test_a_run_of_nans_raises_also_if_each_flight_begins_as_the_last_one_lands():
     params, optimizer = build(None, sync_interval=2, delay=2, max_skips=3)
-    with pytest.raises(NonFiniteError, match="3 in a row, for an inf or NaN on worker 0"):
+    with pytest.raises(NonFiniteError, match="3 times in a row, for an inf or NaN on worker 0"):
         for step in range(20):
             spoil(params, optimizer, 0, step, math.nan)
 

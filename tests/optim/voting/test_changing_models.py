@@ -15,6 +15,7 @@ from tests.support.convnet import ConvNet, batch
 from tests.support.ranks import clones, noise, run_ranks, same_bits
 from thinwire import AdamFP16, FusedLion, Lamb, Lion, Muon
 from thinwire.errors import ThinwireError, ThinwireWarning
+from thinwire.optim import VotingOptimizer
 
 KINDS = [Lion, Muon, FusedLion, Lamb, AdamFP16]
 every_kind = pytest.mark.parametrize("kind", KINDS)
@@ -22,7 +23,7 @@ alone_and_in_a_pair = pytest.mark.parametrize(("kind", "size"), [*((kind, 1) for
 
 
 def build(kind, model, group=None, **options):
-    if issubclass(kind, Lion):
+    if issubclass(kind, VotingOptimizer):
         options["group"] = group
     if kind not in (Lamb, AdamFP16):
         options["kernel"] = "reference"  # which takes fp64 in silence
@@ -167,7 +168,7 @@ def test_the_default_device_and_dtype_do_not_matter(kind, size):
     def run(rank, group, device):
         params = [nn.Parameter(noise(9, 8, seed=i).to(t)) for i, t in enumerate([torch.float, torch.half])]
         gradients = [noise(9, 8, seed=rank).to(param.dtype) for param in params]
-        options = {"group": group, "check_every": 1} if issubclass(kind, Lion) else {}
+        options = {"group": group, "check_every": 1} if issubclass(kind, VotingOptimizer) else {}
         groups = [{"params": [p], "orthogonalize": True, "momentum_bits": 8} for p in params]
         with torch.device(device):
             optimizers = [kind([one], lr=0.01, **options) for one in groups]

@@ -170,14 +170,6 @@ def test_resuming_and_copying_are_exact(tmp_path):
     assert all(run_ranks(2, worker))
 
 
-def test_a_pickle_that_has_only_the_names_of_its_matrices_goes_on():
-    params, optimizer = train(*build(), 0, 2)
-    state = copy.deepcopy(optimizer.__getstate__())
-    del state["_matrices"]
-    (twin := Muon.__new__(Muon)).__setstate__(state)
-    assert same_bits(train(params, optimizer, 0, 4)[0], train(twin.param_groups[0]["params"], twin, 0, 4)[0])
-
-
 def test_a_run_of_lion_can_go_on_as_muon():
     params, optimizer = build()
     lion = train(params, Lion(params, LR), 0, 2)[1]

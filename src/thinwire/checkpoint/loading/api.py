@@ -23,7 +23,7 @@ from thinwire.comm.regions import box_of
 from thinwire.comm.shards import is_sharded
 from thinwire.elastic import ElasticGroup
 from thinwire.errors import warn
-from thinwire.exchange import Intent
+from thinwire.exchange import Activity
 
 
 def load(
@@ -60,7 +60,7 @@ def load(
         # A joiner's state is about to be replaced by the run's, so it needs no warning.
         return _Load(chosen, model, optimizer, participants).run(warns=whole.is_member)
 
-    return run_together(Intent.LOAD, model, optimizer, group, attempt)
+    return run_together(Activity.LOAD, model, optimizer, group, attempt)
 
 
 class _Load:

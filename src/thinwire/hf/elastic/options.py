@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 
 from transformers import TrainingArguments
 
+from thinwire._utils.optimizers import unwrap_optimizer
 from thinwire.elastic import ElasticGroup
 from thinwire.errors import InputError, warn
-from thinwire.optim import Lion, LocalSGD
-from thinwire.optim.base import unwrap_optimizer
+from thinwire.optim import ReplicatedOptimizer
 
 T = TypeVar("T", bound=type)
 
@@ -66,7 +66,7 @@ def _group_in(arguments: dict[str, Any]) -> ElasticGroup | None:
 
 def elastic_group_of(optimizer: Any) -> ElasticGroup | None:
     inner = unwrap_optimizer(optimizer)
-    group = inner._group_argument if isinstance(inner, Lion | LocalSGD) else None
+    group = inner.group_argument if isinstance(inner, ReplicatedOptimizer) else None
     return group if isinstance(group, ElasticGroup) else None
 
 

@@ -1,4 +1,4 @@
-"""Local SGD and DiLoCo. `optimizer` is the public face, and `rounds` says what happens when."""
+"""Local SGD and DiLoCo. `optimizer` is the public face, and `step` says what happens when."""
 
 from thinwire.optim.local_sgd.optimizer import LocalSGD
 

@@ -35,7 +35,7 @@ class Anchors:
         # It is built now, around a stand-in, so that it checks its settings and can be given a scheduler.
         kwargs = {"lr": 1.0} if outer_class is None else outer_kwargs or {}
         self.outer: Optimizer = (outer_class or SGD)([torch.zeros(1, 1, device="cpu")], **kwargs)
-        if hasattr(self.outer, "_group_argument"):
+        if hasattr(self.outer, "group_argument"):
             raise ValueError("the outer optimizer must not vote: for sign steps, use thinwire.FusedLion")
         self.replace({}, {})
 

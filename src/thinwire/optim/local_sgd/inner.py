@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from thinwire._utils.optimizers import parameters_of, unwrap_optimizer
 from thinwire.comm import SoloGroup
-from thinwire.comm.shards import is_sharded, local
-from thinwire.optim.base import LionBase, unwrap_optimizer
-from thinwire.optim.plain.adam_base import AdamBase
+from thinwire.comm.shards import local
+from thinwire.optim.base import place_gradients
+from thinwire.optim.counting import CountingOptimizer
 
 
 class Inner:
@@ -34,7 +35,7 @@ class Inner:
         return int(getattr(getattr(self.optimizer, "stats", None), "skipped_steps", 0))
 
     def params(self) -> list[Tensor]:
-        return list(dict.fromkeys(p for group in self.optimizer.param_groups for p in group["params"]))
+        return list(dict.fromkeys(parameters_of(self.optimizer)))
 
     def weight(self, param: Tensor) -> Tensor:
         """This worker's part of it, as precise as it is known. After a change, call `publish`."""
@@ -125,7 +126,7 @@ class Inner:
 
 def compensates(optimizer: Optimizer) -> bool:
     """Whether it keeps by itself what rounding takes from 16-bit weights, as thinwire's do."""
-    return isinstance(optimizer, LionBase | AdamBase)
+    return isinstance(optimizer, CountingOptimizer)
 
 
 def gets_masters(optimizer: Optimizer) -> bool:
@@ -134,9 +135,7 @@ def gets_masters(optimizer: Optimizer) -> bool:
 
 
 def gradient_of(param: Any) -> Tensor:
-    """Under tensor parallelism a gradient may be a partial sum, which its parameter is not."""
-    if is_sharded(param) and param.grad.placements != param.placements:
-        param.grad = param.grad.redistribute(placements=param.placements)
+    place_gradients([param])
     gradient: Tensor = param.grad
     return gradient
 
@@ -153,7 +152,7 @@ def _check(optimizer: Any) -> None:
         )
     if hasattr(optimizer, "inner") or unwrap_optimizer(optimizer) is not optimizer:
         raise ValueError(f"give LocalSGD the bare optimizer, not a {type(optimizer).__name__} around it")
-    if not isinstance(getattr(optimizer, "_group_argument", SoloGroup()), SoloGroup):
+    if not isinstance(getattr(optimizer, "group_argument", SoloGroup()), SoloGroup):
         raise ValueError(
             f"this {type(optimizer).__name__} would vote at every step, and inside LocalSGD it must not: "
             "build it with group=thinwire.SoloGroup()"

@@ -3,37 +3,33 @@
 import contextlib
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from torch.optim import Optimizer
 
-from thinwire.comm import Group, GroupLike, resolve_group
-from thinwire.comm.site import Site
-from thinwire.elastic import DroppedError, ElasticGroup
+from thinwire.comm import GroupLike, resolve_group
 from thinwire.errors import ExchangeError
-from thinwire.exchange import Intent, Quantized, TopK
-from thinwire.optim.base import Stats, evaluate
+from thinwire.exchange import Quantized, TopK
+from thinwire.optim.base import evaluate
+from thinwire.optim.local_sgd import saved
 from thinwire.optim.local_sgd.anchors import Anchors
-from thinwire.optim.local_sgd.elastic import ElasticLink
 from thinwire.optim.local_sgd.inner import Inner
-from thinwire.optim.local_sgd.link import Link
 from thinwire.optim.local_sgd.options import Options, codec_for
-from thinwire.optim.local_sgd.rounds import Rounds
-from thinwire.optim.local_sgd.saved import load_into, state_dict_of
+from thinwire.optim.local_sgd.replica import LocalReplica
+from thinwire.optim.local_sgd.step import Step
 from thinwire.optim.local_sgd.worker import Worker
 from thinwire.optim.loss_scale import Scaling, report_skip, scaling_of
 from thinwire.optim.ownership import for_loading, for_saving
-from thinwire.optim.voting.replica import ACTIVITIES
-from thinwire.optim.workers import assemble, deep_copy, find_workers
-from thinwire.sync.join_state import Heritage
+from thinwire.optim.replicated import ReplicatedOptimizer
+from thinwire.sync import Replicas, Skips
 from thinwire.sync.model.modules import Model
 from thinwire.sync.model.untrained import Remainder
 
 logger = logging.getLogger(__name__)
 
 
-class LocalSGD(Optimizer):
+class LocalSGD(ReplicatedOptimizer):
     """Each worker steps `inner` by itself, and every `sync_interval` steps they all meet at new weights.
 
     Build `inner` on the bare model's parameters, with no DDP. From the anchor, which is the weights that
@@ -76,7 +72,7 @@ class LocalSGD(Optimizer):
     Papers: Douillard et al., DiLoCo, arXiv 2311.08105, and Streaming DiLoCo, arXiv 2501.18512.
     """
 
-    _step_supports_amp_scaling = True
+    has_own_weights, zero_if_missing = True, saved.ZERO_IF_MISSING
 
     def __init__(
         self,
@@ -106,8 +102,7 @@ class LocalSGD(Optimizer):
             )
         if group is not None:
             resolve_group(group)  # a bad one is refused now, not at the first step
-        self._worker, self._group_argument = worker, group
-        self._rounds: Rounds | None = None
+        self._worker, self.group_argument = worker, group
         super().__setstate__({})  # sets up the hooks. Its __init__ would make groups of our own
         self._watch(Model(worker.inner.params()))
 
@@ -135,13 +130,13 @@ class LocalSGD(Optimizer):
         return self._worker.progress.steps
 
     @property
-    def stats(self) -> Stats:
-        """Bytes sent, seconds waited, members, and skipped rounds or warm-up steps. It never communicates."""
-        skipped = self._worker.progress.skipped
-        if self._rounds is None and self._group_argument is None and not torch.distributed.is_initialized():
-            return Stats(skipped_steps=skipped)
-        group = self._group()
-        return Stats(group.bytes_sent, group.seconds_waited, group.size // (group.shards or 1), skipped)
+    def skips(self) -> Skips:
+        return self._worker.progress
+
+    @property
+    def state_kind(self) -> str:
+        inner = getattr(self.inner, "state_kind", type(self.inner).__name__)
+        return f"LocalSGD({inner}, outer {type(self.outer).__name__})"
 
     @torch._disable_dynamo
     @torch.no_grad()
@@ -152,12 +147,12 @@ class LocalSGD(Optimizer):
             loss = None if is_passed_on else evaluate(closure)
             try:
                 with self._moving_weights():
-                    inner_loss = (rounds := self._current_rounds()).step(scaling, closure)
+                    inner_loss = (step := self._new_step(scaling)).take(closure)
             except ExchangeError as error:
                 raise ExchangeError(f"step {self.steps + 1} was not finished: {error}") from error.__cause__
             self._model.statistics.keep()
             self._has_stepped = True
-            if rounds.has_skipped:
+            if step.is_skipped:
                 report_skip(self)
         return inner_loss if is_passed_on else loss
 
@@ -168,13 +163,9 @@ class LocalSGD(Optimizer):
 
         It changes nothing if the weights have not moved since the last, and does not move later rounds.
         """
-        rounds = self._current_rounds()
-        try:
-            if not rounds.link.group.is_member:
-                raise DroppedError
-            with self._moving_weights():
-                rounds.sync(Scaling(self))
-        except DroppedError:
+        with self._moving_weights():
+            has_synced = self._new_step(Scaling(self)).sync()
+        if not has_synced:
             logger.warning("nothing was synced here, since this worker is not a member until its next step")
 
     @torch._disable_dynamo
@@ -192,7 +183,7 @@ class LocalSGD(Optimizer):
         """This worker's whole state, also with a transfer in flight. It never communicates."""
         for before in self._optimizer_state_dict_pre_hooks.values():
             before(self)
-        state_dict = state_dict_of(self._worker)
+        state_dict = saved.state_dict_of(self._worker)
         for after in self._optimizer_state_dict_post_hooks.values():
             state_dict = after(self, state_dict) or state_dict
         weights = {i: p for i, p in enumerate(self._worker.inner.params()) if p in self._worker.anchors.of}
@@ -204,11 +195,17 @@ class LocalSGD(Optimizer):
         state_dict = for_loading(state_dict, self._group, params=self._worker.inner.params())
         for before in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = before(self, dict(state_dict)) or state_dict
-        load_into(self._worker, state_dict)
+        saved.load_into(self._worker, state_dict)
         self._model.statistics.keep()
-        self._remainder.note_buffers()
+        self._untrained.note_buffers()
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)
+
+    def note_weights(self) -> None:
+        self._worker.edits.remember(self._worker.anchors.of)
+
+    def was_absent(self, saved_groups: list[dict[str, Any]]) -> bool:
+        return saved.is_absent(saved_groups)
 
     @contextlib.contextmanager
     def _moving_weights(self) -> Iterator[None]:
@@ -218,48 +215,20 @@ class LocalSGD(Optimizer):
         try:
             yield
         finally:
-            self._watch_weights()
-
-    def _watch_weights(self) -> None:
-        self._worker.edits.remember(self._worker.anchors.of)
+            self.note_weights()
 
     def _watch(self, model: Model) -> None:
-        self._model, self._remainder, self._has_stepped = model, Remainder(self, model), False
+        self._model, self._untrained, self._has_stepped = model, Remainder(self, model), False
 
-    def _group(self) -> Group:
-        return self._rounds.link.group if self._rounds else self._find_workers()[0]
+    def _make_replica(self, replicas: Replicas) -> LocalReplica:
+        return LocalReplica(self, replicas, self._untrained, self._worker)
 
-    def _find_workers(self) -> tuple[Group, Site]:
-        known = self._rounds.link if self._rounds else None
-        return find_workers(self._worker.inner.params(), self._group_argument, known)
-
-    def _current_rounds(self) -> Rounds:
-        group, site = self._find_workers()
-        if self._rounds is None or group is not self._rounds.link.group:
-            if isinstance(group, ElasticGroup):
-                link: Link = ElasticLink(group, site, self._worker, Heritage(self, (), ()), self._remainder)
-            else:
-                link = Link(group, site)
-            if site.size > 1 and site.index == 0 and group.size == 1 and self._group_argument is None:
-                logger.warning(
-                    "all workers hold one replica, so LocalSGD has nobody to sync with: give the mesh a "
-                    '"replica" axis, and shard with sync_replicas=False'
-                )
-            self._worker.forget_agreement()
-            self._rounds = Rounds(self._worker, link, self._remainder, self._model.statistics)
-        return self._rounds
-
-    def _meet(self, intent: Intent, group: Group | None = None) -> Group:
-        """Returns `group`, by default that of all our workers, who then have come for the same purpose."""
-        link = self._current_rounds().link
-        return assemble(link, group, lambda: link.meet(ACTIVITIES[intent]))
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "LocalSGD":
-        return deep_copy(self, self._group_argument, memo)
+    def _new_step(self, scaling: Scaling) -> Step:
+        return Step(cast(LocalReplica, self._current_replica()), scaling, self._model.statistics)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._watch(Model())  # a copy's modules may be yet to come, so its first step looks for them
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_worker": self._worker, "_group_argument": self._group_argument, "_rounds": None}
+        return {"_worker": self._worker, "group_argument": self.group_argument}

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from thinwire._utils.optimizers import parameters_by_key
 from thinwire.comm.shards import local
 from thinwire.errors import warn
 from thinwire.optim.local_sgd.edits import Changes
@@ -21,7 +22,7 @@ from thinwire.optim.local_sgd.worker import Progress, Worker
 VERSION = 1
 _KEY = "local_sgd"
 _OUTER = "outer."
-ZERO_IF_MISSING = (f"{_KEY}.error", f"{_KEY}.unsent")
+ZERO_IF_MISSING: tuple[str, ...] = (f"{_KEY}.error", f"{_KEY}.unsent")
 
 
 def state_dict_of(worker: Worker) -> dict[str, Any]:
@@ -36,7 +37,7 @@ def state_dict_of(worker: Worker) -> dict[str, Any]:
         "unsent": worker.unsent,
         "sent": worker.sent,
     }
-    for key, param in _params_by_key(saved, worker).items():
+    for key, param in parameters_by_key(saved, worker.inner.optimizer).items():
         ours = {kind: tensors[param] for kind, tensors in kinds.items() if param in tensors}
         if param in anchors.of:
             ours |= {_OUTER + name: value for name, value in anchors.outer_state(param).items()}
@@ -64,7 +65,7 @@ def load_into(worker: Worker, saved: dict[str, Any]) -> None:
     rest = first.pop(_KEY, None)
     if rest is not None:
         _check(rest, worker)
-    params, inner_state = _params_by_key(saved, worker), {}
+    params, inner_state = parameters_by_key(saved, worker.inner.optimizer), {}
     kinds: dict[str, dict[Tensor, Tensor]] = defaultdict(dict)
     outer_state: dict[Tensor, dict[str, Any]] = {}
     for key, entry in saved["state"].items():
@@ -116,13 +117,6 @@ def _check(rest: dict[str, Any], worker: Worker) -> None:
         raise ValueError(
             f"this state was saved in the middle of a step, and needs fragments={rest['fragments']}"
         )
-
-
-def _params_by_key(state_dict: dict[str, Any], worker: Worker) -> dict[Any, Tensor]:
-    """The inner optimizer refuses groups of other lengths."""
-    keys = [key for group in state_dict["param_groups"] for key in group["params"]]
-    params = [param for group in worker.inner.optimizer.param_groups for param in group["params"]]
-    return dict(zip(keys, params, strict=False))
 
 
 def _copy_like(param: Tensor, value: Tensor, what: str) -> Tensor:

@@ -8,18 +8,17 @@ from torch import Tensor
 from thinwire._utils.hashing import hash_json
 from thinwire.comm.shards import local
 from thinwire.comm.site import Site
+from thinwire.exchange import Activity, Header, Standing
 from thinwire.exchange.codec import Dense
-from thinwire.exchange.mean import Report, Standing
 from thinwire.optim.local_sgd.flat import Flat
 from thinwire.optim.local_sgd.inner import gradient_of
-from thinwire.optim.local_sgd.link import Offer
+from thinwire.optim.local_sgd.proposal import Contribution
 from thinwire.optim.local_sgd.weighing import weigh
 from thinwire.optim.local_sgd.worker import Worker
 from thinwire.optim.loss_scale import Scaling
-from thinwire.optim.voting.replica import STEP
 
 
-def offer_gradients(worker: Worker, site: Site, scaling: Scaling, *, is_absent: bool) -> Offer:
+def contribute_gradients(worker: Worker, site: Site, scaling: Scaling, *, is_absent: bool) -> Contribution:
     """Behind the gradients comes a 1 for each parameter that has one."""
     flat = Flat(worker.synced)
     values = flat.zeros(extra=len(flat.params))
@@ -38,8 +37,11 @@ def offer_gradients(worker: Worker, site: Site, scaling: Scaling, *, is_absent: 
     else:
         standing = Standing.SOUND
     settings = worker.settings(inner=True, outer=False)
-    report = Report(STEP, worker.progress.steps, hash_json(settings), standing=standing)
-    return Offer(values, Dense(), report, settings, _all_or_none)
+    header = Header(Activity.STEP, worker.progress.steps, hash_json(settings), standing=standing)
+    name = f"step {header.step + 1}"
+    return Contribution(
+        name, values, Dense(), header, settings, _all_or_none, expects_overflows=scaling.is_active
+    )
 
 
 def take_gradients(worker: Worker, mean: Tensor, scaling: Scaling) -> None:
@@ -55,7 +57,7 @@ def take_gradients(worker: Worker, mean: Tensor, scaling: Scaling) -> None:
         local(gradient_of(param)).copy_(view)
 
 
-def _all_or_none(reports: Sequence[Report]) -> list[float]:
-    if any(report.standing is Standing.NON_FINITE for report in reports):
-        return [0.0] * len(reports)
-    return weigh(reports, None)
+def _all_or_none(headers: Sequence[Header]) -> list[float]:
+    if any(header.standing is Standing.NON_FINITE for header in headers):
+        return [0.0] * len(headers)
+    return weigh(headers, None)

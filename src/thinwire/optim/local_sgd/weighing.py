@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from thinwire.exchange.mean import Report, Standing
+from thinwire.exchange import Header, Standing
 
 _DEVIATIONS = 3
 _LEAST_ROUNDS = 5
@@ -34,13 +34,13 @@ class History(NamedTuple):
         return History(self.rounds + 1, self.mean + rate * change, variance)
 
 
-def weigh(reports: Sequence[Report], temperature: float | None) -> list[float]:
+def weigh(headers: Sequence[Header], temperature: float | None) -> list[float]:
     """softmax(-norm / temperature) over the sound workers, or equal weights. All are 0 if none is sound."""
-    norms = {rank: report.norm for rank, report in enumerate(reports) if report.standing is Standing.SOUND}
+    norms = {rank: header.norm for rank, header in enumerate(headers) if header.standing is Standing.SOUND}
     least = min(norms.values(), default=0.0)
     scores = {rank: _exp((least - norm) / (temperature or math.inf)) for rank, norm in norms.items()}
     total = math.fsum(scores.values())
-    return [scores[rank] / total if rank in scores else 0.0 for rank in range(len(reports))]
+    return [scores[rank] / total if rank in scores else 0.0 for rank in range(len(headers))]
 
 
 def _exp(power: float) -> float:

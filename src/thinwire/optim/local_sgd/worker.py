@@ -2,47 +2,35 @@
 
 import itertools
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from thinwire._utils.hashing import bytes_of, hash_tensors
-from thinwire.comm import Group, describe_tensor, equalize, require_equal
 from thinwire.comm.shards import local
-from thinwire.errors import InputError
-from thinwire.exchange.mean import MEAN_VERSION, Mean
+from thinwire.exchange.mean import Mean
 from thinwire.optim.local_sgd.anchors import Anchors
 from thinwire.optim.local_sgd.edits import Edits
 from thinwire.optim.local_sgd.flat import Flat, split_evenly
 from thinwire.optim.local_sgd.inner import Inner
 from thinwire.optim.local_sgd.options import Options
 from thinwire.optim.local_sgd.weighing import History
-from thinwire.optim.voting.ballots import is_trained
-from thinwire.optim.voting.signature import matches, signature_of
-from thinwire.sync.model.untrained import Remainder
+from thinwire.optim.signature import matches, signature_of
+from thinwire.sync import Skips, in_fp32, is_trained
 
 COUNT = ["count"]  # the last task on the agenda of a step
 _COMPARED = ("lr", "betas", "momentum", "dampening", "nesterov", "eps", "weight_decay")
 
 
 @dataclass
-class Progress:
+class Progress(Skips):
     """Where the run is. It is the same on all workers, and is plain JSON."""
 
     steps: int = 0
     agenda: list[list[Any]] = field(default_factory=list)  # what the call in progress has yet to do
     stale: list[int] = field(default_factory=list)  # the fragments that have moved since they were sent
     flight: dict[str, Any] | None = None  # the "fragment" under way, its "params" by index, and its "step"
-    skipped: int = 0
-    skipped_in_a_row: int = 0
-
-
-class Agreement(NamedTuple):
-    synced: list[int]  # parameters, by index
-    differing: int  # the tensors that had to be made equal
-    has_twins: bool  # all workers have the same first gradients
 
 
 class Worker:
@@ -127,66 +115,16 @@ class Worker:
         params = self.inner.params()
         return Flat([params[index] for index in indices], self.options.compress.chunk)
 
-    def facts(self) -> dict[str, Any]:
-        """What must be equal on all workers, and on a joiner."""
-        params = self.inner.params()
-        return {
-            "the version of LocalSGD's wire format": MEAN_VERSION,
-            "the number of parameters": len(params),
-            **{f"parameter {index}": describe_tensor(param) for index, param in enumerate(params)},
-            **self.options.facts(),
-            "the outer optimizer": type(self.anchors.outer).__name__,
-            "the inner optimizer of the warm-up": self.options.warmup_steps
-            and type(self.inner.optimizer).__name__,
-        }
-
     def settings(self, *, inner: bool, outer: bool) -> dict[str, Any]:
         groups = {"the outer optimizer": self.anchors.settings} if outer else {}
         if inner:
             groups |= {f"parameter group {i}": g for i, g in enumerate(self.inner.optimizer.param_groups)}
         return {
-            f"{name} of {owner}": _in_fp32(group[name])
+            f"{name} of {owner}": in_fp32(group[name])
             for owner, group in groups.items()
             for name in _COMPARED
             if group.get(name) is not None
         }
-
-    def agree(self, group: Group, topic: str, shard: str, remainder: Remainder | None) -> Agreement:
-        """Checks shapes and settings, and makes the shared state equal."""
-        params, progress = self.inner.params(), self.progress
-        facts = {
-            "the shard that they hold": shard,
-            **self.facts(),
-            "the number of steps taken": progress.steps,
-            "the round in progress": [progress.agenda, progress.stale, progress.flight],
-            "the number of anchors": len(self.anchors.of),
-            # Once workers are on their own, a loop may well skip one's scheduler along with its step.
-            **self.settings(inner=not self.anchors.of, outer=True),
-        }
-        require_equal(group, topic, facts)
-        held = {*self.synced, *self.anchors.of}
-        trained = [index for index, param in enumerate(params) if param in held or is_trained(param)]
-        first_gradients = _hash_gradients(params) if group.size > 1 and progress.steps == 0 else None
-        reports, hashes = zip(*group.share(topic, [trained, first_gradients]), strict=True)
-        indices = sorted(chosen := set().union(*reports))
-        synced = [params[index] for index in indices]
-        if not synced:
-            raise InputError(
-                f"LocalSGD has no trainable parameter: the {len(params)} that it was given are all frozen. "
-                "Call requires_grad_() on those that should learn, or build it after adding the adapters"
-            )
-        if refused := [param.dtype for param in synced if not param.is_floating_point()]:
-            raise ValueError(f"LocalSGD takes real floating-point parameters, not {refused[0]}")
-        split_evenly(synced, self.options.fragments)  # raises before anything has changed
-        if remainder is not None:
-            remainder.agree(
-                group, topic, [params[index] for index in range(len(params)) if index not in chosen]
-            )
-        differing = equalize(
-            group, topic, [t for param in synced for t in self.shared_tensors(param).values()]
-        )
-        self.inner.publish([param for param in synced if param not in self.anchors.of])
-        return Agreement(indices, len(differing), first_gradients is not None and len(set(hashes)) == 1)
 
     def adopt(self, indices: list[int], *, with_anchors: bool) -> None:
         params = self.inner.params()
@@ -197,10 +135,6 @@ class Worker:
                 self.anchors.add(param, self.inner.weight(param))
         self.fragments, self._signature = fragments, list(signature_of(params))
         self._known = params
-
-    def shared_tensors(self, param: Tensor) -> dict[str, Tensor]:
-        """Until a parameter has an anchor, its weights are what is shared."""
-        return self.anchors.tensors(param) if param in self.anchors.of else {"": self.inner.weight(param)}
 
     def hash_shared(self, flat: Flat) -> int:
         tensors = [tensor for param in flat.params for tensor in self.anchors.tensors(param).values()]
@@ -272,17 +206,3 @@ class Worker:
                 target = target - (local(self.sent[param]).to(target.dtype) - weight)
             weight.copy_(target)
         self.inner.publish(params)
-
-
-def _in_fp32(value: Any) -> Any:
-    """Two hosts' cos() may differ in a double's last bit. Through str, a value such as 0.001 stays exact."""
-    if isinstance(value, list | tuple):
-        return list(map(_in_fp32, value))
-    return None if value is None else float(str(np.float32(float(value))))
-
-
-def _hash_gradients(params: list[Tensor]) -> int | None:
-    """Of a few that are not zero, which is enough to tell whether they were all-reduced."""
-    dense = (local(p.grad) for p in params if p.grad is not None and p.grad.layout == torch.strided)
-    telling = [grad for grad in itertools.islice(dense, 4) if grad.any() and grad.isfinite().all()]
-    return hash_tensors(telling) if telling else None

@@ -4,15 +4,23 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from thinwire.comm.shards import local
 from thinwire.errors import warn
+from thinwire.kernels import Kernels
 from thinwire.kernels.codes import first_draw
-from thinwire.optim.base import LionBase, evaluate
-from thinwire.optim.plain.launch_cache import Moving, Shortcuts
+from thinwire.optim.base import Stats, evaluate, place_gradients
+from thinwire.optim.counting import CountingOptimizer
+from thinwire.optim.plain.launch_cache import LaunchCache, Moving
+from thinwire.optim.voting.lion import LionDirection
+from thinwire.optim.voting.slots import Slots, check_parameter
+
+_LION = LionDirection()
 
 
-class FusedLion(LionBase):
+class FusedLion(CountingOptimizer):
     """Plain Lion with the arguments of DeepSpeed's FusedLion. It never communicates.
 
     Use it alone, or under DDP or `shard`. With gradient g and momentum m::
@@ -45,6 +53,9 @@ class FusedLion(LionBase):
     Paper: Chen et al., Symbolic Discovery of Optimization Algorithms, arXiv 2302.06675.
     """
 
+    state_kind, stats = _LION.state_kind, Stats()
+    _KEPT_ON_LOAD = ("momentum_bits",)
+
     def __init__(
         self,
         params: ParamsT,
@@ -58,8 +69,13 @@ class FusedLion(LionBase):
         kernel: str | None = None,
     ) -> None:
         defaults = {"lr": lr, "betas": betas, "weight_decay": weight_decay, "compensate": compensate}
-        super().__init__(params, {**defaults, "momentum_bits": momentum_bits}, kernel)
-        self.set_grad_none, self._shortcuts = set_grad_none, Shortcuts()
+        super().__init__(params, {**defaults, "momentum_bits": momentum_bits})
+        self.set_grad_none, self._kernels, self._launches = set_grad_none, Kernels(kernel), LaunchCache()
+
+    @property
+    def kernel(self) -> str:
+        """The kernels that the parameters run on, such as "avx2" or "reference"."""
+        return self._kernels.name_for(list(map(local, self._params())))
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
@@ -89,9 +105,9 @@ class FusedLion(LionBase):
             for group in self.param_groups
             if (params := [param for param in group["params"] if param.grad is not None])
         ]
-        repeat = self._shortcuts.find(moving)
+        repeat = self._launches.find(moving)
         if repeat and repeat(
-            [self._coefficients(part.group, 1.0) for part in moving], first_draw(self.steps)
+            [_LION.coefficients(part.group, 1.0) for part in moving], first_draw(self.steps)
         ):
             torch.autograd.graph.increment_version([param for part in moving for param in part.params])
             states = [state for part in moving for state in part.states]
@@ -105,22 +121,34 @@ class FusedLion(LionBase):
 
     def _step_slot_by_slot(self, moving: list[Moving]) -> list[dict[str, Any]]:
         self._fit_state()
-        self._place_gradients()
-        entries = {param: entry for param, entry in self._entries().items() if param.grad is not None}
-        slots = [self._slot(param, *entry) for param, entry in entries.items()]
-        repeat = self._kernels.repeatable_local_step(slots)
+        place_gradients(self._params())
+        slots = Slots(self, _LION, [_LION.coefficients(group, 1.0) for group in self.param_groups])
+        by_param = slots.with_gradients()
+        repeat = self._kernels.repeatable_local_step(list(by_param.values()))
         # Not for a parameter that is listed twice, or a DTensor, whose own address says nothing.
         listed = [id(param) for part in moving for param in part.params]
-        if repeat is not None and listed == [id(slot.param) for slot in slots]:
+        if repeat is not None and listed == [id(slot.param) for slot in by_param.values()]:
             current = [
                 part._replace(states=list(map(self.state.__getitem__, part.params))) for part in moving
             ]
-            self._shortcuts.add(current, repeat)
-        return [self.state[param] for param in entries]
+            self._launches.add(current, repeat)
+        return [self.state[param] for param in by_param]
+
+    def _check_settings(self, group: dict[str, Any]) -> None:
+        _LION.check(group)
+
+    def _check_parameter(self, param: Tensor) -> None:
+        check_parameter(param)
+
+    def _adopt(self, saved: dict[str, Any], param: Tensor, group: dict[str, Any], key: Any) -> dict[str, Any]:
+        return _LION.load(saved, param, group, key)
+
+    def _for_saving(self, state: dict[str, Any], param: Tensor) -> dict[str, Any]:
+        return _LION.for_saving(state, param)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._shortcuts = Shortcuts()
+        self._launches = LaunchCache()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "set_grad_none": self.set_grad_none}
+        return {**super().__getstate__(), "set_grad_none": self.set_grad_none, "_kernels": self._kernels}

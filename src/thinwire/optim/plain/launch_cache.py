@@ -27,7 +27,7 @@ class Moving(NamedTuple):
     states: list[dict[str, Any]]
 
 
-class Shortcuts:
+class LaunchCache:
     def __init__(self) -> None:
         self._known: list[tuple[list[Any], Repeat]] = []
 

@@ -1,7 +1,7 @@
 """One worker's ballots under an agreed layout: sent in a step, or begun during the backward pass."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -10,11 +10,11 @@ from thinwire.comm import Group
 from thinwire.comm.shards import largest_part, local
 from thinwire.comm.staging import upload
 from thinwire.exchange import Bucket, Flag, Layout, Poll, Proposer, Vote
-from thinwire.kernels import Kernels, Slot, Voter
-from thinwire.optim.voting.decision import Decision
+from thinwire.kernels import Kernels, Slot, TallyRule, Voter
+from thinwire.optim.signature import matches, signature_of
 from thinwire.optim.voting.overlap import Backward
-from thinwire.optim.voting.proposal import Proposal
-from thinwire.optim.voting.signature import matches, signature_of
+from thinwire.optim.voting.slots import FusedDirection, Slots
+from thinwire.sync import Result, is_trained
 
 BallotSource = Callable[[int], Slot]
 """Gives the slot to take signs from, for the i-th parameter that votes."""
@@ -26,24 +26,31 @@ class _HeadStart:
     backward: Backward | None
 
 
-class Caster:
+class Ballots:
     """It lasts for as long as the members' agreement.
 
     Args:
-        voting: for each parameter, whether it takes part.
-        arrivals: the order of a streamed layout, among those that do.
+        voting: those of `params` that take part.
+        rules: how to tally, and in how many rounds.
+        arrivals: the order of a streamed layout, among those that take part.
     """
 
     def __init__(
-        self, kernels: Kernels, proposal: Proposal, voting: list[bool], arrivals: list[int] | None
+        self,
+        direction: FusedDirection,
+        kernels: Kernels,
+        params: list[Tensor],
+        voting: list[Tensor],
+        rules: tuple[TallyRule, int],
+        arrivals: list[int] | None,
     ) -> None:
-        self.voting, self.arrivals = voting, arrivals
-        self.params = [param for param, votes in zip(proposal.params, voting, strict=True) if votes]
+        self.arrivals = arrivals
+        self._direction, self._kernels, self.voting, self._rules = direction, kernels, voting, rules
+        self._frozen = set(params) - set(voting)
         # Equal sizes on all shards, so that the copies of a tensor that they all hold toss the same coins.
-        self.layout = Layout([largest_part(param) for param in self.params], arrivals)
-        self._kernels, self._rule, self._rounds = kernels, proposal.rule, proposal.rounds
-        self._signature: list[object] | None = list(signature_of(proposal.params))
-        devices = {local(param).device for param in self.params}
+        self._layout = Layout([largest_part(param) for param in voting], arrivals)
+        self._signature: list[object] | None = list(signature_of(params))
+        devices = {local(param).device for param in voting}
         self._device = devices.pop() if len(devices) == 1 else torch.device("cpu")
         self._poll: Poll | None = None
         self._head_start: _HeadStart | None = None
@@ -52,42 +59,18 @@ class Caster:
         """For good: the next header asks for a new agreement, so no ballot before it counts."""
         self._signature = None
 
-    def fits(self, proposal: Proposal) -> bool:
-        """Whether the members agreed on these parameters, and on a layout that suits the proposal."""
-        if (proposal.rule, proposal.rounds) != (self._rule, self._rounds):
+    def fits(self, params: list[Tensor], rules: tuple[TallyRule, int], backward: Backward | None) -> bool:
+        """Whether the members agreed on these parameters, and on a layout that suits this step."""
+        if rules != self._rules or (backward and not self._layout.is_streamed):
             return False
-        if (proposal.backward and not self.layout.is_streamed) or not matches(
-            self._signature, proposal.params
-        ):
-            return False
-        return not any(
-            not votes and is_trained(p) for p, votes in zip(proposal.params, self.voting, strict=True)
-        )
+        return matches(self._signature, params) and not any(map(is_trained, self._frozen))
 
-    def begin_early(self, proposal: Proposal) -> bool:
-        """Among the members of the last vote, since others may not be connected yet on all workers."""
-        if self._poll is None or self._head_start or not self.layout.is_streamed:
-            return False
-        if not self.fits(proposal):  # the others may not know, and wait for our ballots
-            self.expire()
-        self._head_start = _HeadStart(Vote(self._poll, self._kernels, proposal.step), proposal.backward)
-        return True
+    def source(self, view: Slots, slots: Sequence[Slot] | None = None) -> BallotSource:
+        def ballot(index: int) -> Slot:
+            param = self.voting[index]
+            return self._direction.ballot(view, param, view.of(param) if slots is None else slots[index])
 
-    def continue_early(self, proposal: Proposal, *, wait: bool = False) -> None:
-        assert self._head_start is not None and proposal.backward is not None
-        vote, backward = self._head_start.vote, proposal.backward
-        if backward.is_void or self._signature is None:
-            self.expire()
-            vote.abandon()
-        while bucket := vote.next_early_bucket:
-            params = [self.params[index] for index in bucket.starts]
-            if not backward.has_passed(params):
-                break
-            backward.join_streams()
-            vote.pack(self.proposer(vote, self.source(proposal)))
-            vote.send_early(wait=False)
-            backward.seal(params)
-        vote.send_early(wait=wait)
+        return ballot
 
     def vote_among(self, group: Group, step: int, backward: Backward | None = None) -> tuple[Vote, bool]:
         """The vote to go on with, and whether its ballots so far, if any, came from `backward`."""
@@ -95,29 +78,8 @@ class Caster:
         if head_start and head_start.vote.poll.group is group:
             return head_start.vote, head_start.backward is backward and head_start.vote.step == step
         if self._poll is None or self._poll.group is not group:
-            self._poll = Poll(group, self.layout, self._rule, self._device, self._rounds)
+            self._poll = Poll(group, self._layout, self._rules[0], self._device, self._rules[1])
         return Vote(self._poll, self._kernels, step), True
-
-    def catch_up(self, group: Group, proposal: Proposal, source: BallotSource | None) -> None:
-        """Sends all of a streamed layout but its last bucket, however much had gone early."""
-        if self.layout.is_streamed:
-            kept = (
-                self._head_start if self._head_start and self._head_start.vote.poll.group is group else None
-            )
-            vote = self.vote_among(group, proposal.step)[0]
-            self._head_start = kept or _HeadStart(vote, proposal.backward)
-            while vote.next_early_bucket:
-                vote.pack(source and self.proposer(vote, source))
-                vote.send_early(wait=False)
-            vote.send_early(wait=True)
-            vote.raise_if_failed()  # now, since what comes next would meet another member's ballots
-
-    def source(self, proposal: Proposal, slots: Sequence[Slot] | None = None) -> BallotSource:
-        def ballot(index: int) -> Slot:
-            param = self.params[index]
-            return proposal.ballot_of(param, proposal.slot_of(param) if slots is None else slots[index])
-
-        return ballot
 
     def proposer(self, vote: Vote, source: BallotSource) -> Proposer:
         voter = Voter(vote.step, vote.poll.group.rank, vote.poll.group.size)
@@ -134,17 +96,72 @@ class Caster:
 
         return propose
 
-    def apply(self, slots: list[Slot], decision: Decision) -> None:
-        has_gradient = int.from_bytes(decision["has_gradient"], "little")
-        for bucket, levels in zip(self.layout.buckets, decision["levels"], strict=True):
-            if moving := [
-                _placed(slots[i], word) for i, word in bucket.starts.items() if has_gradient >> i & 1
-            ]:
-                self._kernels.apply(moving, upload(levels, self._device), decision["top_level"])
+    def tally_alone(self, source: BallotSource) -> tuple[list[Tensor], bool]:
+        """Levels from 0 to 2 that a joiner can replay, and whether all values were finite.
 
+        One bit cannot say zero. So a member that is alone casts two ballots whose coins are opposite.
+        """
+        levels, finite = [], []
+        for bucket in self._layout.buckets:
+            slots = [_placed(source(index), word) for index, word in bucket.starts.items()]
+            slots = [replace(slot, coefficients=slot.coefficients._replace(radius=0.0)) for slot in slots]
+            ballots = torch.zeros(2, max(1, bucket.words), dtype=torch.int64, device="cpu")
+            finite += [self._kernels.propose(slots, ballots[side], 0, Voter(side, 0, 1)) for side in range(2)]
+            levels.append(self._kernels.tally(ballots, 0, 0, TallyRule.COUNT))
+        return levels, all(finite)
 
-def is_trained(param: Tensor) -> bool:
-    return param.requires_grad or param.grad is not None
+    def apply(self, slots: list[Slot], result: Result) -> list[int]:
+        """Moves the parameters for which any member had a gradient, and returns their indices."""
+        top_level, bitmap = result["details"]
+        has_gradient, moved = int.from_bytes(bitmap, "little"), []
+        for bucket, levels in zip(self._layout.buckets, result["tensors"], strict=True):
+            if indices := [index for index in bucket.starts if has_gradient >> index & 1]:
+                moving = [_placed(slots[index], bucket.starts[index]) for index in indices]
+                self._direction.apply(self._kernels, moving, upload(levels, self._device), top_level)
+                moved += indices
+        return moved
+
+    # For `overlap()`.
+
+    def begin_early(self, view: Slots, rules: tuple[TallyRule, int], backward: Backward) -> bool:
+        """Among the members of the last vote, since others may not be connected yet on all workers."""
+        if self._poll is None or self._head_start or not self._layout.is_streamed:
+            return False
+        if not self.fits(view.params, rules, backward):  # the others may not know, and wait for our ballots
+            self.expire()
+        self._head_start = _HeadStart(Vote(self._poll, self._kernels, view.step), backward)
+        return True
+
+    def continue_early(self, view: Slots, backward: Backward, *, wait: bool) -> None:
+        assert self._head_start is not None
+        vote = self._head_start.vote
+        if backward.is_void or self._signature is None:
+            self.expire()
+            vote.abandon()
+        while bucket := vote.next_early_bucket:
+            params = [self.voting[index] for index in bucket.starts]
+            if not backward.has_passed(params):
+                break
+            backward.join_streams()
+            vote.pack(self.proposer(vote, self.source(view)))
+            vote.send_early(wait=False)
+            backward.seal(params)
+        vote.send_early(wait=wait)
+
+    def catch_up(
+        self, group: Group, step: int, backward: Backward | None, source: BallotSource | None
+    ) -> None:
+        """Sends all of a streamed layout but its last bucket, however much had gone early."""
+        if not self._layout.is_streamed:
+            return
+        if not (self._head_start and self._head_start.vote.poll.group is group):
+            self._head_start = _HeadStart(self.vote_among(group, step)[0], backward)
+        vote = self._head_start.vote
+        while vote.next_early_bucket:
+            vote.pack(source and self.proposer(vote, source))
+            vote.send_early(wait=False)
+        vote.send_early(wait=True)
+        vote.raise_if_failed()  # now, since what comes next would meet another member's ballots
 
 
 def _placed(slot: Slot, word: int) -> Slot:

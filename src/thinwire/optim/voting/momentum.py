@@ -4,7 +4,7 @@ Codes and scales are plain tensors that cover this worker's part of the paramete
 their own, so that nothing that looks for `exp_avg` can take codes for values.
 """
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -62,6 +62,23 @@ def for_saving(state: dict[str, Any], param: Tensor) -> dict[str, Any]:
         return state
     rest = {name: value for name, value in state.items() if name not in NAMES}
     return {**_converted(state, param, 32), **rest}
+
+
+def misfit(state: dict[str, Any], param: Tensor) -> Literal["resized", "moved"] | None:
+    """What has happened to the parameter since its momentum was made. A cast counts as a move."""
+    if (values := state.get("exp_avg", state.get(CODES))) is None:
+        return None
+    if values.shape != (local(param) if CODES in state else param).shape:
+        return "resized"
+    dtype = torch.int8 if CODES in state else momentum_dtype(param.dtype)
+    return "moved" if (values.device, values.dtype) != (param.device, dtype) else None
+
+
+def copy_like(param: Tensor, saved: Tensor) -> Tensor:
+    """A copy with the device, strides and shards of the parameter, and its own dtype."""
+    result = torch.empty_like(param, dtype=saved.dtype)
+    local(result).copy_(local(saved.detach()))
+    return result
 
 
 def check_fits(name: str, saved: Tensor, param: Tensor, key: Any) -> None:

@@ -1,5 +1,6 @@
 """Muon whose workers vote on signs."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Literal
@@ -11,12 +12,13 @@ from torch.optim.optimizer import ParamsT
 from thinwire.comm import GroupLike
 from thinwire.comm.shards import is_sharded, on_whole
 from thinwire.errors import warn
-from thinwire.kernels import Slot
+from thinwire.kernels import Kernels, Slot
 from thinwire.kernels.codes import read_momentum
+from thinwire.optim.voting.direction import Settings, State
 from thinwire.optim.voting.hidden import hidden_in_group, hidden_in_model, layers_of, matrices_in
-from thinwire.optim.voting.lion import Lion
-from thinwire.optim.voting.proposal import Proposal
-from thinwire.optim.voting.replica import Replica
+from thinwire.optim.voting.lion import LionDirection
+from thinwire.optim.voting.optimizer import VotingOptimizer
+from thinwire.optim.voting.slots import Slots
 from thinwire.sync.model.modules import Model
 
 _QUINTIC = (3.4445, -4.7750, 2.0315)
@@ -38,7 +40,67 @@ def orthogonalize(matrices: Tensor) -> Tensor:
     return x.mT if is_tall else x
 
 
-class Muon(Lion):
+class MuonDirection(LionDirection):
+    """Lion's direction, orthogonalised on hidden matrices. `hidden` has those, with their names."""
+
+    def __init__(self) -> None:
+        self.hidden: dict[Tensor, str] = {}
+        self._matrices: dict[Tensor, int] = {}  # how many each holds
+
+    def choose(self, groups: list[dict[str, Any]], model: Model) -> None:
+        layers = layers_of(model.modules)
+        for group in groups:
+            hidden = hidden_in_group(group, layers)
+            self.hidden |= hidden
+            self._matrices |= {param: matrices_in(param, layers.get(param)) for param in hidden}
+
+    def propose(self, param: Tensor, grad: Tensor, state: State, settings: Settings) -> Tensor:
+        c = super().propose(param, grad, state, settings)
+        return self._orthogonalized(param, c) if param in self.hidden else c
+
+    def _orthogonalized(self, param: Tensor, c: Tensor) -> Tensor:
+        count = self._matrices[param]
+        count, rows = param.shape[:2] if count > 1 and param.dim() == 3 else (count, len(param) // count)
+        return orthogonalize(c.reshape(count, rows, -1)).reshape(c.shape)
+
+    def ballot(self, slots: Slots, param: Tensor, slot: Slot) -> Slot:
+        if param not in self.hidden:
+            return slot
+        c = read_momentum(slot) * slot.coefficients.beta1
+        if slot.grad is not None:
+            c.add_(slot.grad, alpha=slot.coefficients.gain1)
+        with torch.autocast(c.device.type, enabled=False):
+            c = on_whole(param, c, lambda whole: self._orthogonalized(param, whole))
+        return replace(
+            slot, grad=c.contiguous(), coefficients=slot.coefficients._replace(beta1=0.0, gain1=1.0)
+        )
+
+    def prepare_alone(self, kernels: Kernels, slots: Slots) -> tuple[bool, Callable[[], None]]:
+        moving = slots.with_gradients()
+
+        def step() -> None:
+            """Two passes over a hidden matrix: one moves the weight alone, and one the momentum alone."""
+            plain = []
+            for param, slot in moving.items():
+                if (ballot := self.ballot(slots, param, slot)) is not slot:
+                    weight_only = ballot.coefficients._replace(beta2=1.0, gain2=0.0)
+                    kernels.local_step([replace(ballot, coefficients=weight_only)])
+                    momentum_only = slot.coefficients._replace(decay=1.0, lr=0.0)
+                    slot = replace(slot, residual=None, coefficients=momentum_only)
+                plain.append(slot)
+            kernels.local_step(plain)
+
+        return kernels.gradients_finite(list(moving.values())), step
+
+    def options(self, params: list[Tensor]) -> dict[str, Any]:
+        places = [[index, self._matrices[p]] for index, p in enumerate(params) if p in self.hidden]
+        return {"the parameters that Muon orthogonalises": places}
+
+    def gathers(self, params: list[Tensor]) -> bool:
+        return any(map(is_sharded, self.hidden))
+
+
+class Muon(VotingOptimizer):
     """Each worker orthogonalises its own momentum, and the workers vote on the signs of the result.
 
     For a hidden matrix, with local gradient g and momentum m::
@@ -67,6 +129,8 @@ class Muon(Lion):
     Muon is from Jordan et al., "Muon: An optimizer for hidden layers in neural networks", 2024.
     """
 
+    direction: MuonDirection
+
     def __init__(
         self,
         params: nn.Module | ParamsT,
@@ -76,81 +140,32 @@ class Muon(Lion):
         *,
         aggregate: Literal["vote", "average"] = "vote",
         group: GroupLike = None,
+        momentum_bits: int = 32,
         **options: Any,
     ) -> None:
+        if unknown := options.keys() - inspect.signature(VotingOptimizer).parameters.keys():
+            raise TypeError(f"Muon takes no option {min(unknown)!r}")
         if isinstance(params, nn.Module):
             params = [{"params": list(params.named_parameters()), "orthogonalize": hidden_in_model(params)}]
-        super().__init__(params, lr, betas, weight_decay, None, aggregate=aggregate, group=group, **options)
-        self._hidden: dict[Tensor, str] = {}
-        self._matrices: dict[Tensor, int] = {}  # how many each holds
-        self._choose(self.param_groups, self._model)
-        if not self._hidden:
+        options |= {"betas": betas, "max_grad_norm": None, "momentum_bits": momentum_bits}
+        super().__init__(
+            params, MuonDirection(), lr, weight_decay, aggregate=aggregate, group=group, **options
+        )
+        self.direction.choose(self.param_groups, self._model)
+        if not self.direction.hidden:
             warn('Muon found no hidden matrix, so this is Lion: give a group "orthogonalize": True')
 
     @property
     def orthogonalized(self) -> list[str]:
         """The names of the hidden matrices."""
-        return list(self._hidden.values())
+        return list(self.direction.hidden.values())
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
-        if "_hidden" not in vars(self):  # the constructor chooses once it has all groups
+        if "_model" not in vars(self):  # the constructor chooses once it has all groups
             return
         try:
-            self._choose(self.param_groups[-1:], Model(self.param_groups[-1]["params"]))
+            self.direction.choose(self.param_groups[-1:], Model(self.param_groups[-1]["params"]))
         except ValueError:
             self.param_groups.pop()
             raise
-
-    def _choose(self, groups: list[dict[str, Any]], model: Model) -> None:
-        layers = layers_of(model.modules)
-        for group in groups:
-            hidden = hidden_in_group(group, layers)
-            self._hidden |= hidden
-            self._matrices |= {param: matrices_in(param, layers.get(param)) for param in hidden}
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_hidden": self._hidden, "_matrices": self._matrices}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if "_matrices" not in vars(self):  # a pickle that has only the names, by which it told stacks
-            named = self._hidden.items()
-            self._matrices = {p: len(p) if p.dim() == 3 and "expert" in name else 1 for p, name in named}
-
-    def _settings(self) -> dict[str, Any]:
-        places = [[i, self._matrices[p]] for i, p in enumerate(self._params()) if p in self._hidden]
-        return {**super()._settings(), "the parameters that Muon orthogonalises": places}
-
-    def _ballot_of(self, param: Tensor, slot: Slot) -> Slot:
-        if param not in self._hidden:
-            return slot
-        count = self._matrices[param]
-        count, rows = param.shape[:2] if count > 1 and param.dim() == 3 else (count, len(param) // count)
-        c = read_momentum(slot) * slot.coefficients.beta1
-        if slot.grad is not None:
-            c.add_(slot.grad, alpha=slot.coefficients.gain1)
-        with torch.autocast(c.device.type, enabled=False):
-            c = on_whole(param, c, lambda c: orthogonalize(c.reshape(count, rows, -1)).reshape(c.shape))
-        return replace(
-            slot, grad=c.contiguous(), coefficients=slot.coefficients._replace(beta1=0.0, gain1=1.0)
-        )
-
-    def _move_alone(self, slots: list[Slot]) -> None:
-        """Two passes over a hidden matrix: one moves the weight alone, and one the momentum alone."""
-        plain = []
-        for param, slot in zip((p for p in self._entries() if p.grad is not None), slots, strict=True):
-            if (ballot := self._ballot_of(param, slot)) is not slot:
-                weight_only = ballot.coefficients._replace(beta2=1.0, gain2=0.0)
-                self._kernels.local_step([replace(ballot, coefficients=weight_only)])
-                slot = replace(
-                    slot, residual=None, coefficients=slot.coefficients._replace(decay=1.0, lr=0.0)
-                )
-            plain.append(slot)
-        self._kernels.local_step(plain)
-
-    def _begin_early(self, replica: Replica, proposal: Proposal) -> Callable[[], None] | None:
-        if any(map(is_sharded, self._hidden)):
-            warn("overlap() has no effect on sharded Muon, whose gathers must not mix with those of backward")
-            return None
-        return super()._begin_early(replica, proposal)

@@ -1,242 +1,312 @@
-"""A voting step as a transaction: propose, exchange, check that all agree, and only then apply."""
+"""A voting step, as the transaction sees it: one worker's `Replica`, and its `Proposal` for each vote."""
 
+import contextlib
 import functools
-import logging
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from thinwire._utils.hashing import hash_json, hash_tensors
-from thinwire.comm import (
-    Group,
-    describe_tensor,
-    describe_workers,
-    equalize,
-    first_difference,
-    require_equal,
-    require_same_activity,
-)
-from thinwire.comm.shards import local
-from thinwire.comm.site import Site
-from thinwire.errors import MismatchError, ThinwireError, warn
-from thinwire.exchange import WIRE_VERSION, Flag, Header, Intent, Proposer, Vote
-from thinwire.kernels import Kernels, Slot
-from thinwire.optim.accelerated import SAME_GRADIENTS
-from thinwire.optim.voting.ballots import BallotSource, Caster, is_trained
-from thinwire.optim.voting.decision import Decision, concur
-from thinwire.optim.voting.overlap import OUTDATED
-from thinwire.optim.voting.proposal import Proposal
-from thinwire.sync.channel_registry import OUT_OF_ORDER, Turn
-
-logger = logging.getLogger(__name__)
-
-ACTIVITIES = {
-    Intent.VOTE: "optimizer.step()",
-    Intent.AGREE_AGAIN: "optimizer.step()",
-    Intent.SAVE: "thinwire.save()",
-    Intent.LOAD: "thinwire.load()",
-    Intent.FINISH: "the end of training",
-}
-STEP = ACTIVITIES[Intent.VOTE]
+from thinwire.comm import Group, describe_workers
+from thinwire.errors import ThinwireError, warn
+from thinwire.exchange import Activity, Flag, Header, Standing, Vote
+from thinwire.exchange.header import require_one_activity
+from thinwire.kernels import Kernels, Slot, TallyRule
+from thinwire.optim.base import place_gradients
+from thinwire.optim.loss_scale import Scaling
+from thinwire.optim.voting.ballots import Ballots, BallotSource
+from thinwire.optim.voting.overlap import OUTDATED, Backward
+from thinwire.optim.voting.slots import FusedDirection, Slots
+from thinwire.sync import Outcome, Proposal, Replica, Replicas, Result, Skips, Transaction, in_fp32
+from thinwire.sync.channel_registry import Turn
+from thinwire.sync.join_state import load_settings, settings_of
+from thinwire.sync.model.untrained import Remainder
 
 
-class Replica:
-    """One worker's side of the vote. It remembers the layout that the members last agreed on.
+class VotingReplica(Replica):
+    """It remembers the layout that the members last agreed on, in `ballots`.
 
     Collectives of unequal size crash a backend. So a worker whose parameters have changed still
     sends the old layout, blank, and its header asks everyone to agree on a new one.
     """
 
-    def __init__(self, group: Group, site: Site, kernels: Kernels) -> None:
-        self.group, self.site = group, site
-        self._kernels = kernels
-        self._caster: Caster | None = None
-        self._turn = Turn(group)
+    state_name = "weights"
+    causes_of_drift = "Something other than this optimizer changed them, or the model's other weights."
 
-    def forget_agreement(self) -> None:
-        """Makes all members compare their parameters and weights again at the next step."""
-        if self._caster is not None:
-            self._caster.expire()
+    def __init__(
+        self,
+        optimizer: Any,
+        replicas: Replicas,
+        untrained: Remainder,
+        direction: FusedDirection,
+        kernels: Kernels,
+    ) -> None:
+        super().__init__(optimizer, replicas, untrained)
+        self.transaction = Transaction(self)
+        self.direction, self.turn, self._kernels = direction, Turn(replicas.group), kernels
+        self.ballots: Ballots | None = None
+        self.backward: Backward | None = None  # of this step, if it ran inside `overlap()`
+        self.has_just_joined = False
+        self._repeats: dict[Tensor, int] = {}
 
-    def meet(self, intent: Intent) -> None:
-        """Raises on all members, where it would hang, if any has gone on to a step instead."""
-        if self._caster is not None:
-            self._collect(self._caster.vote_among(self.group, 0)[0], Header(intent))
+    def step(self, scaling: Scaling, on_end: Callable[[bool], None]) -> None:
+        """`on_end` hears whether the step was skipped."""
+        try:
+            if self.replicas.is_alone:
+                self._step_alone(scaling, on_end)
+            else:
+                self.transaction.run(
+                    lambda: self.transaction.commit(lambda: VoteProposal(self, scaling, on_end))
+                )
+        finally:
+            self.backward, self.has_just_joined = None, False
 
-    def begin_early(self, proposal: Proposal) -> Callable[[], None] | None:
-        """Returns what sends the ballots of the gradients that are final, if any can go early."""
-        if self._turn.has_siblings:
+    def _step_alone(self, scaling: Scaling, on_end: Callable[[bool], None]) -> None:
+        is_finite, take_step = self.direction.prepare_alone(self._kernels, self.slots(scaling.factor))
+        name, outcome = f"step {self.optimizer.steps + 1}", Outcome(standings=[Standing.NON_FINITE])
+        if not self.replicas.site.any(scaling.overflowed or not is_finite):
+            take_step()
+            self.optimizer.steps += 1
+            outcome = Outcome(standings=[], result=Result(tensors=[], details=None))
+        on_end("result" not in outcome)
+        self.transaction.count(name, outcome, is_news=not scaling.is_active)
+
+    @contextlib.contextmanager
+    def overlap(self) -> Iterator[None]:
+        self.backward, params = None, self.params()
+        if self.replicas.is_alone:
+            yield
+            return
+        backward = Backward(self.ballot_inputs(1.0), self._repeats)
+        send = self._begin_early(backward)
+        try:
+            with backward.watching(params, send):
+                yield
+            with torch.no_grad():
+                place_gradients(params)
+                backward.is_over = True
+                send()
+                backward.close(params)
+        except Exception:
+            backward.is_void = True
+            send()  # or the others would wait for us at the end of their block
+            raise
+        self.backward = backward
+
+    def _begin_early(self, backward: Backward) -> Callable[[], None]:
+        """Returns what sends the ballots of the gradients that are final."""
+        slots, ballots, replicas = self.slots(), self.ballots, self.replicas
+        if self.direction.gathers(slots.params):
+            warn(
+                f"overlap() has no effect on sharded {type(self.optimizer).__name__}, whose gathers must not "
+                "mix with those of backward"
+            )
+        elif self.turn.is_shared:
             warn(
                 "overlap() has no effect while two optimizers vote in one group: give each a group of its own"
             )
-        elif self._caster is not None and self._caster.begin_early(proposal):
-            return functools.partial(self._continue_early, self._caster, proposal)
-        return None
+        elif ballots and replicas.begin_early(lambda: ballots.begin_early(slots, self.rules, backward)):
+            # At the end all members come to the same point, so the caller's own collectives may follow.
+            may_wait = replicas.may_wait_in_backward
+            return lambda: ballots.continue_early(slots, backward, wait=may_wait and backward.is_over)
+        return lambda: None
 
-    def _continue_early(self, caster: Caster, proposal: Proposal) -> None:
-        # At the end all members come to the same point, so the caller's own collectives may follow.
-        caster.continue_early(proposal, wait=bool(proposal.backward and proposal.backward.is_over))
+    def slots(self, grad_scale: float = 1.0, *, with_gradients: bool = True) -> Slots:
+        # The weights must move by exactly the values that the workers compared.
+        groups = (
+            {**group, "lr": in_fp32(group["lr"]), "weight_decay": in_fp32(group["weight_decay"])}
+            for group in self.optimizer.param_groups
+        )
+        coefficients = [self.direction.coefficients(group, grad_scale) for group in groups]
+        return Slots(self.optimizer, self.direction, coefficients, with_gradients=with_gradients)
 
-    def step(self, make_proposal: Callable[[], Proposal]) -> list[int]:
-        """Applies the step everywhere, or else returns the members whose gradients were not finite."""
-        proposal = make_proposal()
-        decision = Decision(agree_again=self._caster is None)
-        while "agree_again" in decision:
-            if decision["agree_again"]:
-                self.site.all_or_none(STEP, lambda: self._agree(self.group, proposal))
-            slots = self._slots(proposal)
-            decision = self._decide(self.group, proposal, slots, self._source(proposal, slots))
-            if self.site.size > 1:
-                decision = concur(decision, self.site, STEP)[0] or decision
-        if "facts" in decision:
-            raise MismatchError(first_difference(decision["facts"]) or OUT_OF_ORDER)
-        if "outdated" in decision:
-            raise ThinwireError(OUTDATED.format(workers=describe_workers(decision["outdated"])))
-        if hashes := decision.get("weights_hashes"):
-            self.forget_agreement()
-            drifted = [rank for rank, theirs in enumerate(hashes) if theirs != hashes[0]]
-            raise MismatchError(
-                f"the weights of {describe_workers(drifted)} have drifted from those of worker 0: something "
-                "other than this optimizer changed them, or the model's other weights. Load a checkpoint, or "
-                "call step() again on every worker to go on from the weights of worker 0."
+    def ballot_inputs(self, grad_scale: float) -> list[Any]:
+        return [self.direction.ballot_inputs(group, grad_scale) for group in self.optimizer.param_groups]
+
+    @property
+    def rules(self) -> tuple[TallyRule, int]:
+        """How to tally, and in how many rounds."""
+        optimizer = self.optimizer
+        majority = TallyRule.MAJORITY_OR_ZERO if optimizer.ties == "zero" else TallyRule.MAJORITY
+        return TallyRule.COUNT if optimizer.aggregate == "average" else majority, optimizer.rounds
+
+    @property
+    def shared(self) -> list[Tensor]:
+        return self.ballots.voting if self.ballots else []
+
+    @property
+    def skips(self) -> Skips:
+        skips: Skips = self.optimizer.skips
+        return skips
+
+    def meet(self, activity: Activity) -> None:
+        if self.ballots is not None:
+            vote = self.ballots.vote_among(self.replicas.group, 0)[0]
+            self.turn.check()
+            require_one_activity(vote.collect(Header(activity)))
+
+    # The agreement.
+
+    @property
+    def must_agree(self) -> bool:
+        return self.ballots is None
+
+    def forget_agreement(self) -> None:
+        if self.ballots is not None:
+            self.ballots.expire()
+
+    def options(self) -> dict[str, Any]:
+        return {**self.optimizer.options, **self.direction.options(self.params())}
+
+    def progress(self) -> dict[str, Any]:
+        facts = {"the number of steps taken": self.optimizer.steps}
+        for index, group in enumerate(self.optimizer.param_groups):
+            values = {name: in_fp32(group[name]) for name in ("lr", "weight_decay", *self.direction.compared)}
+            values |= {"the size": len(group["params"]), "compensate": bool(group["compensate"])}
+            facts |= {f"{name} of parameter group {index}": value for name, value in values.items()}
+        return facts
+
+    def note_for_others(self) -> tuple[list[int] | None, int]:
+        """The order in which this step's gradients became final, and the other optimizers on the group."""
+        place = {param: index for index, param in enumerate(self.params())}
+        order = [place[param] for param in self.backward.arrived if param in place] if self.backward else None
+        return order, self.turn.highest_other()
+
+    def shared_tensors(self, params: list[Tensor]) -> list[dict[str, Tensor]]:
+        return list(map(shared_in, map(self.slots(with_gradients=False).of, params)))
+
+    def adopt(self, indices: list[int], notes: list[Any]) -> None:
+        orders, others = zip(*notes, strict=True)
+        self.turn.register(max(others))
+        fullest = max((order for order in orders if order is not None), key=len, default=None)
+        place = {index: place for place, index in enumerate(indices)}
+        self._lay_out(indices, fullest and [place[index] for index in fullest if index in place])
+
+    def _lay_out(self, indices: list[int], arrivals: list[int] | None) -> None:
+        params = self.params()
+        voting = [params[index] for index in indices]
+        self.ballots = Ballots(self.direction, self._kernels, params, voting, self.rules, arrivals)
+
+    # Joins.
+
+    def state_for_joiner(self, *, with_own_state: bool) -> Any:
+        assert self.ballots is not None
+        slots, params = self.slots(with_gradients=False), self.shared if with_own_state else []
+        return self.ballots.arrivals, [self.direction.for_joiner(slots, param) for param in params]
+
+    def load_from_donor(self, indices: list[int], state: Any, fill: Callable[[], None]) -> None:
+        arrivals, own_states = state
+        self._lay_out(indices, arrivals)
+        for param in set(self.params()) - set(self.shared):
+            param.grad = None
+        slots = self.slots(with_gradients=False)
+        for param, sent in zip(self.shared, own_states, strict=False):
+            self.direction.from_donor(slots, param, sent)
+        fill()
+
+    def replay(self, record: Any) -> None:
+        """With no gradient, Lion's momentum only decays, as that part of it does on the donor."""
+        assert self.ballots is not None
+        settings, result = record
+        load_settings(self.optimizer, settings)
+        self.ballots.apply(list(map(self.slots(with_gradients=False).of, self.shared)), result)
+        self.optimizer.steps += 1
+
+    def note_joined(self) -> None:
+        """For this one step, the direction votes from its state alone."""
+        self.backward, self.has_just_joined = None, True
+
+
+class VoteProposal(Proposal):
+    """One worker's part in one vote."""
+
+    def __init__(self, replica: VotingReplica, scaling: Scaling, on_end: Callable[[bool], None]) -> None:
+        assert replica.ballots is not None
+        self._replica, self._ballots, self._on_end = replica, replica.ballots, on_end
+        self._view = view = replica.slots(scaling.factor, with_gradients=not replica.has_just_joined)
+        self._factor, self._overflowed = scaling.factor, scaling.overflowed and not replica.has_just_joined
+        self.name, self.expects_overflows = f"step {view.step + 1}", scaling.is_active
+        self.admits_joiners = fits = self._ballots.fits(view.params, replica.rules, replica.backward)
+        self._slots = list(map(view.of, replica.shared)) if fits else []
+        self._source: BallotSource | None = self._ballots.source(view, self._slots) if fits else None
+        if self._source and replica.replicas.site.size > 1:
+            # A ballot may take a collective among the shards, and they do not all retry equally often.
+            self._source = list(map(self._source, range(len(self._slots)))).__getitem__
+        self._decide: Callable[[], tuple[list[Tensor], int]]
+
+    def catch_up(self, group: Group) -> None:
+        if group.size > 1:
+            self._ballots.catch_up(group, self._view.step, self._replica.backward, self._source)
+
+    def send(self, group: Group) -> list[Header]:
+        replica, ballots = self._replica, self._ballots
+        if group.size == 1 and self._source and not self._overflowed:
+            levels, is_finite = ballots.tally_alone(self._source)
+            self._decide = lambda: (levels, 2)
+            standing = Standing.SOUND if is_finite else Standing.NON_FINITE
+            return [Header(Activity.STEP, standing=standing, has_gradient=self._has_gradient())]
+        vote, is_ours = ballots.vote_among(group, self._view.step, replica.backward)
+        self._decide = lambda: (vote.decide(), vote.poll.rule.top_level(group.size))
+        replica.turn.check()
+        if self._source is None or not is_ours:
+            return vote.collect(Header(Activity.STEP, standing=Standing.CHANGED))
+        return vote.collect(self._header(vote), ballots.proposer(vote, self._source), self._is_current())
+
+    def receive(self, headers: list[Header]) -> Outcome:
+        outcome = Outcome(standings=[int(header.standing) for header in headers])
+        if not any(outcome["standings"]):
+            # Applying a bucket while the next is on the wire would leave half a step if that one failed.
+            levels, top_level = self._decide()
+            has_gradient = functools.reduce(operator.or_, (header.has_gradient for header in headers))
+            bitmap = has_gradient.to_bytes(len(self._slots) // 8 + 1, "little")
+            outcome["result"] = Result(tensors=levels, details=[top_level, bitmap])
+        return outcome
+
+    def apply(self, outcome: Outcome) -> Any:
+        replica, optimizer = self._replica, self._replica.optimizer
+        if outdated := [rank for rank, s in enumerate(outcome["standings"]) if s == Standing.OUTDATED]:
+            raise ThinwireError(
+                OUTDATED.format(workers=describe_workers(replica.replicas.numbers_of(outdated)))
             )
-        if "levels" in decision:
-            self._apply(proposal, slots, decision)
-        return decision.get("non_finite", [])
-
-    def outlasts(self, non_finite: list[int]) -> bool:
-        """Whether this worker goes on when these have caused too many skips in a row."""
-        return False
-
-    def _slots(self, proposal: Proposal) -> list[Slot] | None:
-        """None if the parameters are no longer those that the members agreed on."""
-        if self._caster is None or not self._caster.fits(proposal):
+        if "result" not in outcome:
+            self._on_end(True)
             return None
-        return [proposal.slot_of(param) for param in self._caster.params]
+        record = [settings_of(optimizer), outcome["result"]]
+        moved = self._ballots.apply(self._slots, outcome["result"])
+        optimizer.steps += 1
+        replica.direction.finish(self._view, lambda: {replica.shared[i]: self._slots[i] for i in moved})
+        self._on_end(False)
+        return record
 
-    def _source(self, proposal: Proposal, slots: list[Slot] | None) -> BallotSource | None:
-        if self._caster is None or slots is None:
-            return None
-        source = self._caster.source(proposal, slots)
-        if self.site.size == 1:
-            return source
-        # A ballot may take a collective among the shards, who do not all repeat an exchange equally often.
-        return [source(index) for index in range(len(slots))].__getitem__
+    def facts(self) -> dict[str, Any]:
+        return {**self._replica.options(), **self._replica.progress()}
 
-    def _decide(
-        self, group: Group, proposal: Proposal, slots: list[Slot] | None, source: BallotSource | None
-    ) -> Decision:
-        """Proposes and exchanges. It changes no state, so it can be repeated."""
-        assert self._caster is not None
-        vote, is_ours = self._caster.vote_among(group, proposal.step, proposal.backward)
-        if slots is None or source is None or not is_ours:
-            headers = self._collect(vote, Header(Intent.AGREE_AGAIN))
-        else:
-            header, propose = _header(vote, proposal, slots), self._caster.proposer(vote, source)
-            headers = self._collect(vote, header, propose, proposal.is_current())
-        if any(header.intent is Intent.AGREE_AGAIN for header in headers):
-            return Decision(agree_again=True)
-        if len({(header.step, header.layout_hash, header.settings_hash) for header in headers}) > 1:
-            return Decision(facts=group.share(STEP, _facts(proposal, self.site)))
-        if len({header.weights_hash for header in headers}) > 1:
-            return Decision(weights_hashes=[header.weights_hash for header in headers])
-        if outdated := [rank for rank, header in enumerate(headers) if not header.is_current]:
-            return Decision(outdated=outdated)
-        if non_finite := [rank for rank, header in enumerate(headers) if not header.finite]:
-            return Decision(non_finite=non_finite)
-        has_gradient = functools.reduce(operator.or_, (header.has_gradient for header in headers))
-        # Applying a bucket while the next is on the wire would leave half a step if that one failed.
-        return Decision(
-            levels=vote.decide(),
-            top_level=vote.poll.rule.top_level(group.size),
-            has_gradient=has_gradient.to_bytes(-(-vote.poll.layout.parameters // 8), "little"),
+    def _header(self, vote: Vote) -> Header:
+        check, steps_since = divmod(vote.step + 1, self._replica.optimizer.check_every)
+        state_hash = 0
+        if not steps_since:
+            tensors = [tensor for slot in self._slots for tensor in shared_in(slot).values()]
+            state_hash = hash_tensors(tensors) ^ self._replica.untrained.fingerprint(check)
+        return Header(
+            Activity.STEP,
+            step=vote.step,
+            settings_hash=hash_json(self.facts()) ^ vote.poll.layout.fingerprint,
+            state_hash=state_hash,
+            standing=Standing.NON_FINITE if self._overflowed else Standing.SOUND,
+            has_gradient=self._has_gradient(),
         )
 
-    def _apply(self, proposal: Proposal, slots: list[Slot] | None, decision: Decision) -> None:
-        assert slots is not None and self._caster is not None
-        self._caster.apply(slots, decision)
-        proposal.on_applied()
+    def _has_gradient(self) -> int:
+        return sum(1 << index for index, slot in enumerate(self._slots) if slot.grad is not None)
 
-    def _collect(
-        self, vote: Vote, header: Header, propose: Proposer | None = None, is_current: Flag = True
-    ) -> list[Header]:
-        self._turn.check()
-        headers = vote.collect(header, propose, is_current)
-        require_same_activity([ACTIVITIES[theirs.intent] for theirs in headers])
-        return headers
-
-    def _find_siblings(self) -> None:
-        self._turn.register(STEP)
-
-    def _agree(self, group: Group, proposal: Proposal) -> None:
-        """Checks shapes and settings, fixes the layout, and makes the weights equal."""
-        params = proposal.params
-        require_equal(group, STEP, _facts(proposal, self.site))
-        self.forget_agreement()
-        self._find_siblings()
-        gradients = [local(p.grad) for p in params if p.grad is not None and p.grad.layout == torch.strided]
-        is_telling = group.size > 1 and any(grad.any() and grad.isfinite().all() for grad in gradients)
-        gradient_hash = hash_tensors(gradients) if is_telling else None
-        place = {param: index for index, param in enumerate(params)}
-        seen = proposal.backward and [place[param] for param in proposal.backward.arrived if param in place]
-        report = [int(is_trained(param)) for param in params], gradient_hash, seen
-        trained, gradient_hashes, orders = zip(*group.share(STEP, report), strict=True)
-        # A parameter that is frozen on every member, such as the base under LoRA, takes no bits.
-        voting = [any(column) for column in zip(*trained, strict=True)]
-        slots = [proposal.slot_of(param) for param, votes in zip(params, voting, strict=True) if votes]
-        frozen = [param for param, votes in zip(params, voting, strict=True) if not votes]
-        proposal.remainder.agree(group, STEP, frozen)
-        copied = equalize(group, STEP, _shared_state(slots))
-        self._caster = Caster(self._kernels, proposal, voting, _arrivals(orders, voting))
-
-        if copied and group.rank == 0:
-            logger.warning(
-                "%d tensors differed between workers before step %d: all now hold those of worker 0",
-                len(copied),
-                proposal.step + 1,
-            )
-        if gradient_hash is not None and set(gradient_hashes) == {gradient_hash}:
-            warn(SAME_GRADIENTS)
+    def _is_current(self) -> Flag:
+        """Whether the gradients are still those that an overlapped backward pass left."""
+        backward = self._replica.backward
+        return backward is None or backward.is_current(self._replica.ballot_inputs(self._factor))
 
 
-def _header(vote: Vote, proposal: Proposal, slots: list[Slot]) -> Header:
-    return Header(
-        Intent.VOTE,
-        step=proposal.step,
-        layout_hash=vote.poll.layout.fingerprint,
-        settings_hash=hash_json(proposal.settings),
-        weights_hash=_weights_hash(proposal, slots),
-        finite=not proposal.overflowed,
-        has_gradient=sum(1 << index for index, slot in enumerate(slots) if slot.grad is not None),
-    )
-
-
-def _weights_hash(proposal: Proposal, slots: list[Slot]) -> int:
-    if proposal.check is None:
-        return 0
-    return hash_tensors(_shared_state(slots)) ^ proposal.remainder.fingerprint(proposal.check)
-
-
-def _arrivals(orders: Sequence[list[int] | None], voting: list[bool]) -> list[int] | None:
-    """The fullest order that a member saw in an overlapped backward pass, among the parameters that vote."""
-    seen = max((order for order in orders if order is not None), key=len, default=None)
-    places = {index: place for place, index in enumerate(i for i, votes in enumerate(voting) if votes)}
-    return None if seen is None else [places[index] for index in seen if index in places]
-
-
-def _facts(proposal: Proposal, site: Site) -> dict[str, Any]:
-    return {
-        "the version of thinwire's wire format": WIRE_VERSION,
-        "the shard that they hold": f"{site.index} of {site.size}",
-        "the number of parameters": len(proposal.params),
-        **{f"parameter {index}": describe_tensor(param) for index, param in enumerate(proposal.params)},
-        "the number of steps taken": proposal.step,
-        **proposal.settings,
-    }
-
-
-def _shared_state(slots: list[Slot]) -> list[Tensor]:
-    return [tensor for slot in slots for tensor in (slot.param, slot.residual) if tensor is not None]
+def shared_in(slot: Slot) -> dict[str, Tensor]:
+    return {"": slot.param} if slot.residual is None else {"": slot.param, "residual": slot.residual}

@@ -154,7 +154,7 @@ class Remainder:
 
     @property
     def _group_argument(self) -> Any:
-        return getattr(self._optimizer(), "_group_argument", None)
+        return getattr(self._optimizer(), "group_argument", None)
 
     @property
     def _is_in_charge(self) -> bool:

@@ -1,0 +1,110 @@
+"""The base of the optimizers that keep replicas equal by themselves: the voting ones, and LocalSGD."""
+
+import copy
+import logging
+from abc import abstractmethod
+from typing import Any, Self
+
+import torch.distributed as dist
+from torch.optim import Optimizer
+
+from thinwire._utils.optimizers import parameters_of
+from thinwire.comm import Group, GroupLike, SoloGroup, resolve_group
+from thinwire.exchange import Activity
+from thinwire.optim.base import Stats
+from thinwire.sync import Replica, Replicas, Skips, find_replicas
+
+logger = logging.getLogger(__name__)
+
+
+class SyncedElsewhere(SoloGroup):
+    """For replicas that DDP, FSDP or local SGD keep equal. Each steps alone, but all save together."""
+
+
+class ReplicatedOptimizer(Optimizer):
+    """All that checkpoints, trainers and launchers need to know of such an optimizer.
+
+    Attributes:
+        group_argument: what it was given as `group=`.
+        has_own_weights: whether replicas are meant to differ between two exchanges.
+        zero_if_missing: the names in a parameter's state that count as zero on a worker that lacks them.
+    """
+
+    group_argument: GroupLike
+    has_own_weights = False
+    zero_if_missing: tuple[str, ...] = ()
+    _step_supports_amp_scaling = True  # a GradScaler must not skip the step on one worker only
+    _replica: Replica | None = None
+
+    @property
+    @abstractmethod
+    def steps(self) -> int:
+        """Equal on all workers."""
+
+    @property
+    @abstractmethod
+    def skips(self) -> Skips: ...
+
+    @property
+    def stats(self) -> Stats:
+        """Bytes sent, seconds waited, members, and skipped steps or rounds. It never communicates."""
+        if self._replica is None and self.group_argument is None and not dist.is_initialized():
+            return Stats(skipped_steps=self.skips.skipped)
+        group = self._group()
+        members = group.size // (group.shards or 1)
+        return Stats(group.bytes_sent, group.seconds_waited, members, self.skips.skipped)
+
+    def sync(self) -> None:
+        """Gives all workers the same weights. Under a vote they always have them."""
+
+    def meet(self, activity: Activity, group: Group | None = None) -> Group:
+        """Returns `group`, by default that of all shards and replicas.
+
+        If it is that one, this raises on all of them unless all have come for `activity`.
+        """
+        if isinstance(self.group_argument, SyncedElsewhere):
+            return group or resolve_group(None, near=next(iter(parameters_of(self)), None))
+        replica = self._current_replica()
+        everyone, site = replica.replicas.group, replica.replicas.site
+        if site.size > 1 and everyone.shards is None:
+            expected, everyone = site.size * everyone.size, resolve_group(None)
+            if group is None and everyone.size != expected:
+                raise ValueError("pass as group= the workers of all shards and replicas of this optimizer")
+        if group is None or group.is_same(everyone):
+            replica.transaction.meet(activity)
+        return group or everyone
+
+    def note_weights(self) -> None:
+        """The model's weights were just loaded together with this optimizer's state."""
+
+    def was_absent(self, saved_groups: list[dict[str, Any]]) -> bool:
+        """Whether the worker that saved these parameter groups had no part in the exchange in flight."""
+        return False
+
+    @abstractmethod
+    def _make_replica(self, replicas: Replicas) -> Replica: ...
+
+    def _current_replica(self) -> Replica:
+        """The default group is looked up at each step, since it may be made or replaced at any time."""
+        known = self._replica.replicas if self._replica else None
+        replicas = find_replicas(parameters_of(self), self.group_argument, known)
+        if self._replica is None or replicas is not known:
+            self._replica = self._make_replica(replicas)
+            if replicas.site.size > 1 and replicas.is_alone and replicas.is_first and not self.group_argument:
+                logger.warning(
+                    "all workers hold one replica, so %s has nobody to exchange with, and steps on reduced "
+                    'gradients. Give the mesh a "replica" axis, and shard with sync_replicas=False',
+                    type(self).__name__,
+                )
+        return self._replica
+
+    def _group(self) -> Group:
+        if self._replica is not None:
+            return self._replica.replicas.group
+        return find_replicas(parameters_of(self), self.group_argument, None).group
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        memo[id(self.group_argument)] = self.group_argument  # a process group can only be shared
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return twin

@@ -1,0 +1,221 @@
+"""The optimizer that votes on any direction."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, cast
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from thinwire._utils.optimizers import parameters_of
+from thinwire.comm import GroupLike, resolve_group
+from thinwire.comm.shards import local
+from thinwire.errors import ExchangeError, warn
+from thinwire.kernels import Kernels
+from thinwire.optim.base import evaluate, place_gradients
+from thinwire.optim.counting import CountingOptimizer
+from thinwire.optim.loss_scale import report_skip, scaling_of
+from thinwire.optim.ownership import for_loading, for_saving
+from thinwire.optim.replicated import ReplicatedOptimizer
+from thinwire.optim.voting.direction import Direction
+from thinwire.optim.voting.replica import VotingReplica
+from thinwire.optim.voting.slots import FusedDirection, check_parameter
+from thinwire.optim.voting.unfused import Unfused
+from thinwire.sync import Replicas, Skips
+from thinwire.sync.model.untrained import Remainder
+
+_OPTIONS = ("aggregate", "ties", "rounds", "check_every", "max_skips")
+
+
+class VotingOptimizer(CountingOptimizer, ReplicatedOptimizer):
+    """Each worker proposes a direction from its own gradient and state, and only the signs are sent.
+
+    Give it the bare model's parameters, with no DDP. A step is::
+
+        c = direction.propose(p, g, state, settings)    # on each worker
+        D = sign(sum of sign(c) over the workers)       # or their mean, with aggregate="average"
+        p = p * (1 - lr * weight_decay) - lr * D
+        direction.commit(p, g, state, settings)
+
+    All workers hold bit-identical weights after every step. An inf or NaN on any of them skips the
+    step on all. Checkpoints, sharding, elastic groups and the trainers work with any direction.
+
+    Args:
+        params: parameters or parameter groups, in any mix of fp32, bf16 and fp16.
+        direction: an object with the three methods of `Direction`.
+        lr: how far each weight moves in a step.
+        weight_decay: decoupled from the direction.
+        aggregate: "vote" for the majority, or "average" for the mean sign, which has a wider reply.
+        ties: "alternate" tosses a coin and turns it over at the next step. "zero" leaves the weight
+            where it is, and doubles the reply among an even number of workers.
+        rounds: 1 sends the whole ballot to each of the other N - 1 workers. That saves a round trip, for
+            N - 1 bits a parameter, and gives the same weights. It suits long links and few parameters.
+        group: a torch process group, whose timeout bounds every wait, or an `ElasticGroup`. None is
+            the default group, looked up when stepping, or no other worker if there is none. For
+            sharded parameters it is the "replica" axis of their mesh.
+        compensate: keep what rounding takes from a 16-bit weight, at 2 bytes a parameter.
+        check_every: the steps between comparisons of the workers' weights.
+        max_skips: this many skipped steps in a row raise `NonFiniteError`.
+        kernel: the CPU kernels, from those that `thinwire info` lists. None takes the fastest.
+        settings: the direction's own, which it finds in each parameter group. Workers must agree on them.
+
+    Example:
+        >>> class SignSGD:
+        ...     def init(self, param, settings):
+        ...         return {}
+        ...     def propose(self, param, grad, state, settings):
+        ...         return grad
+        ...     def commit(self, param, grad, state, settings):
+        ...         pass
+        >>> model = torch.nn.Linear(4, 1)
+        >>> optimizer = VotingOptimizer(model.parameters(), SignSGD(), lr=1e-4)
+        >>> model(torch.ones(4)).backward()
+        >>> optimizer.step()
+
+    Paper: Bernstein et al., signSGD with Majority Vote, arXiv 1810.05291.
+    """
+
+    _KEPT_ON_LOAD = ("momentum_bits",)
+
+    def __init__(
+        self,
+        params: ParamsT,
+        direction: Direction,
+        lr: float = 1e-4,
+        weight_decay: float = 0.0,
+        *,
+        aggregate: Literal["vote", "average"] = "vote",
+        ties: Literal["alternate", "zero"] = "alternate",
+        rounds: Literal[1, 2] = 2,
+        group: GroupLike = None,
+        compensate: bool = True,
+        check_every: int = 100,
+        max_skips: int = 32,
+        kernel: str | None = None,
+        **settings: Any,
+    ) -> None:
+        if isinstance(direction, type) or not isinstance(direction, Direction):
+            raise TypeError(
+                f"direction must be an object with the methods init, propose and commit, not {direction!r}"
+            )
+        if aggregate not in ("vote", "average"):
+            raise ValueError(f'aggregate must be "vote" or "average", not {aggregate!r}')
+        if ties not in ("alternate", "zero"):
+            raise ValueError(f'ties must be "alternate" or "zero", not {ties!r}')
+        if rounds not in (1, 2):
+            raise ValueError(f"rounds must be 1 or 2, not {rounds!r}")
+        for name, count in (("check_every", check_every), ("max_skips", max_skips)):
+            if not isinstance(count, int) or count < 1:
+                raise ValueError(f"{name} must be a whole number from 1 up, not {count!r}")
+        if aggregate == "average" and ties == "zero":
+            warn('ties="zero" has no effect with aggregate="average", where a tie is always zero')
+        if group is not None:
+            resolve_group(group)  # a bad one is refused now, not at the first step
+        self.aggregate, self.ties, self.rounds = aggregate, ties, rounds
+        self.check_every, self.max_skips, self.group_argument = check_every, max_skips, group
+        self.direction, self._kernels, self._skips = direction, Kernels(kernel), Skips()
+        self._fused = direction if isinstance(direction, FusedDirection) else Unfused(direction, [*settings])
+        super().__init__(
+            params, {"lr": lr, "weight_decay": weight_decay, "compensate": compensate, **settings}
+        )
+        self._untrained = Remainder(self, self._model)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Those that are not in the parameter groups."""
+        return {name: getattr(self, name) for name in _OPTIONS}
+
+    @property
+    def kernel(self) -> str:
+        """The kernels that the parameters run on, such as "avx2" or "reference"."""
+        return self._kernels.name_for(list(map(local, parameters_of(self))))
+
+    @property
+    def state_kind(self) -> str:
+        return self._fused.state_kind
+
+    @property
+    def skips(self) -> Skips:
+        return self._skips
+
+    @torch._disable_dynamo
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Takes one step, together with every other worker. After a ThinwireError it was not applied."""
+        with scaling_of(self) as scaling:
+
+            def on_end(is_skipped: bool) -> None:
+                scaling.report(overflowed=is_skipped)
+                self._end_step(skipped=is_skipped)
+                if is_skipped:
+                    report_skip(self)
+
+            loss = evaluate(closure)
+            replica = self._prepared_replica()
+            place_gradients(parameters_of(self))
+            try:
+                replica.step(scaling, on_end)
+            except ExchangeError as error:
+                raise ExchangeError(f"step {self.steps + 1} was not applied: {error}") from error.__cause__
+        return loss
+
+    @contextlib.contextmanager
+    def overlap(self) -> Iterator[None]:
+        """Put it around a step's last backward pass, and ballots leave as soon as their gradients are final.
+
+        The result is bit-identical to the plain step. The gradients must not change between the pass and
+        `step()`, as by clipping or a GradScaler: `step()` then raises on all workers. Start no collective
+        of your own on the voters' process group inside the block.
+        """
+        with self._prepared_replica().overlap():
+            yield
+
+    def state_dict(self) -> dict[str, Any]:
+        """This worker's own state, marked as such. It never communicates."""
+        return for_saving(super().state_dict(), self._group, is_own=any(self.state.values()))
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Refuses the state of another of these workers."""
+        super().load_state_dict(for_loading(state_dict, self._group))
+
+    @torch._disable_dynamo
+    def _prepared_replica(self) -> VotingReplica:
+        """Catches up with whatever was done to the model since the last step."""
+        self._begin_step()
+        self._fit_state()
+        replica = cast(VotingReplica, self._current_replica())
+        if not self._untrained.is_agreed:
+            replica.forget_agreement()
+        return replica
+
+    def _make_replica(self, replicas: Replicas) -> VotingReplica:
+        return VotingReplica(self, replicas, self._untrained, self._fused, self._kernels)
+
+    def _check_settings(self, group: dict[str, Any]) -> None:
+        self._fused.check(group)
+
+    def _check_parameter(self, param: Tensor) -> None:
+        check_parameter(param)
+
+    def _adopt(self, saved: dict[str, Any], param: Tensor, group: dict[str, Any], key: Any) -> dict[str, Any]:
+        return self._fused.load(saved, param, group, key)
+
+    def _for_saving(self, state: dict[str, Any], param: Tensor) -> dict[str, Any]:
+        return self._fused.for_saving(state, param)
+
+    def _misfit(self, state: dict[str, Any], param: Tensor) -> str | None:
+        return self._fused.misfit(state, param)
+
+    def __getstate__(self) -> dict[str, Any]:
+        kept = (*_OPTIONS, "group_argument", "direction", "_fused", "_kernels", "_skips")
+        return {**super().__getstate__(), **{name: getattr(self, name) for name in kept}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_untrained" in vars(self):  # load_state_dict() comes this way too
+            self._untrained.note_buffers()
+        else:
+            self._untrained = Remainder(self, self._model)
+        if self._replica is not None:
+            self._replica.forget_agreement()

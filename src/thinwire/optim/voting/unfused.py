@@ -1,0 +1,221 @@
+"""Runs any `Direction` through its three methods. The kernels only pack its signs and move the weights."""
+
+import contextlib
+import copy
+from collections import UserDict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from thinwire.comm.shards import is_sharded, local
+from thinwire.errors import warn
+from thinwire.kernels import Coefficients, Kernels, Slot, momentum_dtype
+from thinwire.optim.voting import momentum
+from thinwire.optim.voting.direction import Direction, Settings
+from thinwire.optim.voting.slots import RESIDUAL, FusedDirection, Slots
+from thinwire.sync import in_fp32
+from thinwire.sync.join_state import describe_state, rebuild_state
+
+
+class _Origin(NamedTuple):
+    """The parameter as it was when its state was made."""
+
+    shape: torch.Size
+    device: torch.device
+    has_state: bool
+
+
+class _WatchedSettings(UserDict[str, Any]):
+    """A parameter group that notes which settings are read."""
+
+    def __init__(self, group: Any, unread: set[str]) -> None:
+        self.data, self._unread = group, unread
+
+    def __getitem__(self, name: str) -> Any:
+        self._unread.discard(name)
+        return self.data[name]
+
+
+class Unfused(FusedDirection):
+    """`settings` are the names that the optimizer was given for the direction."""
+
+    state_kind = "VotingOptimizer"
+
+    def __init__(self, direction: Direction, settings: Sequence[str]) -> None:
+        self.compared, self._unread = tuple(settings), set(settings)
+        self._direction, self._name = direction, type(direction).__name__
+        self._origins: dict[Tensor, _Origin] = {}
+
+    def options(self, params: list[Tensor]) -> dict[str, Any]:
+        return {"the direction": self._name}
+
+    def coefficients(self, settings: Settings, grad_scale: float) -> Coefficients:
+        """With these betas the kernels take the signs of a slot's `grad`, and leave its `exp_avg` be."""
+        return Coefficients.from_settings(settings["lr"], (0, 1), settings["weight_decay"], None, grad_scale)
+
+    def momentum_of(self, param: Tensor, state: dict[str, Any], settings: Settings) -> tuple[Tensor, None]:
+        origin = self._origins.get(param)
+        if origin is None or origin.shape != param.shape or (origin.has_state and not _own(state)):
+            state.update(self._initial_state(param, settings))
+            self._note_origin(param, state)
+        return local(param), None  # a stand-in, which `ballot` and `apply` replace
+
+    def ballot(self, slots: Slots, param: Tensor, slot: Slot) -> Slot:
+        grad, state = _gradient(param, slot), _own(slots.state[param])
+        before = _versions(param, state)
+        with self._calling(param, slots.settings_of(param)) as settings:
+            ballot = self._direction.propose(param, grad, state, settings)
+        if _versions(param, state) != before:
+            raise RuntimeError(
+                f"{self._name}.propose() changed the parameter or its state, but a step may be skipped or "
+                "tried again: compute out of place there, and update the state in commit()"
+            )
+        if not torch.is_tensor(ballot) or ballot.shape != param.shape or ballot.dtype == torch.bool:
+            got = (
+                f"{ballot.dtype} of shape {tuple(ballot.shape)}" if torch.is_tensor(ballot) else repr(ballot)
+            )
+            raise ValueError(
+                f"{self._name}.propose() must return signed numbers in the parameter's shape "
+                f"{tuple(param.shape)}, not {got}"
+            )
+        ballot = local(_cut_like(param, ballot)).reshape(slot.param.shape).to(local(grad))
+        # The kernels compute 0 * exp_avg + grad. So they see an inf in the gradient that the ballot hides.
+        return replace(
+            slot, grad=ballot, exp_avg=local(grad), coefficients=slot.coefficients._replace(gain1=1)
+        )
+
+    def apply(self, kernels: Kernels, slots: list[Slot], levels: Tensor, top_level: int) -> None:
+        for slot in slots:  # one at a time, since the kernels need a momentum to write to
+            unused = torch.zeros_like(slot.param, dtype=momentum_dtype(slot.param.dtype))
+            kernels.apply([replace(slot, grad=None, exp_avg=unused)], levels, top_level)
+
+    def finish(self, slots: Slots, moved: Callable[[], dict[Tensor, Slot]]) -> None:
+        for param, slot in moved().items():
+            state = _own(whole := slots.state[param])
+            with self._calling(param, slots.settings_of(param)) as settings:
+                self._direction.commit(param, _gradient(param, slot), state, settings)
+            for name in _own(whole):
+                del whole[name]
+            whole.update(self._storable(param, state))
+        if self._unread and self._origins:
+            unread, self._unread = ", ".join(sorted(self._unread)), set()
+            warn(f"{unread} had no effect: VotingOptimizer has no such option, and {self._name} did not ask")
+
+    def prepare_alone(self, kernels: Kernels, slots: Slots) -> tuple[bool, Callable[[], None]]:
+        moving = slots.with_gradients()
+        ballots = [self.ballot(slots, param, slot) for param, slot in moving.items()]
+
+        def step() -> None:
+            kernels.local_step(ballots)
+            self.finish(slots, lambda: moving)
+
+        return kernels.gradients_finite([*ballots, *(replace(b, grad=b.exp_avg) for b in ballots)]), step
+
+    def ballot_inputs(self, settings: Settings, grad_scale: float) -> Any:
+        return grad_scale, {k: in_fp32(v) for k, v in settings.items() if k not in ("params", "param_names")}
+
+    def gathers(self, params: list[Tensor]) -> bool:
+        return any(map(is_sharded, params))
+
+    def load_own(self, saved: dict[str, Any], param: Tensor, settings: Settings, key: Any) -> dict[str, Any]:
+        initial, state = self._initial_state(param, settings), {}
+        if not initial.keys() <= saved.keys():
+            raise ValueError(
+                f"this is not the state of {self._name}: parameter {key} has {sorted(saved)}, and needs "
+                f"{sorted(initial)}"
+            )
+        for name, value in saved.items():
+            like = initial.get(name, value)
+            if not torch.is_tensor(value):
+                state[name] = copy.deepcopy(value)
+            elif (
+                torch.is_tensor(like) and like.shape == param.shape and is_sharded(like) == is_sharded(param)
+            ):
+                momentum.check_fits(name, value, param, key)
+                state[name] = momentum.copy_like(param, value)
+            else:
+                state[name] = value.to(getattr(initial.get(name), "device", param.device), copy=True)
+        self._note_origin(param, state)
+        return state
+
+    def misfit(self, state: dict[str, Any], param: Tensor) -> Literal["resized", "moved"] | None:
+        if (origin := self._origins.get(param)) is None:
+            return None
+        return (
+            "resized" if origin.shape != param.shape else "moved" if origin.device != param.device else None
+        )
+
+    def for_joiner(self, slots: Slots, param: Tensor) -> Any:
+        return describe_state(_own(slots.state[param]))
+
+    def from_donor(self, slots: Slots, param: Tensor, sent: Any) -> None:
+        slots.state[param].update(rebuild_state(sent, param, {}))
+        self._note_origin(param, slots.state[param])
+
+    def _note_origin(self, param: Tensor, state: dict[str, Any]) -> None:
+        self._origins[param] = _Origin(param.shape, param.device, bool(_own(state)))
+
+    def _initial_state(self, param: Tensor, group: Settings) -> dict[str, Any]:
+        with self._calling(param, group) as settings:
+            state = self._direction.init(param.to(momentum_dtype(param.dtype)), settings)
+        if not isinstance(state, dict):
+            raise TypeError(
+                f"{self._name}.init() must return a dict of tensors, not a {type(state).__name__}"
+            )
+        return self._storable(param, state)
+
+    def _storable(self, param: Tensor, state: dict[str, Any]) -> dict[str, Any]:
+        """A checkpoint can hold tensors that are cut as their parameter is, and whole ones."""
+        if RESIDUAL in state:
+            raise ValueError(
+                f'"{RESIDUAL}" is taken: give that part of the state of {self._name} another name'
+            )
+        return {
+            name: (_cut_like(param, value) if value.shape == param.shape else value.full_tensor())
+            if is_sharded(value)
+            else value
+            for name, value in state.items()
+        }
+
+    @contextlib.contextmanager
+    def _calling(self, param: Tensor, group: Settings) -> Iterator[Settings]:
+        with (
+            contextlib.ExitStack() as stack,
+            torch.no_grad(),
+            torch.autocast(param.device.type, enabled=False),
+        ):
+            if is_sharded(param):
+                from torch.distributed.tensor.experimental import implicit_replication
+
+                stack.enter_context(implicit_replication())  # a plain tensor is the same on all shards
+            yield _WatchedSettings(group, self._unread) if self._unread else group
+
+
+def _own(state: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in state.items() if name != RESIDUAL}
+
+
+def _gradient(param: Any, slot: Slot) -> Tensor:
+    """Always a new tensor, which a direction may overwrite."""
+    dtype = momentum_dtype(param.dtype)
+    if slot.grad is None:
+        return torch.zeros_like(param, dtype=dtype)
+    gradient: Tensor = param.grad.to(dtype) * slot.coefficients.gain1
+    return gradient
+
+
+def _versions(param: Tensor, state: dict[str, Any]) -> list[Any]:
+    return [(id(value), getattr(value, "_version", None)) for value in (param, *state.values())]
+
+
+def _cut_like(param: Any, tensor: Any) -> Any:
+    if not is_sharded(param):
+        return tensor
+    if is_sharded(tensor):
+        return tensor.redistribute(placements=param.placements)
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(tensor, param.device_mesh, param.placements, src_data_rank=None)

@@ -1,0 +1,213 @@
+"""The other replicas, as the transaction sees them. Only this file tells a fixed group from an elastic one.
+
+When replicas disagree, a fixed group raises on all of them. In an elastic one the majority goes on, and the
+others heal or leave.
+"""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from thinwire._utils.hashing import hash_json, hash_tensors
+from thinwire.comm import Group, GroupLike, describe_workers, first_difference, resolve_group
+from thinwire.comm.shards import is_sharded
+from thinwire.comm.site import Site, replicas_of
+from thinwire.elastic import DroppedError, ElasticGroup, Replicated
+from thinwire.errors import MismatchError
+from thinwire.exchange import Activity
+from thinwire.exchange.mean import roll_call
+from thinwire.sync.channel_registry import OUT_OF_ORDER
+from thinwire.sync.replica import Outcome, Proposal, Replica
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Attempt = Callable[[Group], Outcome]
+
+_GRAVITY = ("result", "standings", "state_hashes", "facts", "agree_again")
+
+
+class Replicas:
+    """Those of a fixed group, or a replica alone. Sequences are by replica.
+
+    Attributes:
+        group: as the user gave it. In `together` and `exchange`, it is the holders of this worker's shard.
+        site: the workers that hold the other shards of this worker's replica.
+    """
+
+    needs_roll_call = True  # to learn that another member is in another call
+    may_wait_in_backward = True
+
+    def __init__(self, group: Group, site: Site) -> None:
+        self.group, self.site = group, site
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether there is no other replica, and none can come."""
+        return self.group.size == 1
+
+    @property
+    def is_first(self) -> bool:
+        """Whether this is the one worker that logs what all have seen."""
+        return self.group.rank == self.site.index == 0
+
+    def join(self, state: Replicated) -> bool:
+        """Returns whether this worker had to be admitted first, and so now holds the run's state."""
+        return False
+
+    def together(self, action: Callable[[Group], T]) -> T:
+        """Runs an agreement. If it raises for one shard, it does for all."""
+        return self.site.all_or_none(Activity.STEP, lambda: action(self.group))
+
+    def begin_early(self, begin: Callable[[], bool]) -> bool:
+        """Lets `begin` start the next exchange ahead of the step, and returns whether it did."""
+        return begin()
+
+    def exchange(self, proposal: Proposal, attempt: Attempt, state: Replicated) -> Outcome:
+        outcome = attempt(self.group)
+        return outcome if self.site.size == 1 else _concur(outcome, self.site)[0] or outcome
+
+    def journal(self, record: Any) -> None:
+        """Passes what was applied on to any joiners."""
+
+    def settle_mismatch(self, facts: list[dict[str, Any]]) -> None:
+        raise MismatchError(first_difference(facts) or f"workers are in different rounds, or {OUT_OF_ORDER}")
+
+    def settle_drift(self, hashes: list[int], replica: Replica) -> None:
+        replica.forget_agreement()
+        drifted = [rank for rank, theirs in enumerate(hashes) if theirs != hashes[0]]
+        raise MismatchError(
+            f"the {replica.state_name} of {describe_workers(drifted)} have drifted from those of worker 0. "
+            f"{replica.causes_of_drift} Load a checkpoint, or call step() again on every worker to go on "
+            f"from the {replica.state_name} of worker 0."
+        )
+
+    def numbers_of(self, ranks: list[int]) -> list[int]:
+        """What users know these replicas by."""
+        return ranks
+
+    def outlasts(self, ranks: list[int]) -> bool:
+        """Whether this worker goes on when these replicas have caused too many skips in a row."""
+        return False
+
+
+class ElasticReplicas(Replicas):
+    """Each exchange is a round of the group, which every member that survives completes exactly once."""
+
+    group: ElasticGroup
+    needs_roll_call = False  # the heartbeats show who is in which call
+    may_wait_in_backward = False  # only inside a round would a straggler be noticed
+
+    @property
+    def is_alone(self) -> bool:
+        return False
+
+    def join(self, state: Replicated) -> bool:
+        self.group.claim(state)
+        if self.group.is_member:
+            return False
+        self.group.join(state)
+        return True
+
+    def together(self, action: Callable[[Group], T]) -> T:
+        self.group.restart_transfers()  # later steps could not be replayed on what joiners were sent
+        result = self.group.across_replicas(Activity.STEP, action)
+        if not self.group.is_member:
+            raise DroppedError
+        return result
+
+    def begin_early(self, begin: Callable[[], bool]) -> bool:
+        if has_begun := self.group.is_member and self.group.size > self.group.shards and begin():
+            self.group.reserve_for(Activity.STEP)
+        return has_begun
+
+    def exchange(self, proposal: Proposal, attempt: Attempt, state: Replicated) -> Outcome:
+        own: list[Outcome] = []
+        is_step = proposal.activity is Activity.STEP
+
+        def round_(everyone: Group, holders: Group) -> tuple[Outcome | None, list[int]]:
+            if not (is_step and proposal.waits_for_all(holders)):  # a round may end only once all are in it
+                roll_call(everyone, proposal.activity)
+            own[:] = [attempt(holders)]
+            # With shards, a round completes only once all hold their own result, which needs no hand-over.
+            return (own[0], []) if everyone is holders else _concur(own[0], Site([everyone]), with_hash=True)
+
+        for_joiners = state if proposal.admits_joiners else None
+        outcome: Outcome | None = self.group.step(
+            proposal.activity, round_, for_joiners, waits=is_step, opening=proposal.catch_up
+        )[0]
+        return own[0] if outcome is None else outcome
+
+    def journal(self, record: Any) -> None:
+        self.group.journal(lambda: record)
+
+    def settle_mismatch(self, facts: list[dict[str, Any]]) -> None:
+        pair = [facts[_prevailing(facts)], facts[self._rank]]
+        if difference := first_difference(pair, ["the others", "this one"]):
+            self.group.close(difference)
+            raise MismatchError(f"this worker has left the run: {difference}")
+
+    def settle_drift(self, hashes: list[int], replica: Replica) -> None:
+        if hashes[self._rank] != hashes[_prevailing(hashes)]:
+            name, causes = replica.state_name, replica.causes_of_drift
+            logger.warning("this worker's %s have drifted, so it takes those of the others. %s", name, causes)
+            self.group.step_out(f"its {name} had drifted")
+            raise DroppedError
+
+    def numbers_of(self, ranks: list[int]) -> list[int]:
+        return [self.group.members[rank * self.group.shards].number for rank in ranks]
+
+    def outlasts(self, ranks: list[int]) -> bool:
+        if not ranks or 2 * len(ranks) * self.group.shards > self.group.size:
+            return False
+        if is_at_fault := self._rank in ranks:
+            self.group.close("its gradients keep having an inf or NaN")
+        return not is_at_fault
+
+    @property
+    def _rank(self) -> int:
+        return self.group.rank // self.group.shards
+
+
+def find_replicas(params: Sequence[Tensor], argument: GroupLike, known: Replicas | None) -> Replicas:
+    """From an optimizer's `group=`. Those that are `known` are kept for as long as they are still right."""
+    if not any(map(is_sharded, params)):
+        group = resolve_group(argument, known.group if known else None, near=next(iter(params), None))
+        if (group.shards or 1) > 1:
+            raise ValueError("the ElasticGroup was given a mesh, but no parameter is sharded")
+        site = Site()
+    elif known is not None and known.site.size > 1:
+        return known
+    else:
+        site = Site.of_tensors(params)
+        group = replicas_of(params, site, argument)
+        group = known.group if known and known.group.is_same(group) else group
+    if known is not None and group is known.group:
+        return known
+    return (ElasticReplicas if isinstance(group, ElasticGroup) else Replicas)(group, site)
+
+
+def _concur(outcome: Outcome, shards: Site, *, with_hash: bool = False) -> tuple[Outcome | None, list[int]]:
+    """Each shard has an exchange of its own, but all apply theirs or none does.
+
+    Returns the outcome that overrules theirs, if any, and a hash of each one's result.
+    """
+    gravity = next((index for index, part in enumerate(_GRAVITY) if part in outcome), 0)
+    tensors = outcome["result"]["tensors"] if with_hash and "result" in outcome else []
+    gravities, hashes = zip(*shards.gather([gravity, hash_tensors(tensors) >> 1]), strict=True)
+    if not any(gravities):
+        return None, list(hashes)
+    gravest = list(filter(None, shards.share(Activity.STEP, outcome if gravity == max(gravities) else None)))
+    if "standings" in gravest[0]:
+        by_replica = zip(*(theirs["standings"] for theirs in gravest), strict=True)
+        return Outcome(standings=list(map(max, by_replica))), list(hashes)
+    return gravest[0], list(hashes)
+
+
+def _prevailing(values: Sequence[Any]) -> int:
+    """The first rank that has the most common value. In a tie, the oldest member's wins."""
+    hashes = [hash_json(value) for value in values]
+    return hashes.index(Counter(hashes).most_common(1)[0][0])

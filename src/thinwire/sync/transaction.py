@@ -1,0 +1,148 @@
+"""A step as a transaction: propose, exchange, check that all agree, and only then apply.
+
+Proposing changes no state. So after a lost worker, a NaN or a disagreement, the step can be tried again or
+skipped, and the replicas are still equal. `replica.py` says what an optimizer supplies, and `replicas.py`
+what depends on the kind of group.
+"""
+
+import logging
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
+from thinwire.comm import Group, describe_workers
+from thinwire.elastic import DroppedError, uninterrupted
+from thinwire.errors import NonFiniteError
+from thinwire.exchange import Activity, Standing
+from thinwire.exchange.header import require_one_activity
+from thinwire.sync.agreement import agree
+from thinwire.sync.join_state import JoinState
+from thinwire.sync.replica import Outcome, Proposal, Replica
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_CAUSES = {Standing.NON_FINITE: "an inf or NaN", Standing.ANOMALOUS: "an unusually large pseudo-gradient"}
+
+
+class Transaction:
+    """It belongs to its replica, and serves all of that replica's steps."""
+
+    def __init__(self, replica: Replica) -> None:
+        self._replica: Replica = weakref.proxy(replica)
+        self._replicas, self._join_state = replica.replicas, JoinState(self._replica)
+
+    def run(self, step: Callable[[], T]) -> T:
+        """Calls `step` as a member that agrees with the others. A worker that is dropped joins again."""
+        while True:
+            try:
+                if self._replicas.join(self._join_state):
+                    logger.info("joined the run at step %d", self._replica.optimizer.steps + 1)
+                    self._replica.note_joined()
+                self._agree_if_needed()
+                return step()
+            except DroppedError:
+                continue
+
+    def run_if_member(self, action: Callable[[], None]) -> bool:
+        """As `run`, for a call at which nobody can join. Returns whether `action` was carried out."""
+        if not self._replicas.group.is_member:
+            return False
+        try:
+            self._agree_if_needed()
+            action()
+        except DroppedError:
+            return False
+        return True
+
+    def commit(self, propose: Callable[[], Proposal]) -> None:
+        """Exchanges proposals until all members accept one, and applies it. Call it inside `run`."""
+        while (outcome := self.exchange(proposal := propose())) is None:
+            pass
+        with uninterrupted():
+            if (record := proposal.apply(outcome)) is not None:
+                self._replicas.journal(record)
+        if "standings" in outcome:
+            self.count(proposal.name, outcome, is_news=not proposal.expects_overflows)
+
+    def exchange(self, proposal: Proposal) -> Outcome | None:
+        """Returns None if there was an objection, which has been settled. It raises for one that stands."""
+        replicas, replica = self._replicas, self._replica
+        try:
+            outcome = replicas.exchange(proposal, partial(_attempt, proposal), self._join_state)
+        except Exception:  # not Ctrl-C, after which the next call finishes the collectives that have begun
+            proposal.discard()
+            raise
+        if not outcome or "standings" in outcome:
+            return outcome
+        proposal.discard()
+        if "agree_again" in outcome:
+            replica.forget_agreement()
+            self._agree()
+        elif "state_hashes" in outcome:
+            replicas.settle_drift(outcome["state_hashes"], replica)
+        elif not proposal.reconcile(outcome["facts"]):
+            replicas.settle_mismatch(outcome["facts"])
+        return None
+
+    def meet(self, activity: Activity) -> None:
+        """Raises on all members, where it would hang, if any has come for something else."""
+        if self._replicas.needs_roll_call:
+            self._replica.meet(activity)
+
+    def count(self, name: str, outcome: Outcome, *, is_news: bool) -> None:
+        """Logs whose values did not count, and raises after too many skipped steps in a row."""
+        replicas, skips, is_skipped = self._replicas, self._replica.skips, "result" not in outcome
+        ranks = {
+            kind: [rank for rank, standing in enumerate(outcome["standings"]) if standing == kind]
+            for kind in _CAUSES
+        }
+        causes = " and ".join(
+            f"{_CAUSES[kind]} on {describe_workers(replicas.numbers_of(found))}"
+            for kind, found in ranks.items()
+            if found
+        )
+        if causes and is_news and replicas.is_first:
+            logger.warning("%s %s %s", name, "was skipped for" if is_skipped else "left out", causes)
+        if not is_skipped:
+            skips.skipped_in_a_row = 0
+        elif causes:  # else nobody had anything to send
+            skips.skipped += 1
+            skips.skipped_in_a_row += 1
+            if skips.skipped_in_a_row < self._replica.options()["max_skips"]:
+                return
+            if not replicas.outlasts(ranks[Standing.NON_FINITE]):
+                raise NonFiniteError(
+                    f"{name} was skipped, which makes {skips.skipped_in_a_row} times in a row, for {causes}. "
+                    "The weights are intact: check the data, lower lr, or train in bf16 or fp32."
+                )
+            skips.skipped_in_a_row = 0
+
+    def _agree_if_needed(self) -> None:
+        if self._replica.must_agree:
+            self._replica.forget_agreement()
+            self.meet(Activity.AGREE)
+            self._agree()
+
+    def _agree(self) -> None:
+        self._replica.adopt(*self._replicas.together(partial(agree, self._replica)))
+
+
+def _attempt(proposal: Proposal, group: Group) -> Outcome:
+    """One try among `group`. An elastic group makes another if it loses a member meanwhile."""
+    if (headers := proposal.send(group)) is None:
+        return Outcome()
+    has_changed = any(header.standing is Standing.CHANGED for header in headers)
+    settings_differ = len({(header.activity, header.step, header.settings_hash) for header in headers}) > 1
+    state_hashes = [header.state_hash for header in headers]
+    if not (has_changed or settings_differ or len(set(state_hashes)) > 1):
+        return proposal.receive(headers)
+    proposal.withdraw()
+    require_one_activity(headers)
+    if has_changed:
+        return Outcome(agree_again=True)
+    if settings_differ:
+        return Outcome(facts=group.share(Activity.STEP, proposal.facts()))
+    return Outcome(state_hashes=state_hashes)
