@@ -1,11 +1,9 @@
-import gc
 import os
 import tempfile
 
-import pytest
 from hypothesis import HealthCheck, settings
 
-pytest_plugins = ["tests.support.fixtures"]
+pytest_plugins = ["tests.support.fixtures", "tests.support.isolation"]
 
 # The suite needs no network, and leaves the user's caches alone. TRL would also send telemetry.
 _cache = tempfile.TemporaryDirectory(prefix="thinwire-tests-")
@@ -21,10 +19,3 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
-
-
-@pytest.fixture(autouse=True, scope="module")
-def _spare_the_garbage_collector():
-    """Each optimizer looks for its model among all objects, and the libraries' are a million."""
-    gc.collect()
-    gc.freeze()

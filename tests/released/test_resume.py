@@ -43,7 +43,7 @@ def test_a_checkpoint_resumes_to_the_bits_of_the_releases_unbroken_run(name):
 
 
 def resume(folder, command):
-    """Returns the number of steps taken, and by parameter the bytes of each tensor that the first one found."""
+    """Returns the number of steps, and by parameter the bytes of each tensor that the first step found."""
     optimizers, found = [], []
 
     def note(optimizer, *_):

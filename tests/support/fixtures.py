@@ -1,13 +1,15 @@
-"""Fixtures that any test may ask for. Each imports what it needs, since transformers takes seconds."""
+"""Fixtures that any test may ask for. Those of models import transformers late, since it takes seconds."""
 
 import pytest
+
+from tests.support.fleet import Fleet
+from tests.support.forked_workers import Crowd
+from tests.support.pool import Pool
+from thinwire.elastic.membership import protocol
 
 
 @pytest.fixture
 def fleet(monkeypatch):
-    from tests.support.fleet import Fleet
-    from thinwire.elastic.membership import protocol
-
     monkeypatch.delenv("THINWIRE_SECRET", raising=False)
     monkeypatch.setattr(protocol, "_LISTEN_SECONDS", 0.0)
     fleet = Fleet()
@@ -15,27 +17,16 @@ def fleet(monkeypatch):
     fleet.shut_down()
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture
 def pair():
-    from tests.support.pair import Pair
-
-    workers = Pair()
-    yield workers
-    workers.stop()
-
-
-@pytest.fixture(scope="session")
-def fork_server():
-    """Started ahead of any test's own fixtures, whose folder and variables every worker would inherit."""
-    from tests.support.forked_workers import SERVER
-
-    SERVER.ensure_running()
+    """`pair(work, *arguments)` is `work(rank, *arguments)` from two workers, as under torchrun."""
+    pool = Pool(2, as_torchrun=True)
+    yield lambda *call: tuple(pool(*call))
+    pool.close()
 
 
 @pytest.fixture
-def crowd(fork_server):
-    from tests.support.forked_workers import Crowd
-
+def crowd():
     workers = Crowd()
     yield workers
     workers.stop()

@@ -1,85 +1,79 @@
-"""Processes with a default process group, which FSDP2 and DTensor need. They last, since starting is slow."""
+"""Worker processes with a default process group, which FSDP2, DTensor and the trainers need.
 
-import multiprocessing
-import os
-import sys
+They last for one test, so nothing that it leaves in them can reach another.
+"""
+
 import tempfile
-import traceback
-import warnings
 from datetime import timedelta
+from multiprocessing import connection
 
-import torch
 import torch.distributed as dist
 
-from thinwire.errors import ThinwireWarning
+from tests.support.fork_server import PATIENCE, WorkerProcess, answer, torchrun_variables
 
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    ["torch", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor"]
-)
 _pools = {}
 
 
-def _serve(rank, size, store, pipe):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    torch.set_num_threads(1)
-    warnings.simplefilter("error", ThinwireWarning)
-    timeout = timedelta(seconds=60)
-    dist.init_process_group(
-        "gloo", store=dist.FileStore(store, -1), rank=rank, world_size=size, timeout=timeout
-    )
+def _serve(pipe, rank, size, path):
+    store, timeout = dist.FileStore(path, -1), timedelta(seconds=90)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timeout)
     while True:
         try:
             work, arguments = pipe.recv()
         except EOFError:
-            os._exit(0)
-        try:
-            pipe.send((True, work(rank, *arguments)))
-        except BaseException:
-            pipe.send((False, f"on rank {rank}: {traceback.format_exc()}"))
+            return
+        answer(pipe, work, rank, *arguments)
 
 
 class Pool:
-    def __init__(self, size):
-        self._folder = tempfile.TemporaryDirectory()
-        self.pipes, self.processes = [], []
-        for rank in range(size):
-            ours, theirs = _context.Pipe()
-            arguments = (rank, size, f"{self._folder.name}/store", theirs)
-            self.processes.append(_context.Process(target=_serve, args=arguments, daemon=True))
-            self.processes[-1].start()
-            self.pipes.append(ours)
-            theirs.close()
+    """Its workers start at the first call. With `as_torchrun` they have RANK and the like."""
+
+    def __init__(self, size, *, as_torchrun=False):
+        self._size, self._as_torchrun, self._workers = size, as_torchrun, []
+
+    def __call__(self, work, *arguments):
+        """Returns `work(rank, *arguments)` for each rank. `work` is a function at the top of its module."""
+        try:
+            self.start(work, *arguments)
+            return self.results(range(self._size))
+        except BaseException:
+            self.close()  # its ranks may be out of step
+            raise
 
     def start(self, work, *arguments):
-        for pipe in self.pipes:
-            pipe.send((work, arguments))
+        if not self._workers:
+            self._folder = tempfile.TemporaryDirectory()
+            for rank in range(self._size):
+                variables = torchrun_variables(rank, self._size) if self._as_torchrun else {}
+                self._workers.append(
+                    WorkerProcess(variables, _serve, rank, self._size, f"{self._folder.name}/store")
+                )
+        for worker in self._workers:
+            worker.pipe.send((work, arguments))
 
-    def results(self, ranks, seconds=120):
-        waiting, results = {self.pipes[rank]: rank for rank in ranks}, {}
+    def results(self, ranks):
+        waiting, results = {self._workers[rank].pipe: rank for rank in ranks}, {}
         while waiting:
-            ready = multiprocessing.connection.wait(waiting, seconds)
+            ready = connection.wait(waiting, PATIENCE)
             assert ready, f"ranks {sorted(waiting.values())} hang"
             for pipe in ready:
-                succeeded, results[waiting[pipe]] = pipe.recv()
-                assert succeeded, results[waiting[pipe]]
-                del waiting[pipe]
+                rank = waiting.pop(pipe)
+                results[rank], error = pipe.recv()
+                assert not error, f"on rank {rank}: {error}"
         return [results[rank] for rank in ranks]
 
     def close(self):
-        for process in self.processes:
-            process.kill()
-            process.join()
+        if self._workers:
+            while self._workers:
+                self._workers.pop().kill()
+            self._folder.cleanup()
 
 
 def on_ranks(size, work, *arguments):
-    """Returns `work(rank, *arguments)` for each rank. `work` is a function at the top of its module."""
-    pool = _pools.pop(size, None) or Pool(size)
-    try:
-        pool.start(work, *arguments)
-        results = pool.results(range(size))
-    except BaseException:
-        pool.close()  # its ranks may be out of step
-        raise
-    _pools[size] = pool
-    return results
+    """Calls this test's pool of that size."""
+    return _pools.setdefault(size, Pool(size))(work, *arguments)
+
+
+def close_pools():
+    while _pools:
+        _pools.popitem()[1].close()
