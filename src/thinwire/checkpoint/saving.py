@@ -21,7 +21,6 @@ from thinwire.checkpoint.format import blocks, folder
 from thinwire.checkpoint.participants import Participants, run_together
 from thinwire.comm import Group, GroupLike, describe_tensor, describe_workers
 from thinwire.comm.shards import is_sharded, local
-from thinwire.elastic import ElasticGroup
 from thinwire.errors import CheckpointError, warn
 from thinwire.exchange import Activity
 
@@ -77,9 +76,8 @@ def save(
     def attempt(whole: Group, participants: Participants) -> _Writers | None:
         if not whole.is_member:  # its state may be stale, and it would remove the members' snapshots
             return None
-        lineage = whole.lineage if isinstance(whole, ElasticGroup) else None
-        writers = _Writers(participants, Path(path), whole.shards if lineage else None)
-        _Save(writers, model, optimizer, extra).run(keep, lineage)
+        writers = _Writers(participants, Path(path), whole.shards if whole.is_elastic else None)
+        _Save(writers, model, optimizer, extra).run(keep, whole.lineage)
         return writers
 
     if (writers := run_together(Activity.SAVE, model, optimizer, group, attempt)) is None:

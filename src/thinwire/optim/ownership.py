@@ -13,7 +13,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from thinwire.comm import Group
-from thinwire.elastic import ElasticGroup
 from thinwire.errors import CheckpointError, ThinwireError, warn
 from thinwire.optim.accelerated import load_own_state, save_own_state
 
@@ -125,6 +124,6 @@ def _place_in(group_of: Callable[[], Group]) -> tuple[int, int] | None:
     if (size := group.size // (group.shards or 1)) == 1:
         return None
     # Once an elastic run has lost or gained a worker, ranks have moved and joiners hold others' state.
-    if isinstance(group, ElasticGroup) and [m.number for m in group.members] != list(range(group.size)):
+    if group.numbers != list(range(group.size)):
         return None
     return group.rank // (group.shards or 1), size

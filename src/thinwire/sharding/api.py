@@ -15,11 +15,11 @@ from thinwire.comm.shards import REPLICA, TENSOR, is_sharded
 from thinwire.comm.site import Site
 from thinwire.errors import warn
 from thinwire.sharding.blocks import BlockChoice, checkpoint_blocks, find_blocks, tied_across
-from thinwire.sharding.edges import keep_statistics_exact
+from thinwire.sharding.forward_hooks import keep_statistics_exact
 from thinwire.sharding.mesh import axes_of, data_mesh, default_mesh, make_equal
-from thinwire.sharding.pretrained import Pretrained
+from thinwire.sharding.pretrained import PretrainedLoader
 from thinwire.sharding.scalars import replicate_scalars
-from thinwire.sharding.schedule import Schedule
+from thinwire.sharding.schedule import GatherSchedule
 from thinwire.sharding.unit import Unit
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -81,7 +81,7 @@ def shard(
     source = None
     if pretrained is not None:  # a hub or a disk may fail on one rank alone
         everyone = Site.of_mesh(mesh, mesh.mesh_dim_names or [""])
-        source = everyone.all_or_none("thinwire.shard()", lambda: Pretrained(model, pretrained))
+        source = everyone.all_or_none("thinwire.shard()", lambda: PretrainedLoader(model, pretrained))
     make_equal(model, mesh)
     if checkpoint_activations:
         checkpoint_blocks(model, found)
@@ -105,7 +105,7 @@ def shard(
     if source is not None:
         source.read_into(model)
 
-    schedule = Schedule(root, units, scalars, mesh, stage)
+    schedule = GatherSchedule(root, units, scalars, mesh, stage)
     if callable(getattr(model, "generate", None)):
         schedule.cover_generate()
     vars(model).update(_shard_schedule=schedule, _shard_settings=settings)
@@ -124,7 +124,7 @@ def accumulating(model: nn.Module, enabled: bool = True) -> Iterator[None]:
             with accumulating(model, index < len(batches)):
                 (model(**batch).loss / len(batches)).backward()
     """
-    schedule: Schedule | None = getattr(model, "_shard_schedule", None)
+    schedule: GatherSchedule | None = getattr(model, "_shard_schedule", None)
     if schedule is None:
         raise ValueError(f"accumulating() needs the model given to shard(), not this {type(model).__name__}")
     before = schedule.accumulating
@@ -137,7 +137,7 @@ def accumulating(model: nn.Module, enabled: bool = True) -> Iterator[None]:
 
 def gathered_parameters(model: nn.Module) -> set[nn.Parameter]:
     """What a sharded model computes with in place of its shards."""
-    schedule: Schedule | None = getattr(model, "_shard_schedule", None)
+    schedule: GatherSchedule | None = getattr(model, "_shard_schedule", None)
     return set() if schedule is None else schedule.gathered_parameters()
 
 

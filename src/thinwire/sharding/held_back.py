@@ -18,7 +18,7 @@ from thinwire.comm.shards import local
 from thinwire.sharding.mesh import device_of
 
 
-class Marks:
+class GradientMarks:
     """Tells whose gradients were cleared since it was made."""
 
     @torch.no_grad()

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,9 +14,15 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from thinwire._utils.hashing import hash_json
-from thinwire._utils.processes import LOOPBACK
 from thinwire.comm import FixedGroup, equalize
-from thinwire.comm.job import backend_on, backends_for, own_device, start_default_group, timeout_of_job
+from thinwire.comm.job import (
+    backend_on,
+    backends_for,
+    on_loopback,
+    own_device,
+    start_default_group,
+    timeout_of_job,
+)
 from thinwire.comm.shards import REPLICA, SHARD, TENSOR, is_sharded, local
 from thinwire.errors import MismatchError, warn
 
@@ -26,10 +31,10 @@ AXES = (REPLICA, SHARD, TENSOR)
 
 def default_mesh(device: torch.device | None) -> DeviceMesh:
     """One shard axis over the default group, on `device`, or else where that group's backend works."""
-    device = _placed(device)
+    device = _choose_device(device)
     if not dist.is_initialized() and "RANK" not in os.environ:
         warn("there is no process group, so this process holds the only shard. Start it with torchrun")
-        with _gloo_on_loopback():
+        with on_loopback():
             dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
             return default_mesh(device)
     if not dist.is_initialized():
@@ -37,7 +42,7 @@ def default_mesh(device: torch.device | None) -> DeviceMesh:
     return DeviceMesh.from_group(_group_for(device), device.type, mesh_dim_names=(SHARD,))
 
 
-def _placed(device: torch.device | None) -> torch.device:
+def _choose_device(device: torch.device | None) -> torch.device:
     """Also makes it the current one, to which FSDP moves everything."""
     if device is None and dist.is_initialized():
         has_nccl = backend_on(dist.group.WORLD, "cuda") == "nccl"
@@ -65,18 +70,6 @@ def _group_for(device: torch.device) -> Any:
 def _new_group(world: Any, backend: str) -> Any:
     """Every Zero3Layer asks for a mesh, and all must get the same."""
     return dist.new_group(timeout=timeout_of_job(), backend=backend)
-
-
-@contextlib.contextmanager
-def _gloo_on_loopback() -> Iterator[None]:
-    # Gloo listens even when alone, and by default where other hosts can reach it.
-    chosen = "GLOO_SOCKET_IFNAME" in os.environ
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", LOOPBACK)
-    try:
-        yield
-    finally:
-        if not chosen:
-            del os.environ["GLOO_SOCKET_IFNAME"]
 
 
 def axes_of(mesh: DeviceMesh) -> tuple[str, ...]:

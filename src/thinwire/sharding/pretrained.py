@@ -27,7 +27,7 @@ from thinwire.errors import CheckpointError, warn
 OBSOLETE = (r"(attn|attention)\.(masked_)?bias$", r"rotary_emb\.inv_freq$", r"position_ids$")
 
 
-class Pretrained:
+class PretrainedLoader:
     """Matches a checkpoint to a model that is not sharded yet, and gives values to its empty buffers.
 
     transformers looks up a model's old key names by its class name, which sharding changes.

@@ -8,7 +8,7 @@ from thinwire.comm.shards import is_sharded, local
 from thinwire.sharding.mesh import device_of
 
 
-class Scalar:
+class ScalarParameter:
     """A replicated DTensor to the optimizer, like its neighbours, and a plain tensor while the model runs.
 
     Attributes:
@@ -56,6 +56,8 @@ class Scalar:
         return DTensor.from_local(value, self._mesh, [Replicate()] * self._mesh.ndim)
 
 
-def replicate_scalars(model: nn.Module, mesh: DeviceMesh, ignored: set[nn.Parameter]) -> list[Scalar]:
+def replicate_scalars(
+    model: nn.Module, mesh: DeviceMesh, ignored: set[nn.Parameter]
+) -> list[ScalarParameter]:
     found = [param for param in model.parameters() if param.ndim == 0 and param not in ignored]
-    return [Scalar(model, param, mesh) for param in found]
+    return [ScalarParameter(model, param, mesh) for param in found]

@@ -14,9 +14,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from thinwire._utils.step_hooks import call_before_steps
 from thinwire.comm.same_call import CHECKS_CALLS, FORWARD, MeshWorkers
 from thinwire.errors import MismatchError, ThinwireError
-from thinwire.sharding.held_back import Marks
+from thinwire.sharding.held_back import GradientMarks
 from thinwire.sharding.mesh import all_reduce, device_of, differing
-from thinwire.sharding.scalars import Scalar
+from thinwire.sharding.scalars import ScalarParameter
 from thinwire.sharding.unit import Unit, was_replaced
 
 # So many training passes ask before each block whether all ranks are at it, which turns a hang into an error.
@@ -25,7 +25,7 @@ CAREFUL_PASSES = 4
 ROUTE_MODULUS = 1_000_003  # sums of its squares are exact in float64
 
 
-class Schedule:
+class GatherSchedule:
     """The hooks on the outermost module that make the three stages differ.
 
     Attributes:
@@ -33,7 +33,7 @@ class Schedule:
     """
 
     def __init__(
-        self, root: Unit, blocks: list[Unit], scalars: list[Scalar], mesh: DeviceMesh, stage: int
+        self, root: Unit, blocks: list[Unit], scalars: list[ScalarParameter], mesh: DeviceMesh, stage: int
     ) -> None:
         self.root, self.units, self.scalars = root, [root, *blocks], scalars
         self.mesh, self.stage = mesh, stage
@@ -41,7 +41,7 @@ class Schedule:
         self._workers = MeshWorkers(param for unit in self.units for param in unit.parameters())
         self._training = False  # from a forward pass with gradients to the last backward pass of its step
         self._generating = self._tracing = self._unreduced = self._shows_shards = False
-        self._marks: Marks | None = None
+        self._marks: GradientMarks | None = None
         self._passes = self._route = 0
         self._checked: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         for unit in self.units:
@@ -50,7 +50,7 @@ class Schedule:
             unit.before_backward(self._before_backward)
         call_before_steps(self._before_step)  # optimizers come later, and are not ours
         self._hooks = [
-            root.module.register_forward_pre_hook(self._meet, prepend=True),
+            root.module.register_forward_pre_hook(self._require_same_call, prepend=True),
             root.module.register_forward_pre_hook(self._before_forward),
             root.module.register_forward_hook(self._after_forward),
             root.module.register_state_dict_pre_hook(self._hide_scalars),  # as FSDP does with its own
@@ -153,7 +153,7 @@ class Schedule:
             unit.module.reshard()
         self._hide_scalars()
 
-    def _meet(self, *_: Any) -> None:
+    def _require_same_call(self, *_: Any) -> None:
         """Comes before FSDP's own hook, whose all-gather would abort a worker that is in a save."""
         if not self._generating and (self.stage == 3 or not self._training):  # weights will be gathered
             begins_step = torch.is_grad_enabled() and not self._training
@@ -187,16 +187,16 @@ class Schedule:
             unit.postponed = self.stage == 1
         self._unreduced = self.accumulating
         if self.accumulating:
-            self._marks = Marks(self._shards(), self.mesh)
+            self._marks = GradientMarks(self._shards(), self.mesh)
             self._shows_shards = True  # to the `zero_grad` of any module, also of a wrapper
             for unit in self.units:
                 unit.show(shards=True)
             self._hide_scalars()
         else:
             self._free()
-            self._settle()
+            self._sum_usage_and_scalars()
 
-    def _settle(self) -> None:
+    def _sum_usage_and_scalars(self) -> None:
         """One small sum that averages the scalars' gradients, and finds the parameters that no rank used."""
         params = [param for unit in self.units for param in unit.parameters()]
         unused = set().union(*(unit.take_unused() for unit in self.units))
@@ -230,7 +230,7 @@ class Schedule:
         self._workers.require_same_call("optimizer.step()", with_replicas=False)
         self._discard_cleared()
         if self._unreduced:
-            self._marks = Marks(self._shards(), self.mesh)
+            self._marks = GradientMarks(self._shards(), self.mesh)
             raise ThinwireError(
                 "the gradients are not reduced yet: run a step's last backward outside accumulating()"
             )

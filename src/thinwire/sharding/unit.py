@@ -12,7 +12,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from thinwire.sharding.casts import cast_all_inputs, cast_inputs
-from thinwire.sharding.edges import with_input_grad, without_views
+from thinwire.sharding.forward_hooks import with_input_grad, without_views
 from thinwire.sharding.mesh import device_of
 
 _REPLACED = "_replaced_by_a_shard"

@@ -12,7 +12,7 @@ from thinwire.sharding.api import check_model
 from thinwire.sharding.casts import cast_weights
 from thinwire.sharding.mesh import default_mesh, make_equal
 from thinwire.sharding.scalars import replicate_scalars
-from thinwire.sharding.schedule import Schedule
+from thinwire.sharding.schedule import GatherSchedule
 from thinwire.sharding.unit import Unit
 
 
@@ -57,7 +57,7 @@ class Zero3Layer(nn.Module):
         unit.reduce_promptly()
         for name, original in originals.items():
             vars(original)["_shard"] = module.get_parameter(name)  # for a later layer that holds it too
-        self._shard_schedule = Schedule(unit, [], scalars, mesh, stage=3)
+        self._shard_schedule = GatherSchedule(unit, [], scalars, mesh, stage=3)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if not self._borrowed:
@@ -101,7 +101,7 @@ class Zero3Sequential(nn.Module):
             unit.module.set_modules_to_forward_prefetch([following.module])  # backward does so by default
         root = Unit(self, mesh, None, free_after_forward=False, ignored=())
         scalars = [scalar for schedule in inner for scalar in schedule.scalars]
-        self._shard_schedule = Schedule(root, units, scalars, mesh, stage=3)
+        self._shard_schedule = GatherSchedule(root, units, scalars, mesh, stage=3)
 
     def forward(self, x: Any) -> Any:
         for layer in self._layers:

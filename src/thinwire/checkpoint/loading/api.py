@@ -21,7 +21,6 @@ from thinwire.checkpoint.participants import Participants, run_together
 from thinwire.comm import Group, GroupLike, describe_workers
 from thinwire.comm.regions import box_of
 from thinwire.comm.shards import is_sharded
-from thinwire.elastic import ElasticGroup
 from thinwire.errors import warn
 from thinwire.exchange import Activity
 
@@ -54,9 +53,7 @@ def load(
         return hash_json({name: box_of(value, name).spans for name, value in _sharded_weights(model).items()})
 
     def attempt(whole: Group, participants: Participants) -> Any:
-        chosen = choose_snapshot(
-            Path(path), participants, shard_id, is_elastic=isinstance(whole, ElasticGroup)
-        )
+        chosen = choose_snapshot(Path(path), participants, shard_id, is_elastic=whole.is_elastic)
         # A joiner's state is about to be replaced by the run's, so it needs no warning.
         return _Load(chosen, model, optimizer, participants).run(warns=whole.is_member)
 

@@ -7,8 +7,8 @@ from torch.optim import Optimizer
 from thinwire._utils.optimizers import parameters_by_key
 from thinwire.checkpoint.state import shard_like
 from thinwire.comm import Group
+from thinwire.comm.serialization import Payload
 from thinwire.comm.shards import is_sharded, local
-from thinwire.elastic.join.serialization import Parcel
 
 
 def send_state(
@@ -17,11 +17,11 @@ def send_state(
     """Fills `saved` on each rank in `donors` with that of its donor. Every worker must call it."""
     for donor in sorted(set(donors.values())):
         if group.rank == donor:
-            Parcel.of(_plain(saved) if optimizer else [saved, []], copy=False).send(group)
+            Payload.of(_plain(saved) if optimizer else [saved, []], copy=False).send(group)
             continue
-        parcel = Parcel.receive(group, donor)
+        payload = Payload.receive(group, donor)
         if donors.get(group.rank) == donor:
-            received, sharded = parcel.open()
+            received, sharded = payload.open()
             saved.update(received)
             for key, name in sharded if optimizer else ():
                 assert optimizer is not None

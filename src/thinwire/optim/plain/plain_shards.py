@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 import torch.distributed as dist
 from torch import Tensor
 
-from thinwire.comm import FixedGroup
+from thinwire.comm import FixedGroup, TorchGroup
 from thinwire.comm.shards import is_sharded, local
 from thinwire.errors import warn
 
@@ -92,6 +92,6 @@ class PlainShards:
 def _wrap(name: str, group: "dist.ProcessGroup | None", near: Tensor | None) -> FixedGroup | None:
     if group is None:
         return None
-    if not isinstance(group, dist.ProcessGroup | dist.ProcessGroupGloo):
+    if not isinstance(group, TorchGroup):
         raise TypeError(f"{name} takes a torch process group that this worker belongs to, not {group!r}")
     return FixedGroup(group, near)

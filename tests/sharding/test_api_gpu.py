@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 import thinwire
 from tests.kernels.interpreter import NEEDS_A_GPU
-from tests.sharding.test_pretrained_shards import TOKENS, write
+from tests.sharding.pretrained_folders import TOKENS, write
 from tests.support.toy import Toy, assert_close, batch, sgd
 
 pytestmark = NEEDS_A_GPU

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.sharding.test_shard import split_blocks, square
+from tests.sharding.models import split_blocks, square
 from tests.support.pool import on_ranks
 from tests.support.toy import Toy, assert_close, batch, sgd, weights
 from thinwire.comm.shards import local

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import thinwire
-from tests.sharding.test_shard import assert_like_one_process, train
+from tests.sharding.models import assert_like_one_process, train
 from tests.support.pool import on_ranks
 from tests.support.toy import Toy, assert_close, batch, sgd, weights
 from thinwire import ThinwireError, shard

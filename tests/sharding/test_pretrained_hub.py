@@ -6,9 +6,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from tests.sharding.test_pretrained_shards import write
+from tests.sharding.pretrained_folders import write
 from thinwire.errors import CheckpointError, ThinwireWarning
-from thinwire.sharding.pretrained import Pretrained
+from thinwire.sharding.pretrained import PretrainedLoader
 
 constants = pytest.importorskip("huggingface_hub.constants")
 GENERATION = "generation_config.json"
@@ -58,7 +58,7 @@ def hub(tmp_path, monkeypatch):
 
 def stop_tokens(hub):
     model = type(hub.model)(hub.model.config)
-    Pretrained(model, "someone/model")
+    PretrainedLoader(model, "someone/model")
     return model.generation_config.eos_token_id
 
 

@@ -4,37 +4,14 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.sharding.test_shard import split_blocks, square
+from tests.sharding.models import split_blocks, square
+from tests.sharding.pretrained_folders import TOKENS, write
 from tests.support.pool import on_ranks
 from tests.support.toy import Toy, assert_close, weights
 from thinwire import export
 from thinwire.errors import CheckpointError, ThinwireWarning
 from thinwire.sharding import shard
-from thinwire.sharding.pretrained import Pretrained
-
-TOKENS = [[1, 5, 2, 7], [3, 3, 9, 4]]
-
-
-def write(kind, folder):
-    transformers = pytest.importorskip("transformers")
-    torch.manual_seed(0)
-    sizes = {"vocab_size": 11, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
-    sizes |= {"bos_token_id": 0, "eos_token_id": 0, "initializer_range": 0.3}
-    if kind.startswith("neox"):
-        config = transformers.GPTNeoXConfig(**sizes, intermediate_size=24)
-    else:
-        config = transformers.GPT2Config(**sizes, n_positions=16, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    if kind == "neox, fp16, indexed":
-        model.half().save_pretrained(folder, max_shard_size="2KB")
-    elif kind == "neox, pickled":
-        config.save_pretrained(folder)
-        state = {key.replace("lm_head", "embed_out"): value for key, value in model.state_dict().items()}
-        state["gpt_neox.layers.0.attention.masked_bias"] = torch.tensor(-1e9)
-        torch.save(state, folder / "pytorch_model.bin")
-    else:
-        model.transformer.save_pretrained(folder)
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+from thinwire.sharding.pretrained import PretrainedLoader
 
 
 def exercise(model, rows):
@@ -71,23 +48,23 @@ def test_merged_experts_are_refused_with_a_remedy_that_works(tmp_path):
         empty = transformers.MixtralForCausalLM(config)
     model.save_pretrained(tmp_path)
     with pytest.raises(CheckpointError, match="save_original_format=False"):
-        Pretrained(empty, tmp_path)
+        PretrainedLoader(empty, tmp_path)
     model.save_pretrained(tmp_path, save_original_format=False)
-    Pretrained(empty, tmp_path)
+    PretrainedLoader(empty, tmp_path)
 
 
 def test_generation_settings_reach_the_export_unless_the_user_chose_others(tmp_path):
     source = write("neox, fp16, indexed", tmp_path)
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": [3, 4], "temperature": 0.6}')
     model = type(source)(source.config)
-    Pretrained(model, tmp_path)
+    PretrainedLoader(model, tmp_path)
     export(tmp_path / "export", model)
     settings = type(source).from_pretrained(tmp_path / "export").generation_config
     assert (settings.eos_token_id, settings.temperature) == ([3, 4], 0.6)
 
     model = type(source)(source.config)
     model.generation_config.eos_token_id = 7
-    Pretrained(model, tmp_path)
+    PretrainedLoader(model, tmp_path)
     assert model.generation_config.eos_token_id == 7
 
 
