@@ -18,7 +18,7 @@ import torch.distributed as dist
 from common import paired_ratio, print_table
 
 import thinwire
-from thinwire.auto.candidates import label
+from thinwire.auto.search.candidates import label
 from thinwire.recipes import auto_train
 
 

@@ -15,7 +15,7 @@ from common import print_table
 from memory import status_bytes
 
 import thinwire
-from thinwire.auto.candidates import label
+from thinwire.auto.search.candidates import label
 from thinwire.train.gpt import ByteGPT
 
 RANKS, CONTEXT = 4, 64

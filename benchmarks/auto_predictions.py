@@ -14,10 +14,11 @@ import torch.distributed as dist
 from common import print_table
 
 import thinwire
-from thinwire.auto.candidates import Wishes
-from thinwire.auto.cluster import measure_cluster
-from thinwire.auto.cost import predict
-from thinwire.auto.survey import survey
+from thinwire.auto.batches import Batches
+from thinwire.auto.cost.cluster import measure_cluster
+from thinwire.auto.cost.model import predict
+from thinwire.auto.search.candidates import SearchSpace
+from thinwire.auto.search.profile import profile
 from thinwire.auto.task import Task
 from thinwire.comm import resolve_group
 from thinwire.train.gpt import ByteGPT
@@ -74,12 +75,12 @@ def work(args: argparse.Namespace) -> None:
     steppers = {name: stepper(build(), batch, methods) for name, methods in METHODS.items()}
     for step, _ in steppers.values():
         measure(step, INTERVAL)
-    task = Task(cpu, torch.optim.AdamW, loss_func=loss_func, sample_batch=batch)
+    task = Task(cpu, Batches(sample_batch=batch), torch.optim.AdamW, loss_func=loss_func)
     for rate in args.rates:
         slowlink.set_own_rate(rate)
         cluster = measure_cluster(world, cpu, None, 15.0)
-        workload = survey(
-            build(), task, world, Wishes({}, {}, ["module_replace", "amp_native"]), 2.0
+        workload = profile(
+            build(), task, world, SearchSpace({}, {}, ["module_replace", "amp_native"]), 2.0
         ).workload
         if args.verbose and world.rank == 0:
             print(repr(cluster), workload)

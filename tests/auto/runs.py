@@ -1,12 +1,15 @@
 """Small models, the user's loop, and the same training in plain torch."""
 
+from unittest import mock
+
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import TensorDataset
 
 import thinwire
-from thinwire.auto import cluster, search
+from thinwire.auto.cost import cluster
+from thinwire.auto.search import selection
 
 BATCH, STEPS = 8, 4
 EXACT = {"excluded": ["amp_native"]}
@@ -69,8 +72,11 @@ def accelerate(model=None, optim_func=torch.optim.SGD, **options):
 
 def hurried(**options):
     """With short timings, and a limit that no busy machine reaches."""
-    search.LONGEST_TIMING = search.LONGEST_PROFILE = cluster.LONGEST_PROBE_SECONDS = 0.02
-    return accelerate(**{**EXACT, "time_limit": 200, **options})
+    with (
+        mock.patch.multiple(selection, LONGEST_TIMING=0.02, LONGEST_PROFILE=0.02),
+        mock.patch.object(cluster, "LONGEST_PROBE_SECONDS", 0.02),
+    ):
+        return accelerate(**{**EXACT, "time_limit": 200, **options})
 
 
 def train(result, after_backward=lambda: None):

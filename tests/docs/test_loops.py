@@ -8,7 +8,7 @@ from torch import nn
 import thinwire
 from tests.docs.blocks import example
 from tests.support.ranks import clones, make_params, noise, run_ranks, same_bits, set_gradients
-from thinwire.auto import search
+from thinwire.auto.search import selection
 
 
 class Model(nn.Module):
@@ -169,8 +169,8 @@ def test_the_elastic_loop_ends_with_its_data(block, launched_alone):
 
 @example("auto.md", "auto_accelerate")
 def test_auto_accelerate(block, monkeypatch, capsys):
-    monkeypatch.setattr(search, "LONGEST_TIMING", 0.02)
-    monkeypatch.setattr(search, "LONGEST_PROFILE", 0.02)
+    monkeypatch.setattr(selection, "LONGEST_TIMING", 0.02)
+    monkeypatch.setattr(selection, "LONGEST_PROFILE", 0.02)
     names = block.run(model=Model(), dataset=[{"x": torch.ones(4)}] * 16)
     assert "Dry run of" in capsys.readouterr().out
     assert [state["step"] for state in names["optimizer"].state.values()] == [4] * 4

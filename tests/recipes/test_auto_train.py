@@ -12,7 +12,8 @@ import torch
 
 from tests.auto.runs import fingerprint
 from tests.support.pool import on_ranks
-from thinwire.auto import cluster, search
+from thinwire.auto.cost import cluster
+from thinwire.auto.search import selection
 from thinwire.recipes import auto_train
 
 SHARDED = "--distributed --load_strategy --use_fsdp --use_amp --use_module_replace"
@@ -20,7 +21,7 @@ LLAMA = f"--model_type llama {SHARDED} --use_checkpointing --user_created_datalo
 
 
 def running(rank, flags):
-    search.LONGEST_TIMING = search.LONGEST_PROFILE = cluster.LONGEST_PROBE_SECONDS = 0.02
+    selection.LONGEST_TIMING = selection.LONGEST_PROFILE = cluster.LONGEST_PROBE_SECONDS = 0.02
     args, output, weights = auto_train.parse(["--datasize", "80", *flags.split()]), io.StringIO(), []
     with contextlib.redirect_stdout(output), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fp8 is not applied")

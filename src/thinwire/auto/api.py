@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,22 +15,27 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from thinwire._utils import console
-from thinwire.auto import precision
-from thinwire.auto.apply import apply, settle
-from thinwire.auto.candidates import Wishes
-from thinwire.auto.layout import Groups, Layout
-from thinwire.auto.methods import require_known
-from thinwire.auto.schedules import schedule
-from thinwire.auto.search import Search
+from thinwire.auto.apply import precision
+from thinwire.auto.apply.pipeline import apply
+from thinwire.auto.apply.process_groups import ProcessGroups
+from thinwire.auto.apply.resolve import resolve
+from thinwire.auto.apply.scheduler import build_scheduler
+from thinwire.auto.batches import Batches, Loader, to_device
+from thinwire.auto.search.candidates import SearchSpace
+from thinwire.auto.search.dry_run import dry_run
+from thinwire.auto.search.selection import Search
+from thinwire.auto.settings import require_known
 from thinwire.auto.strategy import Strategy
-from thinwire.auto.task import Loader, Task, to_device
-from thinwire.auto.trial import dry_run
+from thinwire.auto.task import Task
 from thinwire.comm import Group, describe_tensor, require_equal, run_on_all
 from thinwire.comm.job import join_job, own_device
 from thinwire.errors import warn
 from thinwire.sharding.api import check_model
 
 logger = logging.getLogger(__name__)
+
+DEFAULT_TIME_LIMIT = 60.0
+_LASTING = ("half", "fp8", "checkpoint", "amp_native", "native_dynamo")  # a sharded model is refused
 
 
 class Result(NamedTuple):
@@ -126,8 +132,15 @@ def auto_accelerate(
         raise ValueError("lr_scheduler_cls needs optim_func")
     if lr_scheduler_args and lr_scheduler_cls is None:
         raise ValueError("lr_scheduler_args needs lr_scheduler_cls")
+    for name, value in {"optim_args": optim_args, "optim_param_func": optim_param_func}.items():
+        if value and optim_func is None:
+            warn(f"{name} has no effect without optim_func")
+    placed = next((param.device for param in model.parameters() if not param.is_cpu), None)
     task = Task(
-        _device_for(model, device),
+        own_device(device or placed),
+        Batches(
+            dataset, dataloader_args or {}, distributed_sampler_cls, sampler_seed, sample_batch, batch_size
+        ),
         optim_func,
         optim_args or {},
         optim_param_func,
@@ -135,16 +148,8 @@ def auto_accelerate(
         prepare_input or to_device,
         model_input_format,
         find_unused_parameters,
-        dataset,
-        dataloader_args or {},
-        distributed_sampler_cls,
-        sampler_seed,
-        sample_batch,
-        batch_size,
-        lr_scheduler_cls and (lambda optimizer: lr_scheduler_cls(optimizer, **(lr_scheduler_args or {}))),
+        has_scheduler=lr_scheduler_cls is not None,
     )
-    for message in task.idle_options():
-        warn(message)
     if earlier := vars(model).get("_applied_methods", []):
         warn(f"the model keeps {', '.join(earlier)} from an earlier auto_accelerate(): pass a new one")
     world = join_job(task.device)
@@ -154,41 +159,39 @@ def auto_accelerate(
             console.say(line) if verbose else logger.info(line)
 
     strategy = _given_strategy(load_strategy, world)
-    wishes = Wishes.read(included, excluded, strategy) if load_strategy is None or finetune_strategy else None
-    if wishes is None and (included or excluded):
+    searches = load_strategy is None or finetune_strategy
+    space = SearchSpace.read(included or [], excluded or [], strategy) if searches else None
+    if space is None and (included or excluded):
         warn("included and excluded have no effect on load_strategy, unless finetune_strategy is set")
     checks = memory_limit is not None or not ignore_dryrun_on_load_strategy
     facts = {
         "load_strategy": _without_addresses(strategy),
-        "the search": _without_addresses(wishes),
+        "the search": _without_addresses(space),
         "a dry run": (checks, task.can_run),
         "time_limit": time_limit,
         "saving": bool(save_strategy_to_file),
     }
     require_equal(world, "auto_accelerate()", facts | _facts_of(model, task))
-    lacks = world.share("auto_accelerate()", precision.lacking(task.device))
-    task = replace(task, lacks=frozenset().union(*lacks))
+    missing = world.share("auto_accelerate()", precision.missing_features(task.device))
+    task = replace(task, missing_features=frozenset().union(*missing))
     time_limit = time_limit or DEFAULT_TIME_LIMIT
-    if wishes is not None:
-        search = Search(model, task, world, wishes, time_limit=time_limit, memory_limit=memory_limit, say=say)
+    if space is not None:
+        search = Search(model, task, world, space, time_limit=time_limit, memory_limit=memory_limit, say=say)
         works, strategy = search.run()
     else:
-        strategy = settle(strategy, model, task, world.size)
+        strategy = resolve(strategy, model, task, world.size)
         strategy.reasons = {name: strategy.reasons.get(name) or "asked for" for name, _ in strategy}
         works = not checks or _passes_dry_run(strategy, model, task, world, time_limit, memory_limit)
     if not works:
-        warn(
-            "auto_accelerate found nothing that works, and left the model as it was. "
-            + " ".join(strategy.notes)
-        )
+        causes = " ".join(strategy.notes)
+        warn(f"auto_accelerate found nothing that works, and left the model as it was. {causes}")
         return False, None, strategy
     if save_strategy_to_file:  # a bad path is found before the model is changed
         _save(strategy, save_strategy_to_file, world)
 
-    layout = Layout.of(strategy)
-    reader = layout.reader_of(world.rank)
-    loader = task.loader(layout.readers, reader)
-    training = apply(strategy, model, task, Groups.of(strategy, task.device))
+    readers, reader = strategy.layout.readers, strategy.layout.reader_of(world.rank)
+    loader = task.batches.loader(readers, reader)
+    applied = apply(strategy, model, task, ProcessGroups(strategy, task.device))
     if lasting := [name for name in _LASTING if name in strategy or name in earlier]:
         vars(model)["_applied_methods"] = lasting
     for name, reason in strategy.dropped.items() if world.rank == 0 else []:
@@ -197,20 +200,14 @@ def auto_accelerate(
         _save(strategy, save_strategy_to_file, world)
     say(str(strategy))
     scheduler = None
-    if task.scheduler is not None and training.optimizer is not None:
-        scheduler = schedule(task.scheduler, training.optimizer, training.rate_share)
-    args = {
-        "device": task.device,
-        "grad_scaler": training.scaler,
-        "data_rank": reader,
-        "data_size": layout.readers,
-    }
-    parts = training.model, training.optimizer, loader, training.loss_func, training.prepare_input
+    if lr_scheduler_cls is not None and applied.optimizer is not None:
+        build = partial(lr_scheduler_cls, **(lr_scheduler_args or {}))
+        scheduler = build_scheduler(build, applied.optimizer, applied.rate_share)
+    args = {"device": task.device, "grad_scaler": applied.scaler, "data_rank": reader, "data_size": readers}
+    parts = applied.model, applied.optimizer, loader, applied.loss_func, applied.prepare_input
     return True, Result(*parts, scheduler, args), strategy
 
 
-DEFAULT_TIME_LIMIT = 60.0
-_LASTING = ("half", "fp8", "checkpoint", "amp_native", "native_dynamo")  # a sharded model is refused
 _KEYWORDS = [name for name in auto_accelerate.__annotations__ if name not in ("unknown", "return")]
 
 
@@ -232,21 +229,21 @@ def _without_addresses(value: Any) -> str:
 
 def _facts_of(model: nn.Module, task: Task) -> dict[str, Any]:
     """Ranks that differed in these would choose unlike strategies, or read overlapping batches."""
-    given = [name for name in ("optim_func", "dataset", "sample_batch") if getattr(task, name) is not None]
+    batches = task.batches
+    arguments = {
+        "optim_func": task.optim_func,
+        "dataset": batches.dataset,
+        "sample_batch": batches.sample_batch,
+    }
     facts = {
-        "the arguments given": given,
-        "batch_size": task.global_batch,
-        "sampler_seed": task.sampler_seed,
+        "the arguments given": [name for name, value in arguments.items() if value is not None],
+        "batch_size": batches.global_batch,
+        "sampler_seed": batches.sampler_seed,
         "find_unused_parameters": bool(task.find_unused_parameters),
     }
     for name, param in model.named_parameters():
         facts[f"the parameter {name}"] = describe_tensor(param) + ", frozen" * (not param.requires_grad)
     return facts
-
-
-def _device_for(model: nn.Module, chosen: torch.device | str | None) -> torch.device:
-    placed = next((param.device for param in model.parameters() if not param.is_cpu), None)
-    return own_device(chosen or placed)
 
 
 def _given_strategy(given: Any, world: Group) -> Strategy:
@@ -274,7 +271,6 @@ def _passes_dry_run(
     if not task.can_run:
         raise ValueError("a dry run of load_strategy needs loss_func, and sample_batch or an indexed dataset")
     memory = min(world.share("the memory", memory or math.inf))
-    rehearsal = replace(task, is_rehearsal=True)
-    outcome = dry_run(strategy, model, rehearsal, world, memory=memory, timed=0, limit=limit)
+    outcome = dry_run(strategy, model, task, world, memory=memory, timed=0, limit=limit)
     strategy.notes.append(f"Dry run: {outcome}.")
     return outcome.failure is None

@@ -1,17 +1,47 @@
 """A strategy: methods with their settings and reasons, as a table and as a JSON file."""
 
 import json
+import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from thinwire._utils.console import printable, table
-from thinwire.auto.methods import Config, conflict_in, in_order, method_name, read_methods
+from thinwire.auto.settings import DIMENSIONS, Config, in_order, method_name, read_methods, require_compatible
 from thinwire.checkpoint.durable import write_atomically
 
 FORMAT, VERSION = "thinwire strategy", 1
 MAX_FILE_BYTES = 2**20
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How the ranks are divided among the dimensions. The first of `order` has adjacent ranks."""
+
+    data: int = 1
+    zero: int = 1
+    tensor: int = 1
+    order: tuple[str, ...] = DIMENSIONS
+
+    @property
+    def world_size(self) -> int:
+        return self.data * self.zero * self.tensor
+
+    @property
+    def readers(self) -> int:
+        """The ranks that take different batches."""
+        return self.data * self.zero
+
+    def dims(self) -> list[list[str | int]]:
+        return [[name, getattr(self, name)] for name in self.order if getattr(self, name) > 1]
+
+    def stride(self, dimension: str) -> int:
+        return math.prod(getattr(self, name) for name in self.order[: self.order.index(dimension)])
+
+    def reader_of(self, rank: int) -> int:
+        return rank // self.stride("data") % self.data * self.zero + rank // self.stride("zero") % self.zero
 
 
 class Strategy:
@@ -36,8 +66,7 @@ class Strategy:
 
     def __init__(self, methods: Iterable[Any] = ()) -> None:
         self._methods = read_methods(methods)
-        if conflict := conflict_in(self._methods):
-            raise ValueError(conflict)
+        require_compatible(self._methods)
         self.reasons: dict[str, str] = {}
         self.dropped: dict[str, str] = {}
         self.notes: list[str] = []
@@ -67,16 +96,28 @@ class Strategy:
         lines = table(("method", "settings", "reason"), rows or [("(none)", "", "plain training")])
         return "\n".join([*lines, *([""] if self.notes else []), *map(printable, self.notes)])
 
-    def _set(self, name: str, config: Config, reason: str | None = None) -> None:
+    @property
+    def layout(self) -> Layout:
+        dims = dict(self._methods.get("parallel_mode", {}).get("dims", []))
+        return Layout(**dims, order=tuple(dict.fromkeys([*dims, *DIMENSIONS])))
+
+    def one_of(self, rivals: Iterable[str]) -> str | None:
+        """Which of these methods it has, if any."""
+        return next((name for name in rivals if name in self), None)
+
+    def without(self, names: Collection[str]) -> "Strategy":
+        return Strategy(method for method in self if method[0] not in names)
+
+    def put(self, name: str, config: Config, reason: str | None = None) -> None:
         self._methods = in_order({**self._methods, name: config})
         if reason is not None:
             self.reasons[name] = reason
 
-    def _add_reason(self, name: str, fact: str) -> None:
+    def add_reason(self, name: str, fact: str) -> None:
         reasons = [reason for reason in self.reasons.get(name, "").split("; ") if reason and reason != fact]
         self.reasons[name] = "; ".join([*reasons, fact])
 
-    def _drop(self, name: str, reason: str) -> None:
+    def drop(self, name: str, reason: str) -> None:
         del self._methods[name]
         self.reasons.pop(name, None)
         self.dropped[name] = reason

@@ -4,14 +4,13 @@ import ast
 import contextlib
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 from torch.optim import Optimizer
 from transformers import Trainer, TrainingArguments
 
 from thinwire._utils.optimizers import unwrap_optimizer
-from thinwire.comm import GroupLike
 from thinwire.errors import InputError, warn
 from thinwire.hf.arguments import DEFAULTS
 from thinwire.hf.mixin_base import TrainerMixin
@@ -40,50 +39,51 @@ def ddp_lion_cls_and_kwargs(args: TrainingArguments) -> ClassAndKwargs:
     return method.optimizer, _keywords(args, voting, options)
 
 
-def read_optim_args(args: TrainingArguments) -> tuple[str, dict[str, Any]]:
-    method, options = _read_optim_args(args)
-    return method.alias or method.name, options
+class OptimizerFactory:
+    """Builds a trainer's optimizer, and checks `optim_args` against one that the trainer was given.
+
+    Attributes:
+        overlaps: whether the last backward pass of a step should run inside `optimizer.overlap()`.
+    """
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer, self._follows_optim_args, self.overlaps = trainer, False, False
+
+    def create(self, build: Callable[[], Optimizer]) -> Optimizer:
+        """Sets `trainer.optimizer` if it is None, and returns it. `build` is `Trainer.create_optimizer`."""
+        trainer, options = self._trainer, _parse(self._trainer.args)
+        self.overlaps = options.pop("overlap", False)
+        if trainer.optimizer is None:
+            trainer.optimizer = self._build(build, methods_by_alias().get(str(options.get("optimizer"))))
+        if options and not self._follows_optim_args:
+            unused = ",".join(f"{name}={value}" for name, value in options.items())
+            warn(f"{unused} in optim_args has no effect: the trainer was given its optimizer")
+        if self.overlaps:
+            _check_overlap(trainer.args, trainer.optimizer)
+        return cast(Optimizer, trainer.optimizer)
+
+    def _build(self, build: Callable[[], Optimizer], named: Method | None) -> Optimizer:
+        trainer, given = self._trainer, self._trainer.optimizer_cls_and_kwargs
+        wrap = named.wrap if named else None
+        options = _read_optim_args(trainer.args)[1] if wrap else {}
+        if wrap and "sync_interval" not in options:
+            raise InputError("optimizer=local_sgd needs sync_interval in optim_args too, such as 50")
+        self._follows_optim_args = wrap is not None or given is None
+        kind, keywords = given or trainer.get_optimizer_cls_and_kwargs(trainer.args, trainer.model)
+        trainer.optimizer_cls_and_kwargs = kind, {**_placement(trainer, kind), **keywords}
+        try:
+            optimizer = build()
+        finally:
+            trainer.optimizer_cls_and_kwargs = given
+        return wrap(optimizer, group=trainer.group, **options) if wrap else optimizer
 
 
-def lion_settings(args: TrainingArguments) -> dict[str, Any]:
-    return optimizer_cls_and_kwargs(args)[1]
-
-
-def build_optimizer(trainer: Trainer, group: GroupLike, create: Callable[[], Optimizer]) -> Optimizer:
-    """For a trainer that has no optimizer yet. `create` is the base class's `create_optimizer`."""
-    given, wrap, options = trainer.optimizer_cls_and_kwargs, None, {}
-    named = methods_by_alias().get(str(_parse(trainer.args).get("optimizer")))
-    if named and (wrap := named.wrap):
-        options = _read_optim_args(trainer.args)[1]
-        if "sync_interval" not in options:
-            raise InputError(f"optimizer={named.alias} needs sync_interval in optim_args too, such as 50")
-    elif given:
-        warn_of_unused_optim_args(trainer.args)
-    kind, keywords = given or trainer.get_optimizer_cls_and_kwargs(trainer.args, trainer.model)
-    trainer.optimizer_cls_and_kwargs = kind, {**_placement(trainer, kind, group), **keywords}
-    try:
-        optimizer = create()
-    finally:
-        trainer.optimizer_cls_and_kwargs = given
-    return wrap(optimizer, group=group, **options) if wrap else optimizer
-
-
-def warn_of_unused_optim_args(args: TrainingArguments) -> None:
-    """For a trainer that was given its optimizer."""
-    if unused := [f"{name}={value}" for name, value in _parse(args).items() if name != "overlap"]:
-        warn(f"{','.join(unused)} in optim_args has no effect: the trainer was given its optimizer")
-
-
-def wants_overlap(args: TrainingArguments, optimizer: Optimizer | None) -> bool:
-    """Whether `optim_args` has overlap=True. Raises if it has, and the trainer cannot overlap."""
-    if not _parse(args).get("overlap"):
-        return False
+def _check_overlap(args: TrainingArguments, optimizer: Optimizer) -> None:
     if not isinstance(unwrap_optimizer(optimizer), VotingOptimizer):
         raise InputError("overlap=True is for the vote. Local SGD hides its transfers with delay=")
     if args.max_grad_norm or args.fp16:
         cause = "fp16's loss scaling: use bf16" if args.fp16 else "clipping: set max_grad_norm=0"
         raise InputError(f"overlap=True sends signs during the backward pass, so it cannot go with {cause}")
-    return True
 
 
 def _read_optim_args(args: TrainingArguments) -> tuple[Method, dict[str, Any]]:
@@ -126,12 +126,12 @@ def _keywords(args: TrainingArguments, method: Method, options: dict[str, Any]) 
     return {**method.defaults, "lr": args.learning_rate, "betas": (args.adam_beta1, beta2), **options}
 
 
-def _placement(trainer: Trainer, kind: Any, group: GroupLike) -> dict[str, Any]:
+def _placement(trainer: Any, kind: Any) -> dict[str, Any]:
     """The workers that an optimizer of this class talks to, and its parameter groups if it needs names."""
     if not (isinstance(kind, type) and issubclass(kind, VotingOptimizer)):
         return {}
     if (describe := group_settings_of(kind)) is None:
-        return {"group": group}
+        return {"group": trainer.group}
     model = trainer.model
     decayed = trainer.get_decay_parameter_names(model)
     trained = {name: param for name, param in model.named_parameters() if param.requires_grad}
@@ -141,29 +141,25 @@ def _placement(trainer: Trainer, kind: Any, group: GroupLike) -> dict[str, Any]:
         for names, decay in zip(parts, (trainer.args.weight_decay, 0.0), strict=True)
         if names
     ]
-    return {"group": group, "params": groups}
+    return {"group": trainer.group, "params": groups}
 
 
 class OptimizerMixin(TrainerMixin):
     optimizer: Optimizer | None
-    _overlaps = _built_optimizer = False
+    _factory: Any = None
 
     get_optimizer_cls_and_kwargs = staticmethod(optimizer_cls_and_kwargs)
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Optimizer:
-        if self.optimizer is None:
-            create = super().create_optimizer
-            self.optimizer = build_optimizer(self, self.group, lambda: create(*args, **kwargs))
-            self._built_optimizer = True
-        elif not self._built_optimizer:
-            warn_of_unused_optim_args(self.args)
-        self._overlaps = wants_overlap(self.args, self.optimizer)
-        return self.optimizer
+        create, self._factory = super().create_optimizer, self._factory or OptimizerFactory(self)
+        return cast(Optimizer, self._factory.create(lambda: create(*args, **kwargs)))
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         lion: Any = unwrap_optimizer(self.optimizer)
         with (
-            lion.overlap() if self._overlaps and self.accelerator.sync_gradients else contextlib.nullcontext()
+            lion.overlap()
+            if self._factory and self._factory.overlaps and self.accelerator.sync_gradients
+            else contextlib.nullcontext()
         ):
             loss: Tensor = super().training_step(*args, **kwargs)
         return loss

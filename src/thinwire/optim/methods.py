@@ -1,6 +1,8 @@
 """The table of training methods. `thinwire train`, the trainers, the recipes, `auto` and `plan` read it.
 
-A new built-in method is its optimizer and one row of `METHODS`.
+A new built-in voting method is a direction and one row::
+
+    Method("signum", VotingOptimizer, "votes on the signs of momentum", defaults={"direction": Signum()})
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -18,8 +20,8 @@ from thinwire.optim.voting.hidden import hidden_in_model
 
 GroupSettings = Callable[[nn.Module, list[str]], dict[str, Any]]
 
-STATE_OPTIONS = ("compensate", "momentum_bits", "kernel")
-VOTE_OPTIONS = ("aggregate", "ties", "rounds", "check_every", "max_skips", *STATE_OPTIONS)
+VOTE_OPTIONS = ("aggregate", "ties", "rounds", "compensate", "check_every", "max_skips", "kernel")
+LION_OPTIONS = (*VOTE_OPTIONS, "momentum_bits")
 ROUND_OPTIONS = (
     *("sync_interval", "warmup_steps", "outer_lr", "outer_momentum", "compress", "fragments", "delay"),
     *("clip_pseudo_grad", "norm_temperature", "skip_anomaly", "sign_consensus", "max_skips"),
@@ -100,12 +102,20 @@ def _hidden_matrices(model: nn.Module, names: list[str]) -> dict[str, Any]:
 
 _ADAMW: dict[str, Any] = {"optimizer": torch.optim.AdamW, "defaults": {"fused": True}, "lr": 8e-3}
 _ROWS = (
-    Method("vote", Lion, "votes on Lion's signs", alias="lion", options=(*VOTE_OPTIONS, "max_grad_norm")),
-    Method("average", Lion, "averages Lion's signs", alias=None, defaults={"aggregate": "average"}),
+    Method("vote", Lion, "votes on Lion's signs", alias="lion", options=(*LION_OPTIONS, "max_grad_norm")),
+    Method(
+        "average",
+        Lion,
+        "averages Lion's signs",
+        alias=None,
+        defaults={"aggregate": "average"},
+        options=LION_OPTIONS,
+    ),
     Method(
         "muon",
         Muon,
         "votes on Muon's signs, and learns fastest",
+        options=LION_OPTIONS,
         group_settings=_hidden_matrices,
         rate_share=0.5,
         beta2=0.95,
@@ -119,7 +129,14 @@ _ROWS = (
         wrap=_local_sgd,
         **_ADAMW,
     ),
-    Method("lion", FusedLion, "is Lion under DDP", sync="ddp", alias=None, options=STATE_OPTIONS),
+    Method(
+        "lion",
+        FusedLion,
+        "is Lion under DDP",
+        sync="ddp",
+        alias=None,
+        options=("compensate", "momentum_bits", "kernel"),
+    ),
     Method("adamw", help="is AdamW under DDP", sync="ddp", alias=None, options=(), **_ADAMW),
 )
 METHODS = {method.name: method for method in _ROWS}

@@ -1,10 +1,8 @@
-"""How much memory a worker has, and the most that its tensors take."""
+"""Measures the most memory that tensors take during a dry run."""
 
 import contextlib
-import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,19 +11,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from thinwire.comm.shards import local
-
-USABLE_SHARE = 0.9  # the rest is for the allocator's gaps, the libraries and the data
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
-
-
-def device_capacity(device: torch.device, per_host: int) -> float:
-    if device.type == "cuda":
-        free, _ = torch.cuda.mem_get_info(device)
-        return USABLE_SHARE * (free + torch.cuda.memory_reserved(device))
-    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    with contextlib.suppress(OSError, ValueError):  # there is no container, or it has no limit
-        total = min(total, int(_CONTAINER_LIMIT.read_text()))
-    return USABLE_SHARE * total / per_host
 
 
 @contextlib.contextmanager

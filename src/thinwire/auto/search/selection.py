@@ -2,21 +2,22 @@
 
 import copy
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import replace
 
 from torch import nn
 
 from thinwire._utils.console import quantity
-from thinwire.auto.apply import settle
-from thinwire.auto.candidates import Wishes, advice, candidates, label, ranked
-from thinwire.auto.cluster import measure_cluster
-from thinwire.auto.cost import Prediction, predict
-from thinwire.auto.methods import INEXACT, STAGES
+from thinwire.auto.apply.resolve import resolve
+from thinwire.auto.cost.cluster import measure_cluster
+from thinwire.auto.cost.model import Prediction, predict
+from thinwire.auto.search.candidates import SearchSpace, advice, candidates, label, ranked
+from thinwire.auto.search.dry_run import FEWEST_STEPS, OUT_OF_TIME, DryRunResult, dry_run
+from thinwire.auto.search.profile import profile
+from thinwire.auto.search.sandbox import sandbox
+from thinwire.auto.settings import INEXACT, STAGES
 from thinwire.auto.strategy import Strategy
-from thinwire.auto.survey import survey
 from thinwire.auto.task import Task
-from thinwire.auto.trial import FEWEST_STEPS, OUT_OF_TIME, Outcome, dry_run, rehearsing
 from thinwire.comm import Group
 from thinwire.errors import warn
 
@@ -28,87 +29,85 @@ _DIVIDING = (*STAGES, "tensor_parallel", "parallel_mode")
 
 
 class Search:
-    """Every rank runs it. Each decision follows from figures that all share, and so all take the same."""
+    """Every rank runs it. Each decision follows from figures that all ranks share, so all decide alike."""
 
     def __init__(
         self,
         model: nn.Module,
         task: Task,
         world: Group,
-        wishes: Wishes,
+        space: SearchSpace,
         *,
         time_limit: float,
         memory_limit: float | None,
         say: Callable[[str], None],
     ) -> None:
         self._deadline = time.monotonic() + 0.95 * time_limit
-        self._model, self._task, self._world = model, replace(task, is_rehearsal=True), world
-        self._wishes, self._say = wishes, say
-        self._tried: list[tuple[Strategy, Outcome]] = []
-        self.cluster = measure_cluster(world, task.device, memory_limit, time_limit / 4)
-        say(f"measured {self.cluster}")
-        self.survey = survey(model, self._task, world, wishes, min(LONGEST_PROFILE, time_limit / 20))
+        self._model, self._task, self._world = model, task, world
+        self._space, self._say = space, say
+        self._tried: list[tuple[Strategy, DryRunResult]] = []
+        self._cluster = measure_cluster(world, task.device, memory_limit, time_limit / 4)
+        say(f"measured {self._cluster}")
+        self._profile = profile(model, self._task, world, space, min(LONGEST_PROFILE, time_limit / 20))
 
     def run(self) -> tuple[bool, Strategy]:
         """Returns whether it found a strategy, and that one or else the one that needs least memory."""
-        queue = ranked(self.candidates(), self.survey.workload, self.cluster)
-        for strategy, cost in [] if self.survey.obstacle else queue:
+        queue = ranked(self._candidates(), self._profile.workload, self._cluster)
+        for strategy, cost in [] if self._profile.obstacle else queue:
             if self._is_worth_trying(strategy, cost):
                 self._try(strategy)
-        for name in self.survey.extras:
+        for name in self._profile.extras:
             if (best := self._best()) is not None:
-                plainer = self._settled(_without(best, [name]))
+                plainer = self._resolved(best.without([name]))
                 plainer.dropped = best.dropped
                 self._try(plainer)
         if (best := self._best()) is not None:
             return True, self._explained(best)
         failed = [strategy for strategy, outcome in self._tried if outcome.failure != OUT_OF_TIME]
         for strategy, cost in queue:
-            if strategy not in failed and cost.memory <= self.cluster.memory:
-                why = self.survey.obstacle or "time_limit left no time for one"
+            if strategy not in failed and cost.memory <= self._cluster.memory:
+                why = self._profile.obstacle or "time_limit left no time for one"
                 warn(f"the strategy was chosen by prediction alone, with no dry run: {why}")
                 return True, self._explained(strategy)
         smallest = self._explained(min(queue, key=lambda entry: entry[1].memory)[0])
         smallest.notes.insert(0, f"No strategy ran within {self._limit}. This one needs the least memory.")
         return False, smallest
 
-    def candidates(self) -> list[Strategy]:
-        wishes = replace(self._wishes, forced={**self.survey.extras, **self._wishes.forced})
+    def _candidates(self) -> list[Strategy]:
+        space = replace(self._space, forced={**self._profile.extras, **self._space.forced})
         found, refusal = [], None
-        with rehearsing(self._task.device):
-            for strategy in candidates(wishes, self.survey.workload, self._world.size):
+        with sandbox(self._task.device):
+            for strategy in candidates(space, self._profile.workload, self._world.size):
                 try:
-                    found.append(self._settled(strategy))
+                    found.append(self._resolved(strategy))
                 except ValueError as error:
                     refusal = refusal or error
         if not found:
-            methods = ", ".join(self._wishes.forced)
+            methods = ", ".join(self._space.forced)
             raise refusal or ValueError(f"no division of {self._world.size} ranks suits all of {methods}")
         return found
 
-    def predict(self, strategy: Strategy) -> Prediction:
-        return predict(strategy, self.survey.workload, self.cluster)
+    def _predict(self, strategy: Strategy) -> Prediction:
+        return predict(strategy, self._profile.workload, self._cluster)
 
     @property
     def _limit(self) -> str:
-        return f"{quantity(self.cluster.memory, 'B')} a worker"
+        return f"{quantity(self._cluster.memory, 'B')} a worker"
 
-    def _settled(self, strategy: Strategy) -> Strategy:
-        return settle(strategy, self._model, self._task, self._world.size)
+    def _resolved(self, strategy: Strategy) -> Strategy:
+        return resolve(strategy, self._model, self._task, self._world.size)
 
     def _is_worth_trying(self, strategy: Strategy, cost: Prediction) -> bool:
         ran = [(tried, outcome.seconds) for tried, outcome in self._tried if not outcome.failure]
-        if len(ran) >= BEST_FEW or cost.memory > HOPELESS * self.cluster.memory:
+        if len(ran) >= BEST_FEW or cost.memory > HOPELESS * self._cluster.memory:
             return False
         # Recomputing only ever saves memory.
-        return all(
-            cost.seconds <= HOPELESS * s and one != _without(strategy, ["checkpoint"]) for one, s in ran
-        )
+        return all(cost.seconds <= HOPELESS * s and one != strategy.without(["checkpoint"]) for one, s in ran)
 
     def _try(self, strategy: Strategy) -> None:
         left = min(self._world.share("the time", self._deadline - time.monotonic()))
-        if left > (FEWEST_STEPS + 1) * self.predict(strategy).seconds:
-            limits = {"memory": self.cluster.memory, "timed": min(LONGEST_TIMING, left / 8), "limit": left}
+        if left > (FEWEST_STEPS + 1) * self._predict(strategy).seconds:
+            limits = {"memory": self._cluster.memory, "timed": min(LONGEST_TIMING, left / 8), "limit": left}
             outcome = dry_run(strategy, self._model, self._task, self._world, **limits)
             self._tried.append((strategy, outcome))
             self._say(f"tried {label(strategy)}: {outcome}")
@@ -122,18 +121,16 @@ class Search:
         return best
 
     def _explained(self, chosen: Strategy) -> Strategy:
-        strategy, cost = copy.deepcopy(chosen), self.predict(chosen)
+        strategy, cost = copy.deepcopy(chosen), self._predict(chosen)
         for name, _ in strategy:
-            strategy.reasons[name] = (
-                "asked for" if name in self._wishes.forced else self._reason(chosen, name)
-            )
+            strategy.reasons[name] = "asked for" if name in self._space.forced else self._reason(chosen, name)
         strategy.notes = [
-            f"Measured: {self.cluster}.",
-            *self.survey.notes,
+            f"Measured: {self._cluster}.",
+            *self._profile.notes,
             f"Predicted: {quantity(cost.seconds, 's')} and {quantity(cost.sent_bytes, 'B')} sent a step, "
             f"{quantity(cost.memory, 'B')} of {self._limit}.",
             *(f"Dry run of {label(tried)}: {outcome}." for tried, outcome in self._tried),
-            *advice(chosen, self._wishes, self.survey.workload, self.cluster),
+            *advice(chosen, self._space, self._profile.workload, self._cluster),
         ]
         return strategy
 
@@ -144,16 +141,12 @@ class Search:
         if others := [seconds for strategy, seconds in ran if name not in strategy]:
             own = next(seconds for strategy, seconds in ran if strategy == chosen)
             return f"measured {min(others) / own:.2f}x as fast as the best without it"
-        other = _without(chosen, _DIVIDING if name in _DIVIDING else [name])
+        other = chosen.without(_DIVIDING if name in _DIVIDING else [name])
         if name in _DIVIDING:
-            other._set("parallel_mode", {"dims": [["data", self._world.size]]})
-        ours, theirs = self.predict(chosen), self.predict(other)
-        if theirs.seconds > ours.seconds and (name in INEXACT or theirs.memory <= self.cluster.memory):
+            other.put("parallel_mode", {"dims": [["data", self._world.size]]})
+        ours, theirs = self._predict(chosen), self._predict(other)
+        if theirs.seconds > ours.seconds and (name in INEXACT or theirs.memory <= self._cluster.memory):
             return f"predicted {theirs.seconds / ours.seconds:.1f}x as fast as without it"
         if theirs.memory > ours.memory:
             return f"without it, memory is predicted at {quantity(theirs.memory, 'B')} of {self._limit}"
         return "it seldom slows a step, and no dry run without it succeeded"
-
-
-def _without(strategy: Strategy, names: Collection[str]) -> Strategy:
-    return Strategy(method for method in strategy if method[0] not in names)

@@ -1,35 +1,21 @@
-"""The methods' names, and their settings in one form, which is plain JSON wherever it can be."""
+"""Reads a strategy's methods as users write them, into one form that is plain JSON wherever it can be."""
 
 import difflib
 import inspect
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
+from thinwire.comm import GroupLike
 from thinwire.errors import warn
-from thinwire.optim import Lion, LocalSGD
+from thinwire.optim.methods import METHODS, voting_methods
 
 Config = dict[str, Any]
 
-# In the order in which they are applied.
-METHODS = (
-    "module_replace",
-    "half",
-    "fp8",
-    "parallel_mode",
-    "tensor_parallel",
-    "checkpoint",
-    "amp_native",
-    "zero1",
-    "zero2",
-    "fsdp",
-    "native_dynamo",
-    "vote",
-    "local_sgd",
-)
 STAGES = {"zero1": 1, "zero2": 2, "fsdp": 3}
-INEXACT = ("vote", "local_sgd")
+INEXACT = ("vote", "local_sgd")  # they take the place of averaged gradients, and so change the mathematics
 DIMENSIONS = ("tensor", "zero", "data")
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 DEFAULT_INTERVAL = 50
@@ -49,11 +35,7 @@ _ATORCH_LOCAL_SGD = {
 # ATorch's switches for FSDP1, for what `shard` always does.
 _ALWAYS_ON = ("sync_module_states", "limit_all_gathers", "use_orig_params", "forward_prefetch")
 
-
-def _options_of(function: Any, *, but: Collection[str]) -> list[str]:
-    return [name for name in inspect.signature(function).parameters if name not in but]
-
-
+# Each method's settings. Methods are applied in this order.
 _KEYS = {
     "module_replace": [],
     "half": ["dtype"],
@@ -63,10 +45,11 @@ _KEYS = {
     "checkpoint": ["wrap_class"],
     "amp_native": ["dtype"],
     **{name: ["atorch_wrap_cls", "use_local_sgd", *_ATORCH_LOCAL_SGD, *_ALWAYS_ON] for name in STAGES},
-    "native_dynamo": _options_of(torch.compile, but=["model"]),
-    "vote": ["optimizer", *_options_of(Lion, but=["params", "group", "max_grad_norm"])],
-    "local_sgd": _options_of(LocalSGD, but=["inner", "group"]),
+    "native_dynamo": list(inspect.signature(torch.compile).parameters)[1:],
+    "vote": ["optimizer", "lr", "betas", "weight_decay"],
+    "local_sgd": ["outer_optim_class", "outer_optim_kwargs"],
 }
+_NOT_OFFERED = ("max_grad_norm", "outer_lr", "outer_momentum")  # of the options in the table of methods
 _BARE_VALUE = {"half": "dtype", "amp_native": "dtype", "checkpoint": "wrap_class", "parallel_mode": "dims"}
 
 
@@ -79,7 +62,7 @@ def require_known(what: str, name: Any, valid: Collection[str], error: type[Exce
 
 
 def method_name(name: Any) -> str:
-    require_known("a method", name, [*METHODS, *_ALIASES])
+    require_known("a method", name, [*_KEYS, *_ALIASES])
     return str(_ALIASES.get(name, name))
 
 
@@ -99,14 +82,27 @@ def read_methods(items: Iterable[Any]) -> dict[str, Config]:
 
 
 def in_order(methods: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: methods[name] for name in METHODS if name in methods}
+    return {name: methods[name] for name in _KEYS if name in methods}
 
 
-def conflict_in(names: Collection[str]) -> str | None:
+def require_compatible(names: Container[str]) -> None:
     for rivals, reason in _RIVALS.items():
         if len(present := [name for name in rivals if name in names]) > 1:
-            return f"{present[0]} and {present[1]} cannot be mixed: {reason}"
-    return None
+            raise ValueError(f"{present[0]} and {present[1]} cannot be mixed: {reason}")
+
+
+def wrap_in_local_sgd(inner: Optimizer, config: Config, group: GroupLike = None) -> Optimizer:
+    if isinstance(outer := config.get("outer_optim_class"), str):
+        config = {**config, "outer_optim_class": getattr(torch.optim, outer)}
+    wrap = METHODS["local"].wrap
+    assert wrap is not None
+    return wrap(inner, **config, group=group)
+
+
+def _keys_of(name: str) -> list[str]:
+    rows = {"vote": list(voting_methods().values()), "local_sgd": [METHODS["local"]]}.get(name, [])
+    options = (option for row in rows for option in row.options if option not in _NOT_OFFERED)
+    return list(dict.fromkeys([*_KEYS[name], *options]))
 
 
 def _read(name: str, given: Any) -> dict[str, Config]:
@@ -115,13 +111,11 @@ def _read(name: str, given: Any) -> dict[str, Config]:
             raise ValueError(f"the config of {name} is a dict, not {given!r}")
         given = {_BARE_VALUE[name]: given}
     for key in given or {}:
-        require_known(f"a setting of {name}", key, _KEYS[name])
+        require_known(f"a setting of {name}", key, _keys_of(name))
     config = {key: _value(name, key, value) for key, value in (given or {}).items() if value is not None}
     if name == "local_sgd":
         config = {"sync_interval": DEFAULT_INTERVAL, **config}
-        LocalSGD(
-            torch.optim.SGD([torch.zeros(1, device="cpu")]), **local_sgd_arguments(config)
-        )  # refuses bad values now
+        wrap_in_local_sgd(torch.optim.SGD([torch.zeros(1, device="cpu")]), config)  # refuses bad values early
     if name not in STAGES:
         return {name: config}
     if ignored := [key for key in _ALWAYS_ON if key in config and not config.pop(key)]:
@@ -132,11 +126,6 @@ def _read(name: str, given: Any) -> dict[str, Config]:
     if local:
         warn(f"the local SGD settings of {name} have no effect without use_local_sgd=True")
     return {name: config}
-
-
-def local_sgd_arguments(config: Config) -> Config:
-    outer = config.get("outer_optim_class")
-    return {**config, "outer_optim_class": getattr(torch.optim, outer) if isinstance(outer, str) else outer}
 
 
 def _value(method: str, key: str, value: Any) -> Any:
@@ -157,7 +146,7 @@ def _value(method: str, key: str, value: Any) -> Any:
         for style in value.values():
             require_known("a way to split a layer", style, ["colwise", "rowwise", "gathered"])
     elif key == "optimizer":
-        require_known("an optimizer that votes", value, ["lion", "muon"])
+        require_known("an optimizer that votes", value, voting_methods())
     elif key == "outer_optim_class":
         known = {name: kind for name, kind in vars(torch.optim).items() if isinstance(kind, type)}
         if isinstance(value, str):

@@ -1,26 +1,29 @@
 """The machines as the cost model sees them, and how they are measured."""
 
+import contextlib
 import math
 import os
 import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 from thinwire._utils.console import quantity
-from thinwire.auto.memory import device_capacity
 from thinwire.comm import Group
 from thinwire.comm.job import backend_on
 
 LONGEST_PROBE_SECONDS = 0.25
 SMALLEST_PROBE_BYTES, LARGEST_PROBE_BYTES = 2**16, 2**26
+USABLE_SHARE = 0.9  # the rest is for the allocator's gaps, the libraries and the data
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 @dataclass(frozen=True)
-class Link:
+class LinkSpeed:
     rate: float  # bytes a second, in each direction
     latency: float  # seconds, one way
 
@@ -41,9 +44,9 @@ class Cluster:
     """
 
     workers: int
-    link: Link
+    link: LinkSpeed
     per_host: int
-    local_link: Link
+    local_link: LinkSpeed
     memory: float
     uses_nccl: bool
     copy_rate: float
@@ -70,9 +73,9 @@ def measure_cluster(
     probe = min(LONGEST_PROBE_SECONDS, seconds / 10)
     sizes = set(world.share("the hosts", int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
     per_host = sizes.pop() if len(sizes) == 1 and world.size % min(sizes) == 0 else 1
-    memory = min(world.share("the memory", min(memory_limit or math.inf, device_capacity(device, per_host))))
+    memory = min(world.share("the memory", min(memory_limit or math.inf, _capacity(device, per_host))))
     largest = int(min(LARGEST_PROBE_BYTES, max(SMALLEST_PROBE_BYTES, memory / 8)))
-    link = local_link = Link(math.inf, 0.0)
+    link = local_link = LinkSpeed(math.inf, 0.0)
     if world.size > 1:
         link = local_link = _measure_link(world, None, device, probe, largest)
     if 1 < per_host < world.size:
@@ -81,7 +84,7 @@ def measure_cluster(
         local_link = _measure_link(world, own_host, device, probe, largest)
         dist.destroy_process_group(own_host)
         # Only one hop in `per_host` of the whole ring was between hosts.
-        link = Link(
+        link = LinkSpeed(
             link.rate, max(link.latency, per_host * link.latency - (per_host - 1) * local_link.latency)
         )
     source, target = torch.zeros(2, largest // 16, dtype=torch.float32, device=device)
@@ -105,9 +108,19 @@ def seconds_each(world: Group, device: torch.device, action: Callable[[], object
     return 1 / statistics.fmean(world.share("a measurement", calls / (clock(device) - began)))
 
 
+def _capacity(device: torch.device, per_host: int) -> float:
+    if device.type == "cuda":
+        free, _ = torch.cuda.mem_get_info(device)
+        return USABLE_SHARE * (free + torch.cuda.memory_reserved(device))
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with contextlib.suppress(OSError, ValueError):  # there is no container, or it has no limit
+        total = min(total, int(_CONTAINER_LIMIT.read_text()))
+    return USABLE_SHARE * total / per_host
+
+
 def _measure_link(
     world: Group, group: dist.ProcessGroup | None, device: torch.device, probe: float, largest: int
-) -> Link:
+) -> LinkSpeed:
     """By all-reduces, which are rings: the slowest link in it sets the pace."""
     hops = 2 * (dist.get_world_size(group) - 1)
 
@@ -129,4 +142,4 @@ def _measure_link(
     if seconds < 3 * probe:
         size = 4 * int(min(largest, size * 3 * probe / max(seconds, probe / 2)) / 4)
         seconds = timed(size, 1 if seconds > probe / 2 else 3) - empty
-    return Link(size * hops / dist.get_world_size(group) / max(seconds, empty / 10), empty / hops)
+    return LinkSpeed(size * hops / dist.get_world_size(group) / max(seconds, empty / 10), empty / hops)

@@ -9,7 +9,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from thinwire.auto.task import Task, leaves_of, map_tensors, on_each_gradient, parameters_of
+from thinwire._utils.optimizers import parameters_of
+from thinwire.auto.apply.gradients import leaves_of, on_each_gradient
+from thinwire.auto.batches import map_tensors
+from thinwire.auto.task import LossFunc, Task
 from thinwire.comm.shards import local
 from thinwire.errors import ThinwireError
 from thinwire.sharding import ShardedGradScaler
@@ -25,7 +28,7 @@ class ScaledLoss(Tensor):
     Only at the root of a backward pass does a scale reach every term.
     """
 
-    scaling: "HiddenScaling"
+    scaling: "LossScaling"
 
     @classmethod
     def __torch_function__(
@@ -44,17 +47,17 @@ class ScaledLoss(Tensor):
             return result if func is torch.autograd.grad else tree_map_only(Tensor, scaling.mark, result)
 
 
-class HiddenScaling:
+class LossScaling:
     """A GradScaler behind `loss.backward()` and `optimizer.step()`.
 
-    With `reveals`, the gradients have their true size between the two, so that clipping works. The scale is
+    With `unscales`, the gradients have their true size between the two, so that clipping works. The scale is
     a power of two, so this loses nothing in fp32.
     """
 
-    def __init__(self, model: nn.Module, optimizer: Optimizer, task: Task, *, reveals: bool) -> None:
+    def __init__(self, model: nn.Module, optimizer: Optimizer, task: Task, *, unscales: bool) -> None:
         # A first step that overflows is skipped, and a dry run would not see the optimizer's memory or time.
-        self.scaler = ShardedGradScaler(task.device.type, init_scale=1.0 if task.is_rehearsal else 2.0**16)
-        self._model, self._optimizer, self._reveals, self._device = model, optimizer, reveals, task.device
+        self.scaler = ShardedGradScaler(task.device.type, init_scale=1.0 if task.is_dry_run else 2.0**16)
+        self._model, self._optimizer, self._unscales, self._device = model, optimizer, unscales, task.device
         self._stepping = self._in_backward = False
         step = optimizer.step
 
@@ -67,10 +70,10 @@ class HiddenScaling:
             return loss
 
         optimizer.step = MethodType(scaled_step, optimizer)  # type: ignore[method-assign]
-        if not reveals:
+        if not unscales:
             on_each_gradient(parameters_of(optimizer), self._require_scaled)
 
-    def around(self, loss_func: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    def around(self, loss_func: LossFunc) -> LossFunc:
         """The same values, whose backward passes are scaled."""
 
         def watch(loss: Tensor) -> Tensor:
@@ -90,8 +93,8 @@ class HiddenScaling:
         scale, ours = self._scale(), set(parameters_of(self._optimizer))
         reached = leaves_of(roots).union(self._model.parameters())
         others = reached - ours - gathered_parameters(self._model)
-        revealed = [*others, *(ours if self._reveals else ())]
-        _multiply(revealed, scale)
+        unscaled = [*others, *(ours if self._unscales else ())]
+        _multiply(unscaled, scale)
         self._in_backward = True
         try:
             torch.autograd.backward(
@@ -99,7 +102,7 @@ class HiddenScaling:
             )
         finally:
             self._in_backward = False
-            _multiply(revealed, scale.reciprocal())
+            _multiply(unscaled, scale.reciprocal())
         for gradient in _gradients_of(others):  # their optimizer would not skip the step that overflows
             if not gradient.is_sparse:
                 gradient.nan_to_num_(0, 0, 0)
@@ -113,10 +116,10 @@ class HiddenScaling:
 
     def _step(self) -> None:
         params = parameters_of(self._optimizer)
-        if not _gradients_of(params) and not hasattr(self._optimizer, "stats"):  # ours must meet the others
+        if not _gradients_of(params) and not hasattr(self._optimizer, "stats"):  # ours must join the exchange
             return
         scale = self._scale()
-        if self._reveals:
+        if self._unscales:
             _multiply(params, scale)
         self._stepping = True
         try:

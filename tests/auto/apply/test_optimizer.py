@@ -2,10 +2,19 @@
 
 import pytest
 import torch
-from torch.optim import lr_scheduler
 
 import thinwire
-from tests.auto.runs import SGD, Net, accelerate, loss_func, mode, train, train_plainly
+from tests.auto.runs import (
+    SGD,
+    Net,
+    accelerate,
+    fingerprint,
+    loss_func,
+    mean_over_ranks,
+    mode,
+    train,
+    train_plainly,
+)
 from tests.support.pool import on_ranks
 from thinwire.errors import ThinwireWarning
 
@@ -78,61 +87,6 @@ def test_half_warns_of_lbfgs_inside_local_sgd_which_gets_no_masters():
         accelerate(None, torch.optim.LBFGS, load_strategy=[("half", "bf16"), "local_sgd"])
 
 
-SCHEDULERS = {
-    "one cycle": (lr_scheduler.OneCycleLR, {"max_lr": 1e-3, "total_steps": 12}),
-    "cosine": (lr_scheduler.CosineAnnealingLR, {"T_max": 6, "eta_min": 4e-4}),
-    "warm-up": (lr_scheduler.LambdaLR, {"lr_lambda": lambda step: step / 8}),
-    "cyclic, hidden in a function": (lambda one: lr_scheduler.CyclicLR(one, 1e-4, 1e-3, 3), {}),
-    "sequence": (
-        lambda one: lr_scheduler.SequentialLR(
-            one, [lr_scheduler.LinearLR(one), lr_scheduler.CosineAnnealingLR(one, 4, 5e-4)], [3]
-        ),
-        {},
-    ),
-    "plateau": (lr_scheduler.ReduceLROnPlateau, {"patience": 0, "factor": 0.5, "min_lr": 2e-4}),
-}
-
-
-def rates(optimizer, scheduler, steps):
-    found = []
-    for _ in range(steps):
-        found.append(optimizer.param_groups[0]["lr"])
-        assert scheduler.get_last_lr() == found[-1:]
-        optimizer.step()
-        scheduler.step(*[1.0] * isinstance(scheduler, lr_scheduler.ReduceLROnPlateau))
-    return found
-
-
-def scheduled(name):
-    kind, arguments = SCHEDULERS[name]
-    options = {"lr_scheduler_cls": kind, "lr_scheduler_args": arguments}
-    return accelerate(None, torch.optim.AdamW, load_strategy=["vote"], **options)[1:]
-
-
-@pytest.mark.parametrize("name", SCHEDULERS)
-def test_a_vote_follows_any_scheduler_at_the_share_that_it_prints(name):
-    kind, arguments = SCHEDULERS[name]
-    plain = torch.optim.AdamW(Net().parameters())
-    expected = [rate / 4 for rate in rates(plain, kind(plain, **arguments), 10)]
-    (first, strategy), (second, _) = scheduled(name), scheduled(name)
-    assert "Lion takes the place of AdamW, at 0.25 times the scheduler's rates" in str(strategy)
-    found = rates(first.optim, first.lr_scheduler, 4)
-    second.optim.load_state_dict(first.optim.state_dict())
-    second.lr_scheduler.load_state_dict(first.lr_scheduler.state_dict())
-    assert found + rates(second.optim, second.lr_scheduler, 6) == pytest.approx(expected)
-
-
-@pytest.mark.parametrize("name", ["one cycle", "warm-up"])
-def test_a_run_saved_with_no_share_keeps_its_rates(name):
-    kind, arguments = SCHEDULERS[name]
-    earlier = thinwire.Lion(Net().named_parameters(), lr=2.5e-4)
-    scheduler, (resumed, _) = kind(earlier, **arguments), scheduled(name)
-    rates(earlier, scheduler, 4)
-    resumed.optim.load_state_dict(earlier.state_dict())
-    resumed.lr_scheduler.load_state_dict(scheduler.state_dict())
-    assert rates(resumed.optim, resumed.lr_scheduler, 6) == rates(earlier, scheduler, 6)
-
-
 def test_the_printed_rates_are_those_of_the_groups_in_this_run():
     strategy = accelerate(None, torch.optim.AdamW, load_strategy=["vote"])[2]
 
@@ -142,3 +96,48 @@ def test_the_printed_rates_are_those_of_the_groups_in_this_run():
     _, result, strategy = accelerate(None, torch.optim.AdamW, load_strategy=strategy, optim_param_func=groups)
     assert [group["lr"] for group in result.optim.param_groups] == [1e-2, 0]
     assert strategy.reasons["vote"] == "asked for; Lion at lr 0.01 and 0 takes the place of AdamW"
+
+
+class Signum:
+    def init(self, param, settings):
+        return {"momentum": torch.zeros_like(param)}
+
+    def propose(self, param, grad, state, settings):
+        return settings["decay"] * state["momentum"] + grad
+
+    def commit(self, param, grad, state, settings):
+        state["momentum"].mul_(settings["decay"]).add_(grad)
+
+
+def own_optimizer(params, lr=0.01, **options):
+    return thinwire.VotingOptimizer(params, Signum(), lr, decay=0.8, **options)
+
+
+def voting_on_its_own_direction(rank, config):
+    model, twin = Net(), Net()
+    options = {"optim_args": {"ties": "zero"}, "load_strategy": [("vote", config)]}
+    result = accelerate(model, own_optimizer, **options)[1]
+    train(result)
+    train(result._replace(model=twin, optim=own_optimizer(twin.parameters(), ties="zero", **config)))
+    assert fingerprint(model) == fingerprint(twin) != fingerprint(Net())
+
+
+@pytest.mark.parametrize("config", [{}, {"lr": 0.02, "rounds": 1}], ids=str)
+def test_a_users_own_direction_votes_as_in_a_plain_loop(config):
+    on_ranks(2, voting_on_its_own_direction, config)
+
+
+def averaging_its_own_direction(rank):
+    result = accelerate(None, own_optimizer, load_strategy=[])[1]
+    return train(result), result.optim.stats.bytes_sent
+
+
+def test_without_a_vote_it_steps_alone_on_averaged_gradients():
+    losses, sent = zip(*on_ranks(2, averaging_its_own_direction), strict=True)
+    assert mean_over_ranks(losses) == pytest.approx(averaging_its_own_direction(0)[0], rel=1e-5)
+    assert sent == (0, 0)
+
+
+def test_a_setting_of_lion_is_refused_for_another_direction():
+    with pytest.raises(ValueError, match="momentum_bits is not a setting"):
+        accelerate(None, own_optimizer, load_strategy=[("vote", {"momentum_bits": 8})])

@@ -11,7 +11,7 @@ _SHARE = "lr_share"
 _SETTING_RATES = ("step", "step_update", "load_state_dict")  # the second is timm's
 
 
-def schedule(build: Callable[[Optimizer], Any], optimizer: Optimizer, share: float) -> Any:
+def build_scheduler(build: Callable[[Optimizer], Any], optimizer: Optimizer, share: float) -> Any:
     """Returns `build(optimizer)`, whose rates are multiplied by `share`.
 
     Any argument of a scheduler may be a rate, as `max_lr` and `eta_min` are. So it is not the arguments

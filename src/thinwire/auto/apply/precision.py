@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from thinwire.auto.methods import Config
+from thinwire.auto.settings import Config
 from thinwire.optim.voting.muon import CPU_HAS_BF16
 
 
@@ -17,7 +17,7 @@ def default_dtype(device: torch.device) -> str:
     return "fp16" if device.type == "cuda" and not torch.cuda.is_bf16_supported(False) else "bf16"
 
 
-def lacking(device: torch.device) -> list[str]:
+def missing_features(device: torch.device) -> list[str]:
     """Which of "bf16", "fp8" and "torchao" this rank must do without."""
     has = {
         "bf16": default_dtype(device) == "bf16",
@@ -47,10 +47,10 @@ def autocast_forward(model: nn.Module, device: torch.device, dtype: torch.dtype)
         model.forward = MethodType(autocast(type(model).forward, device, dtype), model)
 
 
-def obstacle_to_fp8(model: nn.Module, config: Config, lacks: Collection[str]) -> str | None:
-    if "torchao" in lacks:
+def obstacle_to_fp8(model: nn.Module, config: Config, missing: Collection[str]) -> str | None:
+    if "torchao" in missing:
         return "torchao is not installed on every rank: it comes with the extra fp8"
-    if "fp8" in lacks and not config.get("emulate"):
+    if "fp8" in missing and not config.get("emulate"):
         return 'it needs a GPU of sm 8.9 or later. {"emulate": True} rounds alike anywhere, slowly'
     if not any(_suits_fp8(config, module, name) for name, module in model.named_modules() if name):
         return "no chosen Linear layer has sizes that are divisible by 16"

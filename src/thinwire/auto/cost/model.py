@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import torch
 
-from thinwire.auto.cluster import Cluster, Link
-from thinwire.auto.layout import Layout
-from thinwire.auto.methods import STAGES, Config
-from thinwire.auto.strategy import Strategy
-from thinwire.auto.workload import Split, Workload
+from thinwire.auto.cost.cluster import Cluster, LinkSpeed
+from thinwire.auto.cost.workload import TensorSplit, Workload
+from thinwire.auto.settings import INEXACT, STAGES, Config
+from thinwire.auto.strategy import Layout, Strategy
 from thinwire.optim.local_sgd.options import codec_for
+from thinwire.optim.methods import voting_methods
 
 DDP_FIRST_BUCKET, DDP_BUCKET = 2**20, 25 * 2**20
 MESSAGE_BYTES = 600  # of headers, requests and acknowledgements, for each peer in an all-to-all
@@ -29,7 +29,7 @@ class Prediction:
     memory: float
 
 
-class _Wire:
+class _Collectives:
     """One dimension's collectives. Each returns its seconds, and counts its bytes."""
 
     def __init__(self, cluster: Cluster, layout: Layout, dimension: str) -> None:
@@ -64,7 +64,7 @@ class _Wire:
             return self.all_to_all(message) + self.all_to_all(message)
         return self.all_to_all(message * self.size)
 
-    def _link(self) -> Link:
+    def _link(self) -> LinkSpeed:
         return self._cluster.link if self._hosts > 1 else self._cluster.local_link
 
     def _ring_latency(self) -> float:
@@ -82,30 +82,31 @@ class _Wire:
 
 def predict(strategy: Strategy, workload: Workload, cluster: Cluster) -> Prediction:
     """`workload` was measured with the strategy's precision and module replacements."""
-    step = _Step(strategy, workload, cluster)
-    seconds, wires = step.seconds(), (step.data, step.zero, step.tensor)
-    return Prediction(seconds, sum(w.sent for w in wires), sum(w.sent_by_host for w in wires), step.memory())
+    step = _StepCost(strategy, workload, cluster)
+    seconds, dimensions = step.seconds(), (step.data, step.zero, step.tensor)
+    sent, sent_by_host = sum(d.sent for d in dimensions), sum(d.sent_by_host for d in dimensions)
+    return Prediction(seconds, sent, sent_by_host, step.memory())
 
 
-class _Step:
+class _StepCost:
     def __init__(self, strategy: Strategy, workload: Workload, cluster: Cluster) -> None:
         self.strategy, self.workload, self.cluster = strategy, workload, cluster
-        self.layout = layout = Layout.of(strategy)
+        self.layout = layout = strategy.layout
         self.data, self.zero, self.tensor = (
-            _Wire(cluster, layout, name) for name in ("data", "zero", "tensor")
+            _Collectives(cluster, layout, d) for d in ("data", "zero", "tensor")
         )
-        self.stage = next(
-            (STAGES[name] for name in STAGES if name in strategy), 1 if layout.tensor > 1 else 0
+        sharding = strategy.one_of(STAGES)
+        self.stage = STAGES[sharding] if sharding else int(layout.tensor > 1)
+        self.vote = (
+            voting_methods()[strategy["vote"].get("optimizer", "lion")] if "vote" in strategy else None
         )
-        self.split = workload.splits.get(layout.tensor, Split(0, (), 0.0))
+        self.split = workload.splits.get(layout.tensor, TensorSplit())
         # What tensor parallelism leaves to a rank: of the model, and of the work on its larger batch.
         self.kept = 1 - self.split.parameters / workload.parameters * (1 - 1 / layout.tensor)
         self.work = layout.tensor - self.split.compute_share * (layout.tensor - 1)
         self.weights = workload.parameters * self.kept * workload.weight_size
         self.gradients = self.weights * workload.trained_share
-        self.own = (
-            workload.parameters * self.kept * workload.trained_share / layout.zero
-        )  # trained parameters
+        self.own = workload.parameters * self.kept * workload.trained_share / layout.zero  # those it trains
         self.blocks = [size * self.kept for size in workload.blocks]
         self.root = max(0.0, workload.parameters * self.kept - sum(self.blocks))
         self.gathered_size = 2.0 if "amp_native" in strategy else workload.weight_size
@@ -116,11 +117,11 @@ class _Step:
         backward = workload.backward * self.work + forward * recomputes
         seconds = self._sharded(forward + backward) if self.stage else forward + backward
         for message in self.split.messages:
-            seconds += self.tensor.all_reduce(message * self.layout.tensor) + self._calls(
-                CALLS_FOR_A_SPLIT_LAYER
-            )
-        if "vote" in self.strategy:
-            return seconds + self.data.mean(self.own / 8) + self._copies(VOTE_COPIES * 4 * self.own)
+            seconds += self.tensor.all_reduce(message * self.layout.tensor)
+            seconds += self._calls(CALLS_FOR_A_SPLIT_LAYER)
+        if self.vote:
+            ballot = self.own * self.vote.ballot_bits / 8
+            return seconds + self.data.mean(ballot) + self._copies(VOTE_COPIES * 4 * self.own)
         seconds += workload.optimizer * self.kept / self.layout.zero
         if self.stage:
             seconds += self._calls(CALLS_FOR_A_DTENSOR * workload.tensors)
@@ -147,7 +148,7 @@ class _Step:
         return end - backward + self._copies(DDP_COPIES * self.gradients)
 
     def _sharded(self, compute: float) -> float:
-        averages = "vote" not in self.strategy and "local_sgd" not in self.strategy
+        averages = not self.strategy.one_of(INEXACT)
         reduced_size = 4.0 if "amp_native" in self.strategy else self.workload.weight_size
         units = list(filter(None, [self.root, *self.blocks]))
         gathers = units + self.blocks * (self.stage == 3)
@@ -177,7 +178,7 @@ class _Step:
 
     def memory(self) -> float:
         workload, zero = self.workload, self.layout.zero
-        state = self.own * (4.0 if "vote" in self.strategy else workload.state_size)
+        state = self.own * (self.vote.state_bytes if self.vote else workload.state_size)
         if "local_sgd" in self.strategy:
             config = self.strategy["local_sgd"]
             lasting = 1 + ("outer_optim_class" in config) + ("compress" in config)  # anchor, momentum, error

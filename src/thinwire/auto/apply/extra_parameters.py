@@ -1,20 +1,24 @@
 """Keeps equal the parameters that DDP and FSDP do not see: those outside the model, or unfrozen later."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from thinwire._utils.hashing import hash_tensors
+from thinwire._utils.optimizers import parameters_of
 from thinwire._utils.step_hooks import call_before_steps
-from thinwire.auto.task import Task, leaves_of, on_each_gradient, parameters_of
-from thinwire.comm import Group, describe_tensor, sync_tensors
+from thinwire.auto.apply.gradients import leaves_of, on_each_gradient
+from thinwire.auto.apply.process_groups import ProcessGroups
+from thinwire.auto.task import LossFunc, Task
+from thinwire.comm import describe_tensor, resolve_group, sync_tensors
 from thinwire.comm.agreement import is_local, kept_local
 from thinwire.comm.shards import is_sharded
 from thinwire.errors import MismatchError
@@ -23,34 +27,32 @@ from thinwire.optim import ReplicatedOptimizer
 _TOPIC = "parameters outside the model"
 
 
-class Outside:
+class ExtraParameters:
     """Gives them the first rank's values, and averages the gradients of those that the optimizer has.
 
     What only shows up inside `loss_func` or in another optimizer is compared, and refused if it differs.
 
     Args:
-        reduced: the parameters that DDP or the optimizer keeps equal.
-        groups: the dimensions over which gradients are averaged.
+        model: as the loop calls it, so perhaps under DDP.
+        averages: whether replicas average their gradients. If not, the optimizer keeps them equal.
     """
 
     def __init__(
-        self,
-        model: nn.Module,
-        optimizer: Optimizer | None,
-        task: Task,
-        world: Group,
-        reduced: Collection[Tensor],
-        groups: Sequence[dist.ProcessGroup],
+        self, model: nn.Module, optimizer: Optimizer | None, task: Task, groups: ProcessGroups, averages: bool
     ) -> None:
-        self._optimizer, self._world, self._device = optimizer, world, task.device
-        self._reduced, self._groups = set(reduced), groups
-        own = [*model.parameters(), *model.buffers()]
-        given = [] if optimizer is None else parameters_of(optimizer)
+        self._optimizer, self._device = optimizer, task.device
+        self._world = resolve_group(None, near=torch.empty(0, device=task.device))
+        dimensions = groups.by_dimension.items()
+        self._groups = [one for name, one in dimensions if one.size() > 1 and (averages or name != "data")]
+        under_ddp = isinstance(model, DistributedDataParallel)
+        # What DDP or the optimizer keeps equal.
+        self._reduced = {p for p in model.parameters() if not averages or (under_ddp and p.requires_grad)}
+        own, given = [*model.parameters(), *model.buffers()], parameters_of(optimizer)
         modules = _modules_among(task.loss_func, task.prepare_input)
         held = [tensor for module in modules for tensor in (*module.parameters(), *module.buffers())]
         local_ids = set().union(*map(kept_local, modules))
         self._local = {tensor for tensor in held if id(tensor) in local_ids}.difference(given)
-        self._equal = {*own, *self._local}  # or not meant to be
+        self._equal = {*own, *self._local}  # those that need no check: equal already, or each rank's own
         self._equalize([*given, *held])
         self._model_params = set(model.parameters())
         self._reached = WeakTensorKeyDictionary()  # by the first loss
@@ -59,8 +61,10 @@ class Outside:
         self._is_compared, self._queued_pass = False, -1
         on_each_gradient({*own, *given}, self._queue)
         call_before_steps(self._before_step)
+        if optimizer is not None:  # the hooks are weak, so the optimizer and the wrapped loss keep this alive
+            vars(optimizer)["_extra_parameters"] = self
 
-    def around(self, loss_func: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    def around(self, loss_func: LossFunc) -> LossFunc:
         """The first call with gradients shows which parameters it uses, however it gets at them."""
 
         def watched(batch: Any, output: Any) -> Any:
@@ -88,7 +92,7 @@ class Outside:
 
     @torch.no_grad()
     def _end_backward(self) -> None:
-        if self._optimizer is None or not self._groups:
+        if not self._groups:
             return
         trained = [param for param in parameters_of(self._optimizer) if param.requires_grad]
         if params := [param for param in trained if not is_sharded(param) and param not in self._reduced]:
@@ -111,7 +115,7 @@ class Outside:
         if not self._model_params.isdisjoint(params):
             self._compare_values()
         if optimizer in (self._optimizer, getattr(self._optimizer, "inner", None)):
-            is_ours = optimizer is self._optimizer  # an inner one may show stand-ins
+            is_ours = optimizer is self._optimizer  # an inner one may hold fp32 copies
             if is_ours and self._groups and not self._equal.issuperset(params):  # a group was added
                 self._equalize(params)
             return
@@ -119,9 +123,8 @@ class Outside:
             params = [param for param in params if param in self._reached or param in self._equal]
         params = [p for p in params if p.requires_grad and not (p in self._reduced or is_sharded(p))]
         params = [p for p in params if not (p in self._cleared or p in self._local or is_local(p))]
-        if isinstance(optimizer, ReplicatedOptimizer) or (
-            params and self._have_equal_gradients(optimizer, params)
-        ):
+        syncs_itself = isinstance(optimizer, ReplicatedOptimizer)
+        if syncs_itself or (params and self._have_equal_gradients(optimizer, params)):
             self._cleared.update(dict.fromkeys(params))
 
     def _compare_values(self) -> None:
@@ -164,15 +167,9 @@ class _ParameterHashes(TorchFunctionMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         for leaf in tree_leaves((args, kwargs)):
-            is_new = type(leaf) is nn.Parameter and not (
-                leaf in self._known or leaf in self.hashes or is_local(leaf)
-            )
-            if (
-                is_new
-                and leaf.layout == torch.strided
-                and leaf.untyped_storage().nbytes()
-                and not leaf.is_meta
-            ):
+            if type(leaf) is not nn.Parameter or leaf in self._known or leaf in self.hashes or is_local(leaf):
+                continue
+            if leaf.layout == torch.strided and leaf.untyped_storage().nbytes() and not leaf.is_meta:
                 self.hashes[leaf] = describe_tensor(leaf), hash_tensors([leaf])
         return func(*args, **(kwargs or {}))
 

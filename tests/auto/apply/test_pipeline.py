@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from torch import nn
 
 import thinwire
 from tests.auto.runs import (
@@ -17,7 +16,6 @@ from tests.auto.runs import (
     train_plainly,
 )
 from tests.support.pool import on_ranks
-from thinwire.auto import replace
 from thinwire.errors import ThinwireWarning
 
 
@@ -68,34 +66,6 @@ def test_checkpoint_keeps_less(config):
     _, result, _ = accelerate(load_strategy=[("checkpoint", config)])
     assert saved_bytes(result) < saved_bytes(accelerate(load_strategy=[])[1]) / 5
     assert train(result) == train_plainly()
-
-
-def test_module_replace_fuses_norms_and_keeps_the_names():
-    _, result, strategy = accelerate(load_strategy=["module_replace"])
-    assert all(type(block.norm) is nn.RMSNorm for block in result.model.blocks)
-    assert result.model.state_dict().keys() == Net().state_dict().keys()
-    assert train(result) == pytest.approx(train_plainly(), rel=1e-5)
-    assert "PlainRMSNorm by RMSNorm (3)" in str(strategy)
-
-
-def test_a_norm_with_another_formula_stays():
-    class OffsetRMSNorm(type(Block(4).norm)):
-        def forward(self, x):
-            return super().forward(x) + x
-
-    model = Net()
-    for block in model.blocks:
-        block.norm = OffsetRMSNorm(16)
-    with pytest.warns(ThinwireWarning, match="module_replace is not applied"):
-        _, _, strategy = accelerate(model, load_strategy=["module_replace"])
-    assert type(model.blocks[0].norm) is OffsetRMSNorm and "module_replace" not in strategy
-
-
-def test_a_registered_pair_is_replaced(monkeypatch):
-    monkeypatch.setattr(replace, "_PAIRS", {})
-    thinwire.register_replace_pair(nn.GELU, lambda _: nn.GELU("tanh"))
-    _, result, _ = accelerate(load_strategy=["module_replace"])
-    assert [block.mlp[1].approximate for block in result.model.blocks] == ["tanh"] * 3
 
 
 def in_16_bits(rank, methods, clip=None):

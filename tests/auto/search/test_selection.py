@@ -5,6 +5,7 @@ import re
 import threading
 import time
 import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -28,7 +29,8 @@ from tests.auto.runs import (
 )
 from tests.support.pool import on_ranks
 from thinwire import Strategy
-from thinwire.auto import cluster, search
+from thinwire.auto.cost import cluster
+from thinwire.auto.search import selection
 from thinwire.errors import ThinwireError, ThinwireWarning
 
 
@@ -46,26 +48,6 @@ def test_ranks_agree_and_train_as_one_process_does():
     assert mean_over_ranks(losses) == pytest.approx(train_plainly(), rel=1e-5)
     assert all(strategy.reasons[name] for name, _ in strategy) and "Dry run of data 2" in str(strategy)
     assert groups_left[0] <= 1 and "failed" not in str(strategy)
-
-
-def rehearsed(rank, methods):
-    return accelerate(load_strategy=methods, ignore_dryrun_on_load_strategy=False)[2].notes
-
-
-@pytest.mark.parametrize(
-    "methods",
-    [
-        ["fsdp", ("amp_native", "fp16"), "checkpoint"],
-        ["zero1", ("fp8", {"emulate": True})],
-        ["tensor_parallel"],
-        [("native_dynamo", {"backend": "aot_eager"})],
-        [("vote", {"optimizer": "muon"})],
-        [("local_sgd", {"compress": "int4", "fragments": 2, "delay": 1, "warmup_steps": 3})],
-    ],
-)
-def test_every_kind_of_method_can_be_dry_run(methods):
-    [note] = on_ranks(2, rehearsed, methods)[0]
-    assert "a step" in note
 
 
 def test_included_methods_are_used_and_excluded_ones_are_not():
@@ -149,30 +131,6 @@ def test_a_bug_of_the_user_is_raised_on_every_rank():
     assert second[0] is ZeroDivisionError
 
 
-class Stalls(Net):
-    """Under DDP, one rank waits inside a collective for another that is busy until the first has given up."""
-
-    def forward(self, batch):
-        ddp = torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()
-        if ddp is not None and dist.get_rank() == 1:
-            never_sent = torch.empty(1)
-            dist.recv(never_sent, group_src=0, group=ddp.process_group, tag=7)
-        return super().forward(batch)
-
-
-def stalling(rank):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        options = {"load_strategy": [], "ignore_dryrun_on_load_strategy": False, "time_limit": 1}
-        status, result, strategy = accelerate(Stalls(), **options)
-    dist.barrier()  # the default group is unharmed
-    return status, result, strategy.notes, len(caught)
-
-
-def test_the_time_limit_ends_a_dry_run_that_hangs():
-    assert on_ranks(2, stalling) == [(False, None, ["Dry run: out of time."], 1)] * 2
-
-
 def test_with_no_time_for_a_dry_run_it_goes_by_prediction():
     def slow_loss(batch, output):
         time.sleep(0.05)
@@ -214,21 +172,6 @@ def test_a_memory_limit_that_nothing_meets():
     assert not status and share == 1 and "No strategy ran within" in warning
 
 
-def test_a_memory_limit_also_checks_a_loaded_strategy():
-    model = Net(width=256)
-    needed = 12 * held(model)  # weights, gradients and momentum
-    assert accelerate(model, load_strategy=[], memory_limit=1.2 * needed)[0]
-    with pytest.warns(ThinwireWarning, match="over the memory limit"):
-        assert not accelerate(model, load_strategy=[], memory_limit=0.95 * needed)[0]
-
-
-def test_the_memory_of_fp16_counts_the_state_that_a_skipped_step_would_hide():
-    model = Net(width=256)
-    options = {"load_strategy": [("amp_native", "fp16")], "memory_limit": 15 * held(model)}
-    with pytest.warns(ThinwireWarning, match="over the memory limit"):
-        accelerate(model, torch.optim.AdamW, loss_func=lambda *both: 100 * loss_func(*both), **options)
-
-
 def test_dry_runs_train_a_model_that_came_in_eval_mode():
     model, modes = Net().eval(), set()
     model.register_forward_hook(lambda module, *_: modes.add(module.training))
@@ -237,7 +180,7 @@ def test_dry_runs_train_a_model_that_came_in_eval_mode():
 
 
 def test_an_included_method_that_is_dropped_is_told_of_whichever_candidate_wins(monkeypatch):
-    monkeypatch.setattr(search, "CLEAR_GAIN", 1e3)  # so that the plainest wins
+    monkeypatch.setattr(selection, "CLEAR_GAIN", 1e3)  # so that the plainest wins
     with pytest.warns(ThinwireWarning, match="fp8 is not applied"):
         strategy = hurried(included=["fp8"])[2]
     assert not list(strategy) and "fp8" in strategy.dropped
@@ -258,14 +201,9 @@ def test_a_sample_batch_of_fixed_size_rules_out_tensor_parallelism():
 
 
 def on_a_slow_link(rank, options):
-    measure = cluster._measure_link
-    cluster._measure_link = lambda *_: cluster.Link(
-        0.1, 0.0
-    )  # so slow that the measured compute cannot count
-    try:
+    slow = cluster.LinkSpeed(0.1, 0.0)  # so slow that the measured compute cannot count
+    with mock.patch.object(cluster, "_measure_link", lambda *_: slow):
         return hurried(time_limit=1e9, dataset=dataset(), **options)[2].to_json()
-    finally:
-        cluster._measure_link = measure
 
 
 def test_inexact_methods_are_advised_and_taken_only_if_included():

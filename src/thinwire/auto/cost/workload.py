@@ -1,0 +1,58 @@
+"""A training step as the cost model sees it."""
+
+from dataclasses import dataclass, field, replace
+
+from torch import nn
+
+
+@dataclass(frozen=True)
+class TensorSplit:
+    """Tensor parallelism among some number of ranks, for one rank's batch under data parallelism."""
+
+    parameters: int = 0
+    messages: tuple[int, ...] = ()  # the bytes of each all-reduce in a step
+    compute_share: float = 0.0
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One rank's step under plain data parallelism. Sizes are in bytes, and times in seconds.
+
+    Attributes:
+        blocks: the parameters of each part that sharding gathers by itself.
+        trained_share: of the parameters.
+        state_size: the optimizer's, for each trained parameter.
+        activations: all that is kept for the backward pass.
+        block_activations: the part of it that checkpointing frees.
+    """
+
+    parameters: int
+    blocks: tuple[int, ...]
+    tensors: int
+    trained_share: float = 1.0
+    weight_size: float = 4.0
+    state_size: float = 8.0
+    forward: float = 0.0
+    backward: float = 0.0
+    optimizer: float = 0.0
+    activations: float = 0.0
+    block_activations: float = 0.0
+    splits: dict[int, TensorSplit] = field(default_factory=dict)
+
+    @classmethod
+    def of_model(cls, model: nn.Module, blocks: list[nn.Module]) -> "Workload":
+        """What can be told without running it. The optimizer is taken to be AdamW."""
+        params = list(model.parameters())
+        count = max(1, sum(param.numel() for param in params))
+        size = sum(param.nbytes for param in params) / count
+        trained = sum(param.numel() for param in params if param.requires_grad) / count
+        sizes = tuple(sum(param.numel() for param in block.parameters()) for block in blocks)
+        return cls(count, sizes, len(params), trained, size, 2 * size)
+
+    @classmethod
+    def of_transformer(cls, parameters: int, seconds: float, activations: float) -> "Workload":
+        """Of the usual shape, 128 times as wide as it is deep, in fp32 with AdamW."""
+        depth = max(1, round((parameters / 12 / 128**2) ** (1 / 3)))
+        blocks = (int(0.95 * parameters / depth),) * depth
+        timed = cls(parameters, blocks, 12 * depth, forward=seconds / 3, backward=2 * seconds / 3)
+        return replace(timed, activations=activations, block_activations=0.9 * activations)
