@@ -117,13 +117,18 @@ def _value_of(text: str) -> Any:
 
 
 def _keywords(args: TrainingArguments, method: Method, options: dict[str, Any]) -> dict[str, Any]:
-    for name in ("optim", "adam_epsilon", "optim_target_modules"):
+    keywords = {**method.defaults, "lr": args.learning_rate}
+    unused = ["optim", "adam_epsilon", "optim_target_modules"]
+    if method.beta2 is None:
+        unused += ["adam_beta1", "adam_beta2"]
+    else:
+        is_default = args.adam_beta2 == DEFAULTS["adam_beta2"]
+        keywords["betas"] = args.adam_beta1, method.beta2 if is_default else args.adam_beta2
+    for name in unused:
         if (value := getattr(args, name)) != DEFAULTS[name]:
             title = (method.alias or method.name).title()
             warn(f"{name}={getattr(value, 'value', value)} has no effect: the optimizer is {title}")
-    beta2 = method.beta2 if args.adam_beta2 == DEFAULTS["adam_beta2"] else args.adam_beta2
-    options = {name: value for name, value in options.items() if name != "overlap"}
-    return {**method.defaults, "lr": args.learning_rate, "betas": (args.adam_beta1, beta2), **options}
+    return keywords | {name: value for name, value in options.items() if name != "overlap"}
 
 
 def _placement(trainer: Any, kind: Any) -> dict[str, Any]:

@@ -9,9 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-import torch
 from torch import nn
-from torch.optim import Optimizer
+from torch.optim import SGD, AdamW, Optimizer
 from torch.optim.optimizer import ParamsT
 
 from thinwire.comm import GroupLike
@@ -45,7 +44,7 @@ class Method:
             A method that has it is given its parameters with their names.
         lr: the peak rate of `thinwire train`.
         rate_share: its best rate in the race of docs/benchmarks.md, as a share of AdamW's.
-        beta2: what the trainers use where `adam_beta2` is left at AdamW's default.
+        beta2: what the trainers use where `adam_beta2` is left at AdamW's default. None if it has no betas.
         state_bytes: of a voting method's state, for a parameter.
         ballot_bits: of a voting method's ballot, for a parameter. A round's bytes follow from its options.
     """
@@ -61,7 +60,7 @@ class Method:
     group_settings: GroupSettings | None = None
     lr: float = 2e-3
     rate_share: float = 0.25
-    beta2: float = 0.99
+    beta2: float | None = None
     state_bytes: float = 4.0
     ballot_bits: float = 1.0
 
@@ -91,7 +90,7 @@ def outer_sgd_settings(outer_lr: float = 1.0, outer_momentum: float = 0) -> dict
 
 def _local_sgd(inner: Optimizer, **options: Any) -> Optimizer:
     if outer := {name: options.pop(name) for name in ("outer_lr", "outer_momentum") if name in options}:
-        options.update(outer_optim_class=torch.optim.SGD, outer_optim_kwargs=outer_sgd_settings(**outer))
+        options.update(outer_optim_class=SGD, outer_optim_kwargs=outer_sgd_settings(**outer))
     return LocalSGD(inner, **options)
 
 
@@ -100,9 +99,16 @@ def _hidden_matrices(model: nn.Module, names: list[str]) -> dict[str, Any]:
     return {"orthogonalize": [name for name in names if name in hidden]}
 
 
-_ADAMW: dict[str, Any] = {"optimizer": torch.optim.AdamW, "defaults": {"fused": True}, "lr": 8e-3}
+_ADAMW: dict[str, Any] = {"optimizer": AdamW, "defaults": {"fused": True}, "lr": 8e-3, "beta2": 0.999}
 _ROWS = (
-    Method("vote", Lion, "votes on Lion's signs", alias="lion", options=(*LION_OPTIONS, "max_grad_norm")),
+    Method(
+        "vote",
+        Lion,
+        "votes on Lion's signs",
+        alias="lion",
+        options=(*LION_OPTIONS, "max_grad_norm"),
+        beta2=0.99,
+    ),
     Method(
         "average",
         Lion,
@@ -110,6 +116,7 @@ _ROWS = (
         alias=None,
         defaults={"aggregate": "average"},
         options=LION_OPTIONS,
+        beta2=0.99,
     ),
     Method(
         "muon",
@@ -136,6 +143,7 @@ _ROWS = (
         sync="ddp",
         alias=None,
         options=("compensate", "momentum_bits", "kernel"),
+        beta2=0.99,
     ),
     Method("adamw", help="is AdamW under DDP", sync="ddp", alias=None, options=(), **_ADAMW),
 )
