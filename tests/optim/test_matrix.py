@@ -22,6 +22,9 @@ RANKS, STEPS, SAVED_AT, POISONED_AT, LR = 4, 10, 3, 5, 4e-4
 OPTIMIZERS = {
     "Lion": lambda model, group: thinwire.Lion(model.parameters(), LR, **group),
     "Muon": lambda model, group: thinwire.Muon(model, LR, **group),
+    "VotingOptimizer": lambda model, group: thinwire.VotingOptimizer(
+        model.parameters(), Signs(), LR, **group
+    ),
     "LocalSGD": lambda model, group: thinwire.LocalSGD(
         thinwire.AdamFP16(model.parameters(), LR), sync_interval=2, **group
     ),
@@ -29,6 +32,17 @@ OPTIMIZERS = {
 }
 COLUMNS = list(itertools.product(["solo", "fixed", "elastic"], ["whole", "sharded"]))
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Signs:
+    def init(self, param, settings):
+        return {"last": torch.zeros_like(param)}
+
+    def propose(self, param, grad, state, settings):
+        return grad + state["last"]
+
+    def commit(self, param, grad, state, settings):
+        state["last"].copy_(grad)
 
 
 def documented():
