@@ -15,7 +15,8 @@ from torch.distributed import run as torchrun
 from tests.docs.blocks import BLOCKS, ROOT, under
 from tests.support.fleet import free_address
 from thinwire.cli import main as cli
-from thinwire.elastic.settings import arguments_from_environment, split_address
+from thinwire.comm.transport.addresses import split_address
+from thinwire.elastic.settings import arguments_from_environment
 from thinwire.errors import InputError
 from thinwire.recipes import auto_train, running
 from thinwire.recipes.neox import options as neox

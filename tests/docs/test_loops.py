@@ -161,7 +161,7 @@ def test_a_checkpoint_brings_back_the_schedule(block, folder):
 
 @example("failures.md", "Failures")
 def test_the_elastic_loop_ends_with_its_data(block, launched_alone):
-    """tests/elastic/test_signals.py runs it whole, on processes that are killed and join."""
+    """tests/elastic/test_preemption.py runs it whole, on processes that are killed and join."""
     names = block.run({"epochs=1000": "epochs=0.125"})
     with names["group"]:
         assert names["optimizer"].steps == names["scheduler"].last_epoch == 4096 / 8 / 8
