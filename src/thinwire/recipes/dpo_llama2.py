@@ -40,7 +40,7 @@ _SANITY_CHECK_ROWS = 1000
 
 
 @dataclass
-class Flags(lora.LoraFlags):
+class DpoFlags(lora.LoraFlags):
     model_name_or_path: str = flag("sft/final_checkpoint", "What SFT wrote, or any hub name or folder.")
     size_valid_set: int = flag(1000, "The pairs to hold out, if there is no --validation_file.")
     max_prompt_length: int | None = flag(
@@ -71,7 +71,7 @@ class PairCollator(DataCollatorForPreference):
 
 
 def main(argv: Sequence[str]) -> Any:
-    run = TrainerRun("dpo_llama2", Flags, DPOConfig, DEFAULTS, argv, results=lora.RESULTS)
+    run = TrainerRun("dpo_llama2", DpoFlags, DPOConfig, DEFAULTS, argv, results=lora.RESULTS)
     flags, config = run.flags, run.config
     if config.precompute_ref_log_probs:  # TRL's cache of them knows neither our lengths nor other hosts
         raise InputError(
@@ -107,7 +107,7 @@ def main(argv: Sequence[str]) -> Any:
     return trainer
 
 
-def _take_over_truncation(flags: Flags, config: Any, model: lora.LoraModel) -> PairCollator:
+def _take_over_truncation(flags: DpoFlags, config: Any, model: lora.LoraModel) -> PairCollator:
     length = models.fit_length("--max_length", config.max_length, model.base_config, default=1024)
     prompt_length = flags.max_prompt_length or length // 2
     if prompt_length >= length:

@@ -33,7 +33,7 @@ _IGNORED = -100
 
 
 @dataclass
-class Flags(RecipeFlags):
+class ClmFlags(RecipeFlags):
     model_name_or_path: str | None = flag(None, "The model to continue. Without it, weights start random.")
     model_type: str | None = flag(None, "The architecture of a new model, such as gpt2 or llama.")
     config_name: str | None = flag(None, "The model whose configuration to take.")
@@ -51,7 +51,7 @@ class Flags(RecipeFlags):
 
 
 def main(argv: Sequence[str]) -> Any:
-    run = TrainerRun("run_clm", Flags, TrainingArguments, DEFAULTS, argv, results=["config.json"])
+    run = TrainerRun("run_clm", ClmFlags, TrainingArguments, DEFAULTS, argv, results=["config.json"])
     flags, config = run.flags, run.config
     if not config.do_train and not config.do_eval:
         raise InputError("there is nothing to do: add --do_train, --do_eval or both")
@@ -93,7 +93,7 @@ def main(argv: Sequence[str]) -> Any:
     return trainer
 
 
-def _model_config(flags: Flags) -> Any:
+def _model_config(flags: ClmFlags) -> Any:
     if name := flags.config_name or flags.model_name_or_path:
         flags.no_effect(["model_type"], f"the configuration is that of {name}")
         config = models.load_config(name, **flags.hub_options)
@@ -113,7 +113,7 @@ def _model_config(flags: Flags) -> Any:
     return config
 
 
-def _dtype(flags: Flags, config: Any, model_config: Any, checkpoint: Path | None) -> Any:
+def _dtype(flags: ClmFlags, config: Any, model_config: Any, checkpoint: Path | None) -> Any:
     """A bf16 model stays so where it computes in bf16 and small steps add up. Others become fp32."""
     if flags.dtype:
         return flags.dtype
@@ -124,7 +124,7 @@ def _dtype(flags: Flags, config: Any, model_config: Any, checkpoint: Path | None
     return "bfloat16" if is_bf16 and computes_so and (flags.lion or flags.async_grad) else "float32"
 
 
-def _model(flags: Flags, config: Any, dtype: Any, vocabulary: int) -> Any:
+def _model(flags: ClmFlags, config: Any, dtype: Any, vocabulary: int) -> Any:
     if flags.model_name_or_path:
         model = models.load_model(flags.model_name_or_path, config=config, dtype=dtype, **flags.hub_options)
     else:
@@ -139,7 +139,7 @@ def _model(flags: Flags, config: Any, dtype: Any, vocabulary: int) -> Any:
 
 
 def _blocks(
-    flags: Flags, config: Any, tokenizer: Any, block_size: int, fingerprints: list[str]
+    flags: ClmFlags, config: Any, tokenizer: Any, block_size: int, fingerprints: list[str]
 ) -> tuple[Any, Dataset | None]:
     """Adds the fingerprint of the training text to `fingerprints`."""
 
@@ -182,7 +182,7 @@ def _blocks(
 
 
 def _as_blocks(
-    flags: Flags, source: Source, text: splits.Rows, tokenizer: Any, block_size: int
+    flags: ClmFlags, source: Source, text: splits.Rows, tokenizer: Any, block_size: int
 ) -> splits.Rows:
     on_disk = {"num_proc": flags.preprocessing_num_workers, "load_from_cache_file": not flags.overwrite_cache}
     blocks = text.map(

@@ -28,7 +28,7 @@ DEFAULTS = {
 
 
 @dataclass
-class Flags(lora.LoraFlags):
+class SftFlags(lora.LoraFlags):
     model_name: str = flag(
         "meta-llama/Llama-2-7b-hf",
         "A hub name, a folder or an adapter's folder.",
@@ -39,7 +39,7 @@ class Flags(lora.LoraFlags):
 
 
 def main(argv: Sequence[str]) -> Any:
-    run = TrainerRun("sft_llama2", Flags, SFTConfig, DEFAULTS, argv, results=lora.RESULTS)
+    run = TrainerRun("sft_llama2", SftFlags, SFTConfig, DEFAULTS, argv, results=lora.RESULTS)
     flags, config = run.flags, run.config
     model = lora.LoraModel(flags.model_name, run)
     config.max_length = models.fit_length("--seq_length", flags.seq_length, model.base_config, default=1024)

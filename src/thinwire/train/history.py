@@ -158,7 +158,7 @@ def _optimizer_of(record: RunRecord | None) -> str:
     options = record.options if record else {}
     names = [
         options.get("optimizer"),
-        *(name for name in voting_methods() if options.get(name)),
+        *(name for name in voting_methods() if name != "lion" and options.get(name)),
         options.get("local_sgd") and "local",
         options.get("lion") and ("vote" if options.get("async_grad") else "lion"),
         options.get("optim"),
