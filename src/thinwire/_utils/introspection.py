@@ -43,7 +43,7 @@ def models_around(params: Sequence[Tensor], among: Sequence[nn.Module] | None = 
     torch's registration hooks miss a model that was copied, unpickled or built before our import.
     """
     holders: defaultdict[int, list[nn.Module]] = defaultdict(list)
-    for module in instances_of(nn.Module) if among is None else among:
+    for module in _instances_of(nn.Module) if among is None else among:
         for table in ("_parameters", "_modules"):  # another thread may be building it
             for item in list(vars(module).get(table, {}).values()):
                 holders[id(item)].append(module)
@@ -66,7 +66,7 @@ def schedulers_of(*optimizers: Optimizer) -> list[LRScheduler]:
     found = [
         weakref.ref(scheduler)
         for optimizer in optimizers
-        for scheduler in sorted(instances_of(LRScheduler), key=lambda each: type(each).__name__)
+        for scheduler in sorted(_instances_of(LRScheduler), key=lambda each: type(each).__name__)
         if unwrap_optimizer(vars(scheduler).get("optimizer")) is optimizer
     ]
     if found:
@@ -84,7 +84,7 @@ def optimized_parameters() -> set[int]:
     optimizer's first step, when torch's step hooks would show it.
     """
     collect_garbage()
-    built = [optimizer for optimizer in instances_of(Optimizer) if hasattr(optimizer, "param_groups")]
+    built = [optimizer for optimizer in _instances_of(Optimizer) if hasattr(optimizer, "param_groups")]
     return {id(param) for optimizer in built for param in parameters_of(optimizer)}
 
 
@@ -136,7 +136,7 @@ def calling_accelerate(*, saving: bool) -> AccelerateCall | None:
     return AccelerateCall(folder, names["i"], names["process_index"], is_main, accelerator._models)
 
 
-def instances_of(kind: type[T]) -> list[T]:
+def _instances_of(kind: type[T]) -> list[T]:
     """Asks the garbage collector, in one call that runs no bytecode and starts no collection.
 
     A thread that ran while we held all objects would fail to finish a tuple that it had begun.

@@ -14,7 +14,7 @@ from thinwire._utils.optimizers import parameters_by_key, parameters_of, unwrap_
 from thinwire.comm.agreement import kept_local
 from thinwire.comm.shards import is_sharded, local
 from thinwire.errors import warn
-from thinwire.optim import LocalSGD
+from thinwire.optim import ReplicatedOptimizer
 from thinwire.optim.ownership import unmarked
 
 _LAMBS = {"Lamb", "DistributedLamb"}  # which keep the same state
@@ -24,7 +24,7 @@ def capture(model: nn.Module, optimizer: Optimizer | None, extra: Any) -> dict[s
     model = unwrap(model)
     weights = model.state_dict()
     return {
-        "model": {_plain(name): value for name, value in weights.items()},
+        "model": {_unwrapped_name(name): value for name, value in weights.items()},
         "module_versions": getattr(weights, "_metadata", {}),
         "optimizer": None if optimizer is None else _optimizer_state(optimizer),
         "optimizer_layout": None if optimizer is None else _layout(model, optimizer),
@@ -51,7 +51,9 @@ def check_fits(saved: dict[str, Any], model: nn.Module, optimizer: Optimizer | N
             raise ValueError(
                 f"the checkpoint has no {ours['kind']} state: pass optimizer=None to load only the model"
             )
-        if ours["groups"] != [[name and _plain(name) for name in group] for group in theirs["groups"]]:
+        if ours["groups"] != [
+            [name and _unwrapped_name(name) for name in group] for group in theirs["groups"]
+        ]:
             raise ValueError(
                 "the optimizer has other parameters, groups or order than the one that was saved"
             )
@@ -62,17 +64,20 @@ def check_fits(saved: dict[str, Any], model: nn.Module, optimizer: Optimizer | N
 
 
 def restore(saved: dict[str, Any], model: nn.Module, optimizer: Optimizer | None) -> None:
-    model = unwrap(model)
-    weights = OrderedDict()
+    if optimizer is not None and "VotingOptimizer" in _kind_of(optimizer):
+        optimizer.load_state_dict(
+            saved["optimizer"]
+        )  # a direction may refuse it, with the model still intact
+    model, weights = unwrap(model), OrderedDict()
     for name, live in model.state_dict().items():
-        value = saved["model"][_plain(name)]
+        value = saved["model"][_unwrapped_name(name)]
         weights[name] = _fill(live, value) if is_sharded(live) else value
     weights._metadata = saved["module_versions"]  # type: ignore[attr-defined]
     model.load_state_dict(weights)
     if optimizer is not None:
         optimizer.load_state_dict(saved["optimizer"])
-    if isinstance(local_sgd := unwrap_optimizer(optimizer), LocalSGD):
-        local_sgd.note_weights()  # which go with its state, unlike any that are loaded later
+    if isinstance(inner := unwrap_optimizer(optimizer), ReplicatedOptimizer):
+        inner.note_weights()  # which go with its state, unlike any that are loaded later
 
 
 def shard_like(param: Tensor, block: Tensor) -> Tensor:
@@ -88,7 +93,7 @@ def _fill(sharded: Tensor, block: Tensor) -> Tensor:
 
 
 def weights_of(model: nn.Module) -> dict[str, Any]:
-    return {_plain(name): value for name, value in unwrap(model).state_dict().items()}
+    return {_unwrapped_name(name): value for name, value in unwrap(model).state_dict().items()}
 
 
 def device_of(model: nn.Module, optimizer: Optimizer | None) -> torch.device | None:
@@ -119,12 +124,13 @@ def restore_random(states: dict[str, Any], device: torch.device | None = None) -
 def replicated_parameters(model: nn.Module) -> dict[str, Tensor]:
     """By name, without those that `keep_local` has marked as each worker's own."""
     own, named = kept_local(model), unwrap(model).named_parameters(remove_duplicate=False)
-    return {_plain(name): param for name, param in named if id(param) not in own}
+    return {_unwrapped_name(name): param for name, param in named if id(param) not in own}
 
 
 def has_own_weights(optimizer: Optimizer | None) -> bool:
     """Whether replicas are meant to differ between two exchanges."""
-    return isinstance(unwrap_optimizer(optimizer), LocalSGD)
+    inner = unwrap_optimizer(optimizer)
+    return isinstance(inner, ReplicatedOptimizer) and inner.has_own_weights
 
 
 def _optimizer_state(optimizer: Optimizer) -> dict[str, Any]:
@@ -147,15 +153,16 @@ def _cut_of(tensor: Tensor) -> tuple[Any, ...]:
 
 def _layout(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
     """torch matches optimizer state to parameters by position alone, so their names are kept beside it."""
-    names = {param: _plain(name) for name, param in model.named_parameters()}
+    names = {param: _unwrapped_name(name) for name, param in model.named_parameters()}
     return {
-        "kind": _kind_of(unwrap_optimizer(optimizer)),
+        "kind": _kind_of(optimizer),
         "groups": [[names.get(param) for param in group["params"]] for group in optimizer.param_groups],
     }
 
 
-def _kind_of(optimizer: Optimizer | None) -> str:
-    return getattr(optimizer, "state_kind", type(optimizer).__name__)
+def _kind_of(optimizer: Optimizer) -> str:
+    inner = unwrap_optimizer(optimizer)
+    return getattr(inner, "state_kind", type(inner).__name__)
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -163,6 +170,6 @@ def unwrap(model: nn.Module) -> nn.Module:
     return unwrap(model.module) if isinstance(model, DistributedDataParallel) else model
 
 
-def _plain(name: str) -> str:
+def _unwrapped_name(name: str) -> str:
     """The name without the marks of torch.compile and of activation checkpointing."""
     return name.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "")

@@ -12,7 +12,7 @@ from thinwire._utils.optimizers import parameters_by_key, parameters_of
 from thinwire.errors import InputError, warn
 from thinwire.optim.signature import matches, signature_of
 from thinwire.optim.voting import momentum
-from thinwire.sync.model.modules import Model
+from thinwire.sync.model.modules import ModelWatcher
 
 
 class CountingOptimizer(Optimizer):
@@ -22,7 +22,7 @@ class CountingOptimizer(Optimizer):
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any]) -> None:
         super().__init__(params, defaults)
-        self._model = Model(self._params())
+        self._model = ModelWatcher(parameters_of(self))
         self._signature: list[object] | None = None
         self._has_stepped = False  # since the last zero_grad()
 
@@ -50,7 +50,7 @@ class CountingOptimizer(Optimizer):
     @torch._disable_dynamo
     def zero_grad(self, set_to_none: bool = True) -> None:
         if not self._has_stepped:  # the loop itself, or a GradScaler, may have dropped a bad batch
-            self._model.statistics.restore(may_wait=False)
+            self._model.buffer_backup.restore(may_wait=False)
         self._has_stepped = False
         super().zero_grad(set_to_none)
 
@@ -92,28 +92,27 @@ class CountingOptimizer(Optimizer):
             self.register_load_state_dict_post_hook(lambda _: self.state.update(state), prepend=True),
         ):
             super().load_state_dict(state_dict)
-        self._model.statistics.keep()
+        self._model.buffer_backup.keep()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if "_model" not in vars(self):  # load_state_dict() comes this way too
-            self._model = Model()  # a copy's modules may be yet to come, so its first step looks for them
+            self._model = (
+                ModelWatcher()
+            )  # a copy's modules may be yet to come, so its first step looks for them
         self._signature, self._has_stepped = None, False
 
-    def _params(self) -> list[Tensor]:
-        return parameters_of(self)
-
     def _begin_step(self) -> None:
-        self._model.follow(params := self._params())
+        self._model.follow(params := parameters_of(self))
         if self.steps == 0 and not any(map(self._may_move, params)):
             require_trainable(self, self._model)
 
     def _end_step(self, *, skipped: bool) -> None:
         self._has_stepped = True
         if skipped:
-            self._model.statistics.restore()
+            self._model.buffer_backup.restore()
         else:
-            self._model.statistics.keep()
+            self._model.buffer_backup.keep()
 
     def _may_move(self, param: Tensor) -> bool:
         """Whether another worker may have a gradient for its shard, although this one has none."""
@@ -121,7 +120,7 @@ class CountingOptimizer(Optimizer):
 
     def _fit_state(self) -> None:
         """State follows a parameter that was cast or moved, and starts anew for one that was resized."""
-        if matches(self._signature, params := self._params()):
+        if matches(self._signature, params := parameters_of(self)):
             return
         entries = [(param, group) for group in self.param_groups for param in group["params"]]
         for key, (param, group) in enumerate(entries):
@@ -131,9 +130,6 @@ class CountingOptimizer(Optimizer):
             elif misfit and state and param.is_floating_point():
                 self.state[param] = self._adopt(state, param, group, key)
         self._signature = list(signature_of(params))
-
-    def _count_step(self) -> None:
-        self.steps += 1
 
     def _misfit(self, state: dict[str, Any], param: Tensor) -> str | None:
         return momentum.misfit(state, param)
@@ -152,7 +148,7 @@ class CountingOptimizer(Optimizer):
         """A copy of one parameter's saved state, on its device and with its strides."""
 
 
-def require_trainable(optimizer: Optimizer, model: Model) -> None:
+def require_trainable(optimizer: Optimizer, model: ModelWatcher) -> None:
     """For the first step. If another part of the model trains, this one may be waiting for its turn."""
     params = parameters_of(optimizer)
     if any(param.requires_grad or param.grad is not None for param in params):

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from thinwire.comm import Group
 from thinwire.errors import CheckpointError, ThinwireError, warn
-from thinwire.optim.accelerated import load_own_state, save_own_state
+from thinwire.optim.accelerate_files import load_own_state, save_own_state
 
 _KEY = "worker"
 _REMEDY = "Use thinwire.save and thinwire.load, or have each worker torch.save its state dict to its own file"

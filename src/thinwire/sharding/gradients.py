@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from thinwire._utils.optimizers import parameters_of
 from thinwire.comm.shards import is_sharded, local
 from thinwire.sharding.mesh import all_reduce, device_of
 
@@ -76,7 +77,7 @@ class ShardedGradScaler(torch.amp.GradScaler):
     def _unscale_grads_(
         self, optimizer: torch.optim.Optimizer, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool
     ) -> dict[torch.device, Tensor]:
-        params: list[Any] = [param for group in optimizer.param_groups for param in group["params"]]
+        params: list[Any] = parameters_of(optimizer)
         holders = []
         for param in params:
             if param.grad is not None:

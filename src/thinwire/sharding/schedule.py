@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from thinwire._utils.optimizers import parameters_of
 from thinwire._utils.step_hooks import call_before_steps
 from thinwire.comm.same_call import CHECKS_CALLS, FORWARD, MeshWorkers
 from thinwire.errors import MismatchError, ThinwireError
@@ -225,7 +226,7 @@ class GatherSchedule:
         if optimizer not in self._checked:
             self._require_shards(optimizer)
             self._checked.add(optimizer)
-        if set(self._shards()).isdisjoint(p for group in optimizer.param_groups for p in group["params"]):
+        if set(self._shards()).isdisjoint(parameters_of(optimizer)):
             return
         self._workers.require_same_call("optimizer.step()", with_replicas=False)
         self._discard_cleared()
@@ -239,7 +240,7 @@ class GatherSchedule:
 
     def _require_shards(self, optimizer: torch.optim.Optimizer) -> None:
         """Only shards get gradients, so an optimizer with anything else would silently leave it untrained."""
-        params = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+        params = [param for param in parameters_of(optimizer) if param.requires_grad]
         if any(was_replaced(param) and param.grad is None for param in params):
             raise ThinwireError(
                 "the optimizer holds parameters from before the model was sharded, which get no gradients: "

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from thinwire._utils.optimizers import parameters_of
 from thinwire.comm import Group
 from thinwire.exchange import Activity, Header
-from thinwire.sync.model.untrained import Remainder
+from thinwire.sync.model.untrained import UntrainedTensors
 
 if TYPE_CHECKING:
     from thinwire.sync.replicas import Replicas
@@ -110,7 +110,7 @@ class Replica(ABC):
     causes_of_drift: str
     transaction: "Transaction"
 
-    def __init__(self, optimizer: Optimizer, replicas: "Replicas", untrained: Remainder) -> None:
+    def __init__(self, optimizer: Optimizer, replicas: "Replicas", untrained: UntrainedTensors) -> None:
         self.replicas = replicas
         # Weak, so that an optimizer's memory and its claim on a group end when the program drops it.
         self._optimizer, self.untrained = weakref.ref(optimizer), untrained

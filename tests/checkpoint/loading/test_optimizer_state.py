@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import thinwire
-from tests.checkpoint.sharded_runs import build, on, whole
+from tests.checkpoint.sharded_runs import assert_same, build, mesh_of, on, train, whole, wholes
 from tests.support.pool import on_ranks
 from tests.support.ranks import noise
 from thinwire.comm.shards import local
@@ -114,3 +114,66 @@ def test_scalars_and_what_all_shards_had_alike_are_averaged_for_other_shards(tmp
     on("replicas", save_state, tmp_path, False)
     [[split, on_first_shard]] = on("plain", load_state, tmp_path)
     assert split == expected(0.5, 0.5)[0] and on_first_shard == expected(0.5, 0)[1]
+
+
+class RowScaled:
+    """A direction with state of every sort."""
+
+    def init(self, param, settings):
+        rows, count = torch.zeros(len(param), dtype=torch.float64), torch.tensor(0, dtype=torch.int8)
+        return {"step": torch.zeros_like(param), "rows/squares": rows, "count": count}
+
+    def propose(self, param, grad, state, settings):
+        return grad + state["step"]
+
+    def commit(self, param, grad, state, settings):
+        state["step"].lerp_(grad, 0.5)
+        state["rows/squares"] += whole(grad).reshape(len(grad), -1).square().sum(1)
+        state["count"] += 1
+
+
+class Stateful(RowScaled):
+    def init(self, param, settings):
+        return {"other": torch.zeros_like(param)}
+
+
+def with_direction(layout, seed, direction):
+    model, _ = build(layout, seed)
+    group = mesh_of("replica", "shard").get_group("replica") if layout == "replicas" else None
+    return model, thinwire.VotingOptimizer(model.parameters(), direction, lr=0.01, group=group)
+
+
+def save_direction(rank, layout, folder):
+    model, optimizer = with_direction(layout, 0, RowScaled())
+    torch.manual_seed(rank)
+    train(model, optimizer, 2)
+    thinwire.save(folder, model, optimizer)
+    return wholes(model, optimizer)
+
+
+def load_direction(rank, layout, folder):
+    model, optimizer = with_direction(layout, 1, RowScaled())
+    with pytest.warns(ThinwireWarning, match="split anew"):
+        thinwire.load(folder, model, optimizer)
+    loaded = wholes(model, optimizer)
+    train(model, optimizer, 1)
+    return loaded
+
+
+@pytest.mark.parametrize(("before", "after"), [("replicas", "3"), ("replicas", "plain"), ("plain", "2")])
+def test_a_directions_state_becomes_the_mean_of_the_replicas_on_any_mesh(tmp_path, before, after):
+    first, *_, last = on(before, save_direction, tmp_path) * 2
+    mean = {
+        name: ((value.double() + last[name].double()) / 2).to(value.dtype) for name, value in first.items()
+    }
+    for loaded in on(after, load_direction, tmp_path):
+        assert_same(loaded, mean)
+
+
+def test_a_direction_that_refuses_the_state_leaves_the_model_as_it_was(tmp_path):
+    save_direction(0, "plain", tmp_path)
+    model, optimizer = with_direction("plain", 1, Stateful())
+    before = wholes(model, optimizer)
+    with pytest.raises(CheckpointError, match="not the state of Stateful"):
+        thinwire.load(tmp_path, model, optimizer)
+    assert_same(wholes(model, optimizer), before)

@@ -19,7 +19,7 @@ from thinwire.comm.shards import is_sharded, local
 
 
 @dataclass
-class Block:
+class StoredBlock:
     box: Box
     xxh3: str
     held_by: list[int] = field(default_factory=list)  # the ranks that had exactly these bits
@@ -32,7 +32,7 @@ class ShardedTensor:
 
     shape: list[int]
     dtype: str
-    blocks: list[Block]
+    blocks: list[StoredBlock]
 
     def outline(self) -> Tensor:
         return torch.empty(self.shape, dtype=getattr(torch, self.dtype), device="meta")
@@ -57,7 +57,7 @@ def report(name: str, tensor: Tensor) -> list[Any]:
 def build_index(reports: list[dict[str, list[Any]]]) -> Index:
     """From each worker's `report` of each of its sharded tensors. Raises unless they add up to wholes."""
     index: Index = {}
-    known: dict[tuple[str, Box, str], Block] = {}
+    known: dict[tuple[str, Box, str], StoredBlock] = {}
     for rank, theirs in enumerate(reports):
         for name, (shape, dtype, start, stop, xxh3) in theirs.items():
             entry = index.setdefault(name, ShardedTensor(shape, dtype, []))
@@ -67,7 +67,7 @@ def build_index(reports: list[dict[str, list[Any]]]) -> Index:
                     f"shape {tuple(entry.shape)} on another"
                 )
             if (box := Box(tuple(start), tuple(stop))).numel:
-                block = known.setdefault((name, box, xxh3), Block(box, xxh3))
+                block = known.setdefault((name, box, xxh3), StoredBlock(box, xxh3))
                 if not block.held_by:
                     entry.blocks.append(block)
                 block.held_by.append(rank)
@@ -81,12 +81,12 @@ def build_index(reports: list[dict[str, list[Any]]]) -> Index:
     return index
 
 
-def held_by(index: Index, rank: int) -> dict[str, Block]:
+def held_by(index: Index, rank: int) -> dict[str, StoredBlock]:
     return {name: block for name, entry in index.items() for block in entry.blocks if rank in block.held_by}
 
 
 def write_index(snapshot: Path, index: Index) -> durable.Checksum:
-    def fields(block: Block) -> dict[str, Any]:
+    def fields(block: StoredBlock) -> dict[str, Any]:
         return {**vars(block.box), "xxh3": block.xxh3, "held_by": block.held_by, "stored_by": block.stored_by}
 
     entries = {name: {**vars(e), "blocks": list(map(fields, e.blocks))} for name, e in index.items()}
@@ -96,8 +96,8 @@ def write_index(snapshot: Path, index: Index) -> durable.Checksum:
 
 
 def read_index(snapshot: Path, manifest: folder.Manifest) -> Index:
-    def block(start: list[int], stop: list[int], **fields: Any) -> Block:
-        return Block(Box(tuple(start), tuple(stop)), **fields)
+    def block(start: list[int], stop: list[int], **fields: Any) -> StoredBlock:
+        return StoredBlock(Box(tuple(start), tuple(stop)), **fields)
 
     if manifest.sharded is None:
         return {}

@@ -13,7 +13,7 @@ from torch import Tensor
 from thinwire._utils.tree import decode
 from thinwire.checkpoint import durable
 from thinwire.checkpoint.format import folder
-from thinwire.checkpoint.format.blocks import Block, Index, hash_block
+from thinwire.checkpoint.format.blocks import Index, StoredBlock, hash_block
 from thinwire.checkpoint.format.verification import PendingChecksums
 from thinwire.comm.regions import Box
 
@@ -131,7 +131,7 @@ class SnapshotReader:
     def _blocks(self, name: str, box: Box, *, every_replica: bool) -> list[_StoredPart]:
         """The blocks on this disk that make up `box`, lowest rank first."""
         pieces: list[_StoredPart] = []
-        elsewhere: list[Block] = []
+        elsewhere: list[StoredBlock] = []
         for block in self._index[name].blocks:
             if not box.overlap(block.box).numel or (self.is_own and self.ranks[0] not in block.held_by):
                 continue
@@ -149,13 +149,13 @@ class SnapshotReader:
             raise ValueError(f"{name} was not saved with the placements of its parameter")
         return pieces
 
-    def _whose_file_has(self, block: Block) -> int | None:
+    def _whose_file_has(self, block: StoredBlock) -> int | None:
         """A file that belongs in this folder counts even if it is lost, so that the loss is reported."""
         here = [rank for rank in block.stored_by if rank in self._manifest.written_here]
         present = [r for r in (*here, *block.stored_by) if (self._snapshot / folder.blocks_file(r)).exists()]
         return next(iter(present or here), None)
 
-    def _read_block(self, name: str, block: Block, rank: int) -> Tensor:
+    def _read_block(self, name: str, block: StoredBlock, rank: int) -> Tensor:
         assert self._manifest.sharded is not None
         path = self._snapshot / folder.blocks_file(rank)
         if path.name not in self._files:

@@ -24,8 +24,7 @@ from thinwire.checkpoint.state import shard_like
 from thinwire.comm.regions import Box, box_of
 from thinwire.comm.shards import is_sharded
 from thinwire.kernels.codes import dequantize
-from thinwire.optim import LocalSGD
-from thinwire.optim.local_sgd import saved as local_sgd
+from thinwire.optim import ReplicatedOptimizer
 from thinwire.optim.voting.momentum import CODES, SCALES
 
 _TORCH_SCALARS = ("/step", "/mu_product", "/eta", "/mu")  # in the state of its optimizers
@@ -40,12 +39,13 @@ def read_optimizer_state(reader: SnapshotReader, optimizer: Optimizer) -> Any:
 
     workers = {rank: entries(reader.among([rank]).tree()["optimizer"]) for rank in reader.ranks}
     states = {rank: entries(worker.pop("state")) for rank, worker in workers.items()}
-    first, zero_if_missing = workers[reader.ranks[0]], ()
-    if isinstance(inner, LocalSGD):
+    first = workers[reader.ranks[0]]
+    zero_if_missing: tuple[str, ...] = ()
+    if isinstance(inner, ReplicatedOptimizer):
         first = min(
-            workers.values(), key=lambda w: local_sgd.is_absent(decode(w["param_groups"], reader.outline))
+            workers.values(), key=lambda w: inner.was_absent(decode(w["param_groups"], reader.outline))
         )
-        zero_if_missing = local_sgd.ZERO_IF_MISSING
+        zero_if_missing = inner.zero_if_missing
     saved = {part: decode(node, mean) for part, node in first.items()}
     params = parameters_by_key(saved, optimizer)
     groups = decode(tree["optimizer_layout"], reader.outline)["groups"]

@@ -23,8 +23,8 @@ from thinwire.optim.loss_scale import Scaling, report_skip, scaling_of
 from thinwire.optim.ownership import for_loading, for_saving
 from thinwire.optim.replicated import ReplicatedOptimizer
 from thinwire.sync import Replicas, Skips
-from thinwire.sync.model.modules import Model
-from thinwire.sync.model.untrained import Remainder
+from thinwire.sync.model.modules import ModelWatcher
+from thinwire.sync.model.untrained import UntrainedTensors
 
 logger = logging.getLogger(__name__)
 
@@ -104,7 +104,7 @@ class LocalSGD(ReplicatedOptimizer):
             resolve_group(group)  # a bad one is refused now, not at the first step
         self._worker, self.group_argument = worker, group
         super().__setstate__({})  # sets up the hooks. Its __init__ would make groups of our own
-        self._watch(Model(worker.inner.params()))
+        self._watch(ModelWatcher(worker.inner.params()))
 
     @property
     def inner(self) -> Optimizer:
@@ -150,7 +150,7 @@ class LocalSGD(ReplicatedOptimizer):
                     inner_loss = (step := self._new_step(scaling)).take(closure)
             except ExchangeError as error:
                 raise ExchangeError(f"step {self.steps + 1} was not finished: {error}") from error.__cause__
-            self._model.statistics.keep()
+            self._model.buffer_backup.keep()
             self._has_stepped = True
             if step.is_skipped:
                 report_skip(self)
@@ -171,7 +171,7 @@ class LocalSGD(ReplicatedOptimizer):
     @torch._disable_dynamo
     def zero_grad(self, set_to_none: bool = True) -> None:
         if not self._has_stepped:  # the loop itself may have dropped a bad batch
-            self._model.statistics.restore(may_wait=False)
+            self._model.buffer_backup.restore(may_wait=False)
         self._has_stepped = False
         self.inner.zero_grad(set_to_none)
 
@@ -196,7 +196,7 @@ class LocalSGD(ReplicatedOptimizer):
         for before in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = before(self, dict(state_dict)) or state_dict
         saved.load_into(self._worker, state_dict)
-        self._model.statistics.keep()
+        self._model.buffer_backup.keep()
         self._untrained.note_buffers()
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)
@@ -217,18 +217,18 @@ class LocalSGD(ReplicatedOptimizer):
         finally:
             self.note_weights()
 
-    def _watch(self, model: Model) -> None:
-        self._model, self._untrained, self._has_stepped = model, Remainder(self, model), False
+    def _watch(self, model: ModelWatcher) -> None:
+        self._model, self._untrained, self._has_stepped = model, UntrainedTensors(self, model), False
 
     def _make_replica(self, replicas: Replicas) -> LocalReplica:
         return LocalReplica(self, replicas, self._untrained, self._worker)
 
     def _new_step(self, scaling: Scaling) -> Step:
-        return Step(cast(LocalReplica, self._current_replica()), scaling, self._model.statistics)
+        return Step(cast(LocalReplica, self._current_replica()), scaling, self._model.buffer_backup)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._watch(Model())  # a copy's modules may be yet to come, so its first step looks for them
+        self._watch(ModelWatcher())  # a copy's modules may be yet to come, so its first step looks for them
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_worker": self._worker, "group_argument": self.group_argument}

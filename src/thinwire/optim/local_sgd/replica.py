@@ -16,7 +16,7 @@ from thinwire.optim.local_sgd.proposal import Contribution, MeanProposal
 from thinwire.optim.local_sgd.worker import Progress, Worker
 from thinwire.sync import Replica, Replicas, Skips, Transaction
 from thinwire.sync.join_state import describe_state, rebuild_state
-from thinwire.sync.model.untrained import Remainder
+from thinwire.sync.model.untrained import UntrainedTensors
 
 
 class LocalReplica(Replica):
@@ -35,7 +35,7 @@ class LocalReplica(Replica):
     )
 
     def __init__(
-        self, optimizer: Optimizer, replicas: Replicas, untrained: Remainder, worker: Worker
+        self, optimizer: Optimizer, replicas: Replicas, untrained: UntrainedTensors, worker: Worker
     ) -> None:
         super().__init__(optimizer, replicas, untrained)
         self.transaction, self.worker = Transaction(self), worker

@@ -30,7 +30,7 @@ from thinwire.optim.local_sgd.weighing import History, weigh
 from thinwire.optim.local_sgd.worker import COUNT
 from thinwire.optim.loss_scale import Scaling
 from thinwire.sync import Outcome
-from thinwire.sync.model.statistics import Statistics
+from thinwire.sync.model.buffer_backup import BufferBackup
 
 STEP, SYNC = Activity.STEP, Activity.SYNC
 
@@ -38,9 +38,9 @@ STEP, SYNC = Activity.STEP, Activity.SYNC
 class Step:
     """One call of `step()` or `sync()`. `is_skipped` says whether this worker's own step was not taken."""
 
-    def __init__(self, replica: LocalReplica, scaling: Scaling, statistics: Statistics) -> None:
+    def __init__(self, replica: LocalReplica, scaling: Scaling, buffer_backup: BufferBackup) -> None:
         self.is_skipped = False
-        self._replica, self._scaling, self._statistics = replica, scaling, statistics
+        self._replica, self._scaling, self._buffer_backup = replica, scaling, buffer_backup
         self.worker, self._site = replica.worker, replica.replicas.site
         self._undone: set[int] = set()  # the fragments in which this worker's own steps were undone
 
@@ -164,7 +164,7 @@ class Step:
 
     def _skip(self) -> None:
         self.is_skipped = True
-        self._statistics.restore()
+        self._buffer_backup.restore()
 
     def _take(self, fragment: int, step: int, is_regular: bool) -> None:
         worker, progress = self.worker, self.worker.progress
@@ -258,7 +258,7 @@ class Step:
         if standing is Standing.NON_FINITE:
             worker.return_to_anchors(worker.synced)  # or the other fragments would spoil this one again
             worker.inner.forget()
-            self._statistics.restore()
+            self._buffer_backup.restore()
             worker.unsent.clear()
             worker.edits.settle(worker.synced)
             worker.is_absent |= bool(worker.overwritten)

@@ -14,12 +14,13 @@ from torch.optim.optimizer import ParamsT
 from thinwire.comm import FixedGroup
 from thinwire.comm.shards import is_sharded, local
 from thinwire.errors import NonFiniteError
+from thinwire.kernels import momentum_dtype
 from thinwire.optim.base import Stats, check_factor, evaluate
 from thinwire.optim.counting import CountingOptimizer
 from thinwire.optim.loss_scale import Scaling, report_skip, scaling_of
 from thinwire.optim.plain.adam_state import adopt_state, check_dtype, fill_state, state_names
 from thinwire.optim.plain.axes import Axes, Table, mesh_axes
-from thinwire.optim.plain.pieces import Batch, Piece, make_batches, state_dtype
+from thinwire.optim.plain.pieces import Batch, Piece, make_batches
 
 logger = logging.getLogger(__name__)
 
@@ -121,7 +122,7 @@ class AdamBase(CountingOptimizer):
             is_stale |= fill_state(state, param)
             state["step"] = step_numbers[row] = state["step"] + 1
         apply(self._batches(entries, grads, moving) if is_stale else batches, table, step_numbers)
-        self._count_step()
+        self.steps += 1
         return True
 
     def _batches(self, entries: list[Entry], grads: list[Tensor | None], rows: list[int]) -> list[Batch]:
@@ -175,7 +176,15 @@ class AdamBase(CountingOptimizer):
             )
 
     def _check_settings(self, group: dict[str, Any]) -> None:
-        _check_settings(group)
+        for name in ("lr", "eps", "weight_decay"):
+            if not isinstance(group[name], Real | Tensor):
+                raise TypeError(f"{name} must be a number, not a {type(group[name]).__name__}")
+            check_factor(name, group[name])
+        betas, bound = group["betas"], group.get("clip_norm")
+        if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
+            raise ValueError(f"betas must be two numbers, at least 0 and below 1, not {betas}")
+        if bound is not None and not bound > 0:
+            raise ValueError(f"clip_norm must be positive, or None for no clipping, not {bound}")
 
     def _check_parameter(self, param: Tensor) -> None:
         check_dtype(param)
@@ -199,16 +208,4 @@ def bias_corrections(group: dict[str, Any], step: int) -> tuple[float, float]:
 
 
 def _zeros_for(weight: Tensor) -> Tensor:
-    return weight.new_zeros((), dtype=state_dtype(weight.dtype)).expand_as(weight)
-
-
-def _check_settings(group: dict[str, Any]) -> None:
-    for name in ("lr", "eps", "weight_decay"):
-        if not isinstance(group[name], Real | Tensor):
-            raise TypeError(f"{name} must be a number, not a {type(group[name]).__name__}")
-        check_factor(name, group[name])
-    betas, bound = group["betas"], group.get("clip_norm")
-    if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
-        raise ValueError(f"betas must be two numbers, at least 0 and below 1, not {betas}")
-    if bound is not None and not bound > 0:
-        raise ValueError(f"clip_norm must be positive, or None for no clipping, not {bound}")
+    return weight.new_zeros((), dtype=momentum_dtype(weight.dtype)).expand_as(weight)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from thinwire.comm.shards import is_sharded, local
-from thinwire.optim.plain.pieces import state_dtype
+from thinwire.kernels import momentum_dtype
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _16_BIT = (torch.bfloat16, torch.float16)
@@ -27,7 +27,7 @@ def fill_state(state: dict[str, Any], param: Tensor) -> bool:
     missing = [name for name in state_names(param) if name not in state]
     for name in missing:
         # Zero does for fp32_copy too: a copy gives way to any weight that it does not round to.
-        state[name] = torch.zeros_like(param, dtype=state_dtype(param.dtype))
+        state[name] = torch.zeros_like(param, dtype=momentum_dtype(param.dtype))
     return bool(missing)
 
 
@@ -42,7 +42,7 @@ def adopt_state(saved: dict[str, Any], param: Tensor, key: Any) -> dict[str, Any
             raise ValueError(
                 f"the saved {name} of parameter {key} has {theirs}, but the parameter has {ours}"
             )
-        state[name] = torch.empty_like(param, dtype=state_dtype(param.dtype))
+        state[name] = torch.empty_like(param, dtype=momentum_dtype(param.dtype))
         local(state[name]).copy_(local(saved[name]).detach())
     return state
 

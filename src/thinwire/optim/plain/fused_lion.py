@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from thinwire._utils.optimizers import parameters_of
 from thinwire.comm.shards import local
 from thinwire.errors import warn
 from thinwire.kernels import Kernels
@@ -75,7 +76,7 @@ class FusedLion(CountingOptimizer):
     @property
     def kernel(self) -> str:
         """The kernels that the parameters run on, such as "avx2" or "reference"."""
-        return self._kernels.name_for(list(map(local, self._params())))
+        return self._kernels.name_for(list(map(local, parameters_of(self))))
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
@@ -115,13 +116,13 @@ class FusedLion(CountingOptimizer):
             states = self._step_slot_by_slot(moving)
         for state in states:
             state["step"] = state.get("step", 0) + 1
-        self._count_step()
+        self.steps += 1
         self._end_step(skipped=False)
         return loss
 
     def _step_slot_by_slot(self, moving: list[Moving]) -> list[dict[str, Any]]:
         self._fit_state()
-        place_gradients(self._params())
+        place_gradients(parameters_of(self))
         slots = Slots(self, _LION, [_LION.coefficients(group, 1.0) for group in self.param_groups])
         by_param = slots.with_gradients()
         repeat = self._kernels.repeatable_local_step(list(by_param.values()))

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from thinwire._utils.optimizers import parameters_of
 from thinwire.comm import FixedGroup
 from thinwire.comm.shards import is_sharded
 from thinwire.errors import ThinwireError, warn
@@ -218,7 +219,7 @@ class DistributedLamb(Lamb):
             tp_split: the parameters, or working parameters, that are split over `tp_group`, beside
                 those that ColossalAI has marked. The others are copies, and count once.
         """
-        params = [param for group in self.param_groups for param in group["params"]]
+        params = parameters_of(self)
         maps = (shard_to_working_param or {}, padding_map or {})
         self._shards = PlainShards(params, tp_group, dp_group, *maps, is_zero, tp_split)
         self._needs_setup = True

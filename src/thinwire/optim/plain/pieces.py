@@ -8,10 +8,6 @@ import torch
 from torch import Tensor
 
 
-def state_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
-
-
 class Piece(NamedTuple):
     """Views of the same entries of one parameter, its gradient and its state."""
 

@@ -19,7 +19,7 @@ from thinwire.optim.voting.hidden import hidden_in_group, hidden_in_model, layer
 from thinwire.optim.voting.lion import LionDirection
 from thinwire.optim.voting.optimizer import VotingOptimizer
 from thinwire.optim.voting.slots import Slots
-from thinwire.sync.model.modules import Model
+from thinwire.sync.model.modules import ModelWatcher
 
 _QUINTIC = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
@@ -47,7 +47,7 @@ class MuonDirection(LionDirection):
         self.hidden: dict[Tensor, str] = {}
         self._matrices: dict[Tensor, int] = {}  # how many each holds
 
-    def choose(self, groups: list[dict[str, Any]], model: Model) -> None:
+    def choose(self, groups: list[dict[str, Any]], model: ModelWatcher) -> None:
         layers = layers_of(model.modules)
         for group in groups:
             hidden = hidden_in_group(group, layers)
@@ -165,7 +165,7 @@ class Muon(VotingOptimizer):
         if "_model" not in vars(self):  # the constructor chooses once it has all groups
             return
         try:
-            self.direction.choose(self.param_groups[-1:], Model(self.param_groups[-1]["params"]))
+            self.direction.choose(self.param_groups[-1:], ModelWatcher(self.param_groups[-1]["params"]))
         except ValueError:
             self.param_groups.pop()
             raise

@@ -23,7 +23,7 @@ from thinwire.optim.voting.replica import VotingReplica
 from thinwire.optim.voting.slots import FusedDirection, check_parameter
 from thinwire.optim.voting.unfused import Unfused
 from thinwire.sync import Replicas, Skips
-from thinwire.sync.model.untrained import Remainder
+from thinwire.sync.model.untrained import UntrainedTensors
 
 _OPTIONS = ("aggregate", "ties", "rounds", "check_every", "max_skips")
 
@@ -119,7 +119,7 @@ class VotingOptimizer(CountingOptimizer, ReplicatedOptimizer):
         super().__init__(
             params, {"lr": lr, "weight_decay": weight_decay, "compensate": compensate, **settings}
         )
-        self._untrained = Remainder(self, self._model)
+        self._untrained = UntrainedTensors(self, self._model)
 
     @property
     def options(self) -> dict[str, Any]:
@@ -216,6 +216,6 @@ class VotingOptimizer(CountingOptimizer, ReplicatedOptimizer):
         if "_untrained" in vars(self):  # load_state_dict() comes this way too
             self._untrained.note_buffers()
         else:
-            self._untrained = Remainder(self, self._model)
+            self._untrained = UntrainedTensors(self, self._model)
         if self._replica is not None:
             self._replica.forget_agreement()

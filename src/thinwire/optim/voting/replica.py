@@ -23,7 +23,7 @@ from thinwire.optim.voting.slots import FusedDirection, Slots
 from thinwire.sync import Outcome, Proposal, Replica, Replicas, Result, Skips, Transaction, in_fp32
 from thinwire.sync.channel_registry import Turn
 from thinwire.sync.join_state import load_settings, settings_of
-from thinwire.sync.model.untrained import Remainder
+from thinwire.sync.model.untrained import UntrainedTensors
 
 
 class VotingReplica(Replica):
@@ -40,7 +40,7 @@ class VotingReplica(Replica):
         self,
         optimizer: Any,
         replicas: Replicas,
-        untrained: Remainder,
+        untrained: UntrainedTensors,
         direction: FusedDirection,
         kernels: Kernels,
     ) -> None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from thinwire.sync.model.modules import Model
+from thinwire.sync.model.modules import ModelWatcher
 
 
 class TensorLocation(NamedTuple):
@@ -28,7 +28,7 @@ class TensorLocation(NamedTuple):
         return self.attribute not in getattr(self.module(), "_non_persistent_buffers_set", ())
 
 
-def locate_untrained(model: Model, left_out: Collection[int]) -> dict[str, TensorLocation]:
+def locate_untrained(model: ModelWatcher, left_out: Collection[int]) -> dict[str, TensorLocation]:
     """All tensors but the optimizer's parameters and those with an id in `left_out`.
 
     A key names a tensor from the smallest module that also holds one of the optimizer's parameters, so it

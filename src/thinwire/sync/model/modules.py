@@ -12,25 +12,25 @@ from thinwire._utils.introspection import models_around, optimized_parameters
 from thinwire.comm.same_call import check_bare_fsdp
 from thinwire.comm.shards import is_sharded
 from thinwire.errors import ThinwireError, warn
-from thinwire.sync.model.statistics import Statistics
+from thinwire.sync.model.buffer_backup import BufferBackup
 
 _Name = tuple[int, str]  # the id of a root, and a name in it
 
 
-class Model:
+class ModelWatcher:
     """Every module that holds one of the parameters, however deep, and all that is inside those.
 
     It lets go of them once the outermost one has gone.
 
     Attributes:
         params: the optimizer's.
-        statistics: a sound copy of the modules' buffers.
+        buffer_backup: a sound copy of the modules' buffers.
         changes: grows whenever they gain or lose a parameter, or a buffer's name.
     """
 
     def __init__(self, params: Sequence[Tensor] = ()) -> None:
         self.params: list[Tensor] = []
-        self.statistics, self.changes = Statistics(), 0
+        self.buffer_backup, self.changes = BufferBackup(), 0
         self._roots: list[weakref.ref[nn.Module]] = []
         self._modules: list[weakref.ref[nn.Module]] = []
         self._contents = _Contents([])
@@ -78,7 +78,7 @@ class Model:
         self._param_ids = {name: id(param) for name, param in named.items()}
         self._roots = [weakref.ref(root, self._contents.release) for root in roots]
         self._modules = list(map(weakref.ref, modules))
-        self.statistics.watch(modules)
+        self.buffer_backup.watch(modules)
         if any(map(is_sharded, params)):
             check_bare_fsdp(modules)
 

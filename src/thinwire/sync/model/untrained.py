@@ -19,7 +19,7 @@ from thinwire.comm.parts import named_parts, parts_of
 from thinwire.comm.shards import is_sharded
 from thinwire.errors import warn
 from thinwire.sync.model.locations import TensorLocation, find_weight_copies, locate_untrained
-from thinwire.sync.model.modules import Model
+from thinwire.sync.model.modules import ModelWatcher
 from thinwire.sync.model.other_optimizers import OtherOptimizers, unaveraged_error
 
 logger = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ class _TensorReport(NamedTuple):
     is_copy: bool = False  # of the trained weights. It is made equal once, and is then the loop's
 
 
-class Remainder:
+class UntrainedTensors:
     """Frozen parameters, those outside the optimizer, and buffers that the forward pass leaves alone.
 
     Left out are what `keep_local` has marked, and what another of thinwire's optimizers looks after.
@@ -47,7 +47,7 @@ class Remainder:
         watched: the keys of those that the members have made equal, and compare at each check.
     """
 
-    def __init__(self, optimizer: Optimizer, model: Model) -> None:
+    def __init__(self, optimizer: Optimizer, model: ModelWatcher) -> None:
         self.watched: list[str] = []
         self._optimizer, self._model, self._other_optimizers = (
             weakref.ref(optimizer),
@@ -61,7 +61,7 @@ class Remainder:
         self._began_empty: set[str] = set()
         self._weight_copies: set[str] = set()
         own = set(map(id, model.params))
-        for other in listeners_of(Remainder):
+        for other in listeners_of(UntrainedTensors):
             if any(id(at.tensor) in own for at in other._locations.values()):
                 other._agreed_at = None
         call_before_steps(self._before_step_of)
@@ -172,7 +172,7 @@ class Remainder:
             self._model.follow(self._model.params)
 
     def _locate(self) -> dict[str, TensorLocation]:
-        others = [other._optimizer() for other in listeners_of(Remainder) if other._is_in_charge]
+        others = [other._optimizer() for other in listeners_of(UntrainedTensors) if other._is_in_charge]
         looked_after = {id(param) for optimizer in others for param in parameters_of(optimizer)}
         return locate_untrained(self._model, looked_after | self._kept_local())
 

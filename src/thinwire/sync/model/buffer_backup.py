@@ -97,7 +97,7 @@ class _LargeCopy:
         return torch.where(now.isnan(), self._value.to(now) if self._value.shape == now.shape else now, now)
 
 
-class Statistics:
+class BufferBackup:
     """The forward pass has changed them by the time that a step is skipped, so a copy is kept."""
 
     def __init__(self) -> None:

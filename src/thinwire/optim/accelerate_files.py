@@ -1,4 +1,4 @@
-"""What an optimizer does for a loop that runs under Accelerate, which need not be installed.
+"""Keeps every worker's state in a checkpoint of Accelerate, which need not be installed.
 
 Accelerate's `save_state` writes only the first worker's state, so each of the others adds a file of its own.
 """
