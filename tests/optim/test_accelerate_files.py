@@ -19,7 +19,7 @@ every_kind = pytest.mark.parametrize("kind", KINDS)
 
 @contextlib.contextmanager
 def own_settings():
-    """Accelerate keeps its settings in globals, and other tests use these processes too."""
+    """Accelerate keeps its settings in globals, and one test may make several Accelerators."""
 
     def reset():
         AcceleratorState._reset_state(reset_partial_state=True)

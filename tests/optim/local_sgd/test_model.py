@@ -184,15 +184,12 @@ def test_a_compiled_step_is_the_plain_one():
 @pytest.mark.parametrize("warmup_steps", [0, 9])
 def test_accelerate_hears_of_a_skipped_step(warmup_steps):
     accelerate = pytest.importorskip("accelerate")
-    from tests.optim.test_accelerate import own_settings
-
-    with own_settings():
-        accelerator, model, skips = accelerate.Accelerator(cpu=True), network(0), []
-        accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=4.0)
-        optimizer = accelerator.prepare(local_sgd(model.parameters(), None, warmup_steps=warmup_steps))
-        for factor in (1, math.inf, 1):
-            optimizer.zero_grad()
-            accelerator.backward(model(noise(5, 3, seed=0)).sum() * factor)
-            optimizer.step()
-            skips.append(optimizer.step_was_skipped)
+    accelerator, model, skips = accelerate.Accelerator(cpu=True), network(0), []
+    accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=4.0)
+    optimizer = accelerator.prepare(local_sgd(model.parameters(), None, warmup_steps=warmup_steps))
+    for factor in (1, math.inf, 1):
+        optimizer.zero_grad()
+        accelerator.backward(model(noise(5, 3, seed=0)).sum() * factor)
+        optimizer.step()
+        skips.append(optimizer.step_was_skipped)
     assert skips == [False, True, False]
