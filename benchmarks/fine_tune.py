@@ -49,7 +49,7 @@ def measure(
         command = ["-m", "thinwire", "train", "--model", name, "--data", data, "--out", out, *flags]
         subprocess.run([sys.executable, *command], check=True, stdout=sys.stderr)
         minutes = core_minutes_of_children() - began
-        own = json.loads((out / "run.json").read_text())["identity"]["context"]
+        own = json.loads((out / "run.json").read_text())["options"]["context"]
         rates = [json.loads(line)["lr"] for line in (out / "metrics.jsonl").read_text().splitlines()]
         contexts = sorted({own, *args.contexts})
         before, after = (losses(model, held_out, args.tokens, contexts) for model in (name, str(out)))

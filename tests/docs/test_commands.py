@@ -19,8 +19,8 @@ from thinwire.comm.transport.addresses import split_address
 from thinwire.elastic.settings import arguments_from_environment
 from thinwire.errors import InputError
 from thinwire.recipes import auto_train, running
-from thinwire.recipes.neox import options as neox
-from thinwire.train.options import TrainOptions
+from thinwire.recipes import neox_options as neox
+from thinwire.train.lm import TrainOptions
 
 
 class Parsed(Exception):
@@ -37,7 +37,7 @@ def split_variables(words):
 def check_thinwire(words, workers):
     arguments = cli._build_parser().parse_args(words)
     if arguments.command == "train":
-        options = TrainOptions.from_values(vars(arguments))
+        options = TrainOptions.from_flags(vars(arguments))
         assert (workers or options.local_workers) % options.shard == 0
     for address in filter(None, (vars(arguments).get(name) for name in ("address", "join"))):
         split_address(address)

@@ -2,44 +2,85 @@
 
 import contextlib
 import io
+import logging
+import math
+import os
 import re
 import subprocess
 import sys
 import warnings
+from unittest import mock
 
 import pytest
 import torch
 
 from tests.auto.runs import fingerprint
 from tests.support.pool import on_ranks
+from tests.train.commands import metrics_of, signal_in_step, summary_of
 from thinwire.auto.cost import cluster
 from thinwire.auto.search import selection
+from thinwire.cli.main import main
 from thinwire.recipes import auto_train
 
 SHARDED = "--distributed --load_strategy --use_fsdp --use_amp --use_module_replace"
 LLAMA = f"--model_type llama {SHARDED} --use_checkpointing --user_created_dataloader"
 
 
-def running(rank, flags):
+def running(rank, flags, stop_in=None):
     selection.LONGEST_TIMING = selection.LONGEST_PROFILE = cluster.LONGEST_PROBE_SECONDS = 0.02
-    args, output, weights = auto_train.parse(["--datasize", "80", *flags.split()]), io.StringIO(), []
-    with contextlib.redirect_stdout(output), warnings.catch_warnings():
+    jobs, weights, update = [], [], auto_train.AutoJob.update
+
+    def watched_update(job):
+        update(job)
+        jobs.append(job)
+        weights.append(fingerprint(job.model))
+
+    with (
+        contextlib.redirect_stdout(io.StringIO()) as output,
+        warnings.catch_warnings(),
+        mock.patch.dict(os.environ, LOCAL_RANK=str(rank)),
+        mock.patch.object(logging.getLogger("thinwire"), "handlers", []),
+        mock.patch.object(auto_train.AutoJob, "update", watched_update),
+        signal_in_step(auto_train.AutoJob, stop_in),
+    ):
         warnings.filterwarnings("ignore", "fp8 is not applied")
-        result, strategy = auto_train.accelerate(args)
-        auto_train.train(args, result, lambda _: weights.append(fingerprint(result.model)))
-    classes = {type(module).__name__ for module in result.model.modules()}
-    attention = getattr(getattr(result.model, "config", None), "_attn_implementation", None)
+        assert auto_train.main(["--datasize", "80", *flags.split()]) == (130 if stop_in else 0)
+    model, strategy = jobs[0].model, jobs[0].strategy
+    classes = {type(module).__name__ for module in model.modules()}
+    attention = getattr(getattr(model, "config", None), "_attn_implementation", None)
     facts = {"methods": {name for name, _ in strategy}, "dropped": set(strategy.dropped), "classes": classes}
     return {**facts, "attention": attention, "weights": weights, "output": output.getvalue()}
 
 
 def assert_learns(output):
     losses = [float(loss) for loss in re.findall(r"loss (\S+)  \S+ ms a step", output)]
-    assert len(losses) == 2 and losses[1] < losses[0] - 0.05
+    assert len(losses) == 3 and losses[2] < losses[1] - 0.05  # steps 1, 10 and 20
 
 
-def test_the_toy_alone():
+def test_the_toy_alone_learns_and_writes_nothing(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     assert_learns(running(0, "--model_type toy")["output"])
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("methods", [SHARDED, f"{SHARDED} --use_local_sgd --local_sgd_sync_interval 4"])
+def test_a_signal_to_one_rank_saves_and_a_resume_in_mid_epoch_has_the_same_bits(tmp_path, methods):
+    """GPT-2 has dropout, so the random state must be right too."""
+    flags, folder = f"--model_type gpt2 --layer_num 1 {methods}", f"--output_dir {tmp_path}/out"
+    whole, _ = on_ranks(2, running, flags)
+    stopped, _ = on_ranks(2, running, f"{flags} {folder}", 3)
+    resumed, _ = on_ranks(2, running, f"--model_type gpt2 {folder}")
+    assert 3 <= len(stopped["weights"]) < 10 and stopped["weights"] + resumed["weights"] == whole["weights"]
+    assert summary_of(tmp_path / "out")["initial_val_loss"] == pytest.approx(math.log(256), abs=0.1)
+    assert [row["step"] for row in metrics_of(tmp_path / "out")] == list(range(1, 21))
+    assert main(["report", str(tmp_path / "out"), "--out", str(tmp_path / "report.html")]) == 0
+
+
+def test_a_resume_keeps_the_strategy_that_the_search_found(tmp_path, monkeypatch):
+    stopped = running(0, flags := f"--model_type toy --output_dir {tmp_path}", 10)
+    monkeypatch.setattr(selection.Search, "run", lambda _: pytest.fail("it searches again"))
+    resumed = running(0, flags)
+    assert resumed["methods"] == stopped["methods"] and len(resumed["weights"]) == 10
 
 
 def test_the_toy_on_two_ranks():

@@ -1,13 +1,14 @@
 """The bias-only fine-tune, on a tiny random GPT-NeoX."""
 
+import contextlib
+import io
 import json
-import multiprocessing
+import logging
 import shutil
-import signal
 import subprocess
 import sys
-import threading
 import warnings
+from unittest import mock
 
 import psutil
 import pytest
@@ -16,12 +17,12 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPTNeoXConfig
 
 from tests.support import tiny
+from tests.train.commands import signal_in_step, summary_of
+from thinwire.cli.main import main
 from thinwire.data import Corpus, write_tokens
-from thinwire.errors import InputError, ThinwireError
+from thinwire.errors import ThinwireWarning
 from thinwire.recipes import finetune_neox
-from thinwire.recipes.neox import workers
-from thinwire.recipes.neox.inputs import prepare
-from thinwire.recipes.neox.options import parse
+from thinwire.recipes.neox_options import parse
 
 TRAINED = ("attention.query_key_value.bias", "attention.dense.bias", "mlp.dense_h_to_4h.bias")
 TEXT = "".join(f"{n} and {n} make {2 * n}.\n" for n in range(49))  # 5 windows are held out
@@ -58,19 +59,30 @@ def command(neox, tmp_path):
     return words
 
 
-def tune(rank, words):
-    """Returns the exit status or the error, and the notices."""
-    with warnings.catch_warnings(record=True) as notices:
-        warnings.simplefilter("always")
-        try:
-            outcome = finetune_neox.main(words)
-        except (InputError, ThinwireError) as error:
-            outcome = str(error)
-    return outcome, " ".join(str(n.message) for n in notices if n.category.__name__ == "ThinwireWarning")
+def tune(rank, words, stop_in=None):
+    """Returns the exit status, and the notices and errors."""
+    with (
+        warnings.catch_warnings(),
+        contextlib.redirect_stderr(io.StringIO()) as notices,
+        mock.patch.object(logging.getLogger("thinwire"), "handlers", []),
+        signal_in_step(finetune_neox.NeoxJob, stop_in),
+    ):
+        warnings.simplefilter("ignore")
+        warnings.simplefilter("default", ThinwireWarning)
+        status = finetune_neox.main(words)
+    return status, "\n".join(line for line in notices.getvalue().splitlines() if line.startswith("thinwire:"))
 
 
 def succeed(pair, words):
-    assert pair(tune, words) == ((0, ""), (0, ""))
+    """The only notices are of options that a resume changes."""
+    for status, notices in pair(tune, words):
+        assert status == 0 and all("the run goes on with" in line for line in notices.splitlines()), notices
+
+
+def errors_of(pair, words):
+    statuses, errors = zip(*pair(tune, words), strict=True)
+    assert all(statuses)
+    return errors
 
 
 def results(output):
@@ -143,8 +155,19 @@ def test_a_resumed_run_ends_with_the_same_bits(pair, command, tmp_path):
     succeed(pair, command(max_steps=8, dtype="float16"))
     assert results(tmp_path / "out") == results(tmp_path / "whole")
     shutil.rmtree(tmp_path / "out/model")
-    assert "has taken all its steps" in pair(tune, command(max_steps=8))[0][1]
+    succeed(pair, command(max_steps=8))
     assert not changed(weights(tmp_path / "whole/model"), weights(tmp_path / "out/model"))
+
+
+def test_a_signal_to_one_worker_saves_and_a_resume_takes_the_runs_options(pair, neox, command, tmp_path):
+    succeed(pair, command("whole", seed=5))
+    assert pair(tune, command(seed=5), 2) == ((130, ""), (130, ""))
+    assert results(tmp_path / "out")["step"] == 2 and not (tmp_path / "out/model").exists()
+    unset = dict.fromkeys(("block_size", "per_device_train_batch_size", "learning_rate", "max_steps"))
+    assert pair(tune, command(**unset)) == ((0, ""), (0, ""))
+    assert not changed(weights(tmp_path / "whole/model"), weights(tmp_path / "out/model"))
+    assert summary_of(tmp_path / "out")["initial_val_loss"] == pytest.approx(held_out_loss(neox), abs=1e-5)
+    assert main(["report", str(tmp_path / "out"), "--out", str(tmp_path / "report.html")]) == 0
 
 
 @pytest.mark.slow
@@ -165,7 +188,11 @@ def test_under_torchrun_another_number_of_workers_finishes_the_epochs(pair, crow
     succeed(pair, command(max_steps=4))
     crowd.found(1, tune, 0, command(max_steps=None, num_train_epochs=0.5, learning_rate=0.02, workers=2))
     [(status, notices)] = crowd.results()
-    assert status == 0 and "from the checkpoint's 0.01 to 0.02" in notices and "--workers 2 has no" in notices
+    assert (
+        status == 0
+        and "--learning_rate 0.02, where it had 0.01" in notices
+        and "--workers 2 has no" in notices
+    )
     found = results(tmp_path / "out")
     assert found["tokens"] == 4 * 64 + (found["step"] - 4) * 32
     assert 0 <= found["tokens"] - (len(TEXT) + 1) / 2 < 32
@@ -179,24 +206,27 @@ def test_another_run_is_refused_unless_it_may_overwrite(pair, command, tmp_path)
     before = {path: path.read_bytes() for path in (tmp_path / "out").rglob("*") if path.is_file()}
     for message, changes in {
         "another model": {"model_name_or_path": save_neox(tmp_path / "other", torch.float16, seed=1)},
-        "another text": {"train_file": tmp_path / "other.txt"},
-        "another --block_size": {"block_size": 8},
+        "other data": {"train_file": tmp_path / "other.txt"},
+        "--block_size 16, not 8": {"block_size": 8},
         "its own model": {"model_name_or_path": tmp_path / "out/model", "overwrite_output_dir": True},
     }.items():
-        assert all(message in error for error, _ in pair(tune, command(**changes)))
+        assert all(message in error for error in errors_of(pair, command(**changes)))
     assert before == {path: path.read_bytes() for path in before}
     succeed(pair, command(max_steps=1, block_size=8, overwrite_output_dir=True))
     succeed(pair, command(max_steps=2, block_size=8))
     assert results(tmp_path / "out")["tokens"] == 2 * 4 * 8
     shutil.rmtree(tmp_path / "out/checkpoint")
-    assert "no checkpoint to resume" in pair(tune, command())[0][0]
+    assert "no run to resume" in errors_of(pair, command())[0]
+    for name in ("model", "summary.json"):
+        shutil.move(tmp_path / "out" / name, tmp_path)
+    assert "results.json would be overwritten" in errors_of(pair, command())[0]
 
 
 def test_a_model_that_overflows_fp16_is_named_before_training(pair, command, tmp_path):
     model = AutoModelForCausalLM.from_pretrained(folder := save_neox(tmp_path / "large", torch.float32))
     model.get_input_embeddings().weight.data *= 1e7
     model.save_pretrained(folder)
-    for error, _ in pair(tune, command(model_name_or_path=folder, dtype="float16")):
+    for error in errors_of(pair, command(model_name_or_path=folder, dtype="float16")):
         assert "at step 0: use --dtype bfloat16" in error
 
 
@@ -218,9 +248,9 @@ def test_on_a_gpu_a_model_from_bf16_runs_in_bf16(
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps({**config, "dtype": declared}))
     options = parse(command(model_name_or_path=folder))
-    inputs = prepare(options, tmp_path)
+    _, is_from_bf16 = finetune_neox.ModelFiles(options).read_dtypes()
     monkeypatch.setattr(type(options), "uses_cuda", True)
-    assert options.compute_dtype(is_from_bf16=inputs.is_from_bf16) == expected
+    assert options.compute_dtype(is_from_bf16=is_from_bf16) == expected
 
 
 def test_a_resume_compares_text_and_weights_by_content(pair, neox, command, tmp_path):
@@ -232,7 +262,7 @@ def test_a_resume_compares_text_and_weights_by_content(pair, neox, command, tmp_
     succeed(pair, command(max_steps=2, **moved))
     assert [entry["step"] for entry in results(tmp_path / "out")["held_out"]] == [0, 1, 2]
     (tmp_path / "text.txt").write_text(TEXT.replace("make", "take"))
-    assert all("another text" in error for error, _ in pair(tune, command()))
+    assert all("other data" in error for error in errors_of(pair, command()))
 
 
 def test_an_unfinished_copy_of_the_checkpoint_is_named_and_kept(pair, command, tmp_path):
@@ -240,7 +270,7 @@ def test_an_unfinished_copy_of_the_checkpoint_is_named_and_kept(pair, command, t
     copy = shutil.copytree(tmp_path / "out/checkpoint", tmp_path / "copy/checkpoint")
     next(copy.glob("*/manifest.json")).unlink()
     before = {path: path.read_bytes() for path in copy.rglob("*") if path.is_file()}
-    assert all("manifest.json" in error for error, _ in pair(tune, command("copy")))
+    assert all("manifest.json" in error for error in errors_of(pair, command("copy")))
     assert before == {path: path.read_bytes() for path in before}
 
 
@@ -257,7 +287,8 @@ def test_bad_input_is_refused_before_any_worker_starts(command, gpt2, tmp_path):
         "too short": {"train_file": tmp_path / "short.txt"},
         "is a file": {"output_dir": tmp_path / "short.txt"},
     }.items():
-        assert message in tune(0, command(**changes))[0]
+        status, error = tune(0, command(**changes))
+        assert status == 2 and message in error
     assert not (tmp_path / "out").exists()
 
 
@@ -270,9 +301,7 @@ def test_spawned_workers_stop_on_a_signal_with_a_checkpoint(pair, command, tmp_p
             while "tokens/s" not in printed:
                 printed += (line := launcher.stdout.readline())
                 assert line, printed
-            children = [
-                c for c in psutil.Process(launcher.pid).children() if "spawn_main" in str(c.cmdline())
-            ]
+            children = psutil.Process(launcher.pid).children()
             assert "devices: " in printed and "gloo" in printed and len(children) == 2
             for worker in children:
                 assert worker.environ()["MALLOC_MMAP_THRESHOLD_"] == "1048576"
@@ -283,31 +312,6 @@ def test_spawned_workers_stop_on_a_signal_with_a_checkpoint(pair, command, tmp_p
         finally:
             launcher.kill()
     step = results(tmp_path / "out")["step"]
-    assert f"stopped after step {step}:" in printed and step > 0 and "leaked" not in printed
+    assert f"stopped at step {step}:" in printed and step > 0 and "leaked" not in printed
     succeed(pair, command(max_steps=step + 1))
     assert [entry["step"] for entry in results(tmp_path / "out")["held_out"]] == [0, step + 1]
-
-
-def spawn_a_worker_that_ends(how, words):
-    """The other one is stuck and deaf to SIGTERM, as inside a collective of NCCL."""
-
-    def work():
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        torch.distributed.barrier()
-        if torch.distributed.get_rank() == 0:
-            threading.Event().wait()
-        if how == "killed":
-            signal.raise_signal(signal.SIGKILL)
-        raise {"bad input": InputError, "bug": KeyError}[how]("it ends")
-
-    start = workers.mp.start_processes  # forked, since new processes take long to import transformers
-    workers.mp.start_processes = lambda *args, **options: start(*args, **options | {"start_method": "fork"})
-    workers._GRACE_SECONDS = 0.1
-    return workers.spawn(work, parse(words), 2), len(multiprocessing.active_children())
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("how", "status"), [("killed", 1), ("bad input", 2), ("bug", 1)])
-def test_a_failed_worker_ends_the_run(crowd, command, how, status):
-    crowd.start({}, spawn_a_worker_that_ends, (how, command()))
-    assert crowd.results() == ((status, 0),)

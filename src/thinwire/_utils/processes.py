@@ -1,38 +1,22 @@
-"""What every launcher gives its workers, and how launchers and workers are asked to stop."""
+"""The signals and exit statuses of the commands, and the allocator of a sharded worker."""
 
-import contextlib
 import ctypes
 import os
 import platform
 import signal
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Callable
 
-import torch
+from thinwire._utils.console import complain
+from thinwire.errors import InputError, ThinwireError
 
-INTERRUPTED = 130  # the exit status
+FAILED, REFUSED, INTERRUPTED = 1, 2, 130  # exit statuses
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 # By default glibc keeps the memory that gathered weights leave behind, and shards on a CPU would save none.
 MMAP_VARIABLE, MMAP_BYTES = "MALLOC_MMAP_THRESHOLD_", 2**20
 _M_MMAP_THRESHOLD = -3  # the same setting, as malloc.h numbers it
-
-
-def worker_environment(count: int, *, shards_on_cpu: bool) -> dict[str, str]:
-    """For each of `count` local workers. The user's variables hold, but none takes a worker off loopback."""
-    return {
-        "OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // count)),
-        **({MMAP_VARIABLE: str(MMAP_BYTES)} if shards_on_cpu else {}),
-        **os.environ,
-        "GLOO_SOCKET_IFNAME": LOOPBACK,
-        "NCCL_SOCKET_IFNAME": LOOPBACK,
-    }
-
-
-def rank_variables(rank: int, count: int) -> dict[str, str]:
-    """As torchrun sets them on one machine."""
-    return {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(count)}
 
 
 def is_first_on_host() -> bool:
@@ -45,18 +29,12 @@ def tune_allocator() -> None:
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, MMAP_BYTES)
 
 
-@contextlib.contextmanager
-def stop_requests(*, always: Collection[int] = ()) -> Iterator[list[int]]:
-    """Collects the signals that ask for a stop. One that is ignored, as under nohup, stays so.
-
-    Args:
-        always: those to collect even then.
-    """
-    requests: list[int] = []
-    heeded = [n for n in STOP_SIGNALS if n in always or signal.getsignal(n) != signal.SIG_IGN]
-    before = [signal.signal(number, lambda received, _: requests.append(received)) for number in heeded]
+def exit_status(work: Callable[[], int], show: Callable[[str], None] = complain) -> int:
+    """Runs a program's `work`, and turns each expected failure into one line and a status."""
     try:
-        yield requests
-    finally:
-        for number, handler in zip(heeded, before, strict=True):
-            signal.signal(number, handler)
+        return work()
+    except (InputError, ThinwireError, OSError) as error:
+        show(f"error: {error}")
+        return REFUSED if isinstance(error, InputError) else FAILED
+    except KeyboardInterrupt:
+        return INTERRUPTED

@@ -2,26 +2,24 @@
 
 import argparse
 import io
+import itertools
 import os
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
 from thinwire import __version__
-from thinwire._utils.console import complain, route_notices
-from thinwire._utils.processes import INTERRUPTED
+from thinwire._utils.console import printable, route_notices
+from thinwire._utils.processes import exit_status
 from thinwire.cli import plan
 from thinwire.cli.info import info
 from thinwire.cli.report import report
-from thinwire.cli.sample import sample
 from thinwire.cli.witness import witness
 from thinwire.elastic.settings import Limits
-from thinwire.errors import InputError, ThinwireError
-from thinwire.train.elastic_launch import launch_elastic
-from thinwire.train.elastic_worker import work_under_torchrun
-from thinwire.train.launch import launch
-from thinwire.train.options import TrainOptions
-from thinwire.train.worker import join_torchrun, under_torchrun
+from thinwire.errors import InputError
+from thinwire.train.flags import flag, options_of
+from thinwire.train.launcher import LaunchOptions
+from thinwire.train.lm import TrainOptions, sample, train
 
 
 class _Parser(argparse.ArgumentParser):
@@ -38,7 +36,11 @@ def _build_parser() -> argparse.ArgumentParser:
     def add(name: str, summary: str) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
 
-    TrainOptions.add_flags(add("train", "train a language model on local workers, or under torchrun"))
+    training = add("train", "train a language model on local workers, or under torchrun")
+    launching = training.add_argument_group("the workers")
+    for option in options_of(TrainOptions):  # None is a flag that was not given
+        section = launching if hasattr(LaunchOptions, option.name) else training
+        section.add_argument(flag(option.name), default=None, **option.metadata["argument"])
     sampling = add("sample", "generate text from a trained model")
     sampling.add_argument("folder", metavar="DIR", help="the --out of a run")
     sampling.add_argument("--prompt", default="", metavar="TEXT", help="the text to continue")
@@ -52,7 +54,7 @@ def _build_parser() -> argparse.ArgumentParser:
     )
     for name, default, meaning in (
         ("--heartbeat-timeout", Limits.heartbeat_timeout, "the same as the workers'"),
-        ("--timeout", TrainOptions.timeout, "seconds to wait for the run"),
+        ("--timeout", LaunchOptions.timeout, "seconds to wait for the run"),
     ):
         voting.add_argument(name, type=float, default=default, help=f"{meaning} (default: {default:g})")
     plan.add_flags(add("plan", "predict the memory, traffic and step time of each method"))
@@ -67,30 +69,27 @@ def main(argv: Sequence[str] | None = None) -> int:
     route_notices(show=True)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
+    return exit_status(lambda: _run(sys.argv[1:] if argv is None else argv))
+
+
+def _run(argv: Sequence[str]) -> int:
+    args = _build_parser().parse_args(argv)
     try:
-        arguments = _build_parser().parse_args(argv)
-        if arguments.command == "train":
-            options = TrainOptions.from_values(vars(arguments))
-            if options.is_elastic:
-                return work_under_torchrun(options) if under_torchrun() else launch_elastic(options)
-            return join_torchrun(options) if under_torchrun() else launch(options)
-        if arguments.command == "sample":
-            sample(
-                arguments.folder, arguments.prompt, arguments.length, arguments.temperature, arguments.seed
-            )
-        elif arguments.command == "plan":
-            plan.plan(arguments)
-        elif arguments.command == "report":
-            report(arguments.folders, arguments.out)
-        elif arguments.command == "witness":
-            witness(arguments.address, arguments.listen, arguments.heartbeat_timeout, arguments.timeout)
-        else:
-            info()
+        match args.command:
+            case "train":
+                return train(TrainOptions.from_flags(vars(args)), ["-m", "thinwire", *argv])
+            case "sample":
+                pieces = sample(args.folder, args.prompt, args.length, args.temperature, args.seed)
+                for text in itertools.chain([args.prompt], pieces, ["\n"]):
+                    print(printable(text, keep="\n\t"), end="", flush=True)
+            case "plan":
+                plan.plan(args)
+            case "report":
+                report(args.folders, args.out)
+            case "witness":
+                witness(args.address, args.listen, args.heartbeat_timeout, args.timeout)
+            case "info":
+                info()
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except (InputError, ThinwireError, OSError) as error:
-        complain(f"error: {error}")
-        return 2 if isinstance(error, InputError) else 1
-    except KeyboardInterrupt:
-        return INTERRUPTED
     return 0

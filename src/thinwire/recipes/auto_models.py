@@ -15,7 +15,7 @@ MODEL_TYPES = ("toy", "gpt2", "llama")
 VOCABULARY, TOY_LAYERS = 256, 8
 
 
-class Columns(Dataset[dict[str, Tensor]]):
+class TensorColumns(Dataset[dict[str, Tensor]]):
     def __init__(self, **columns: Tensor) -> None:
         self._columns = columns
 
@@ -29,7 +29,8 @@ class Columns(Dataset[dict[str, Tensor]]):
 @dataclass(frozen=True)
 class Example:
     model: nn.Module
-    dataset: Columns
+    dataset: TensorColumns
+    held_out: dict[str, Tensor]  # one batch
     loss: Callable[[Any, Any], Tensor]
     input_format: str | None
 
@@ -48,17 +49,26 @@ class Toy(nn.Module):
 
 
 def example_for(args: argparse.Namespace) -> Example:
+    apart = torch.Generator().manual_seed(1)  # so that the held-out data takes no numbers from the model's
     if args.model_type == "toy":
-        inputs = torch.randn(args.datasize, args.in_size)
-        data = Columns(
-            input=inputs, label=inputs @ torch.randn(args.in_size, args.out_size) / args.in_size**0.5
+        inputs, weights = torch.randn(args.datasize, args.in_size), torch.randn(args.in_size, args.out_size)
+        data, held_out = (
+            {"input": x, "label": x @ weights / args.in_size**0.5}
+            for x in (inputs, torch.randn(args.batchsize, args.in_size, generator=apart))
         )
         model = Toy(args.in_size, args.hidden_size, args.out_size)
-        return Example(model, data, lambda batch, output: (output - batch["label"]).square().mean(), None)
-    # Each sequence counts upwards from a random token.
-    tokens = (torch.randint(VOCABULARY, (args.datasize, 1)) + torch.arange(args.seq_length)) % VOCABULARY
-    data = Columns(input_ids=tokens, labels=tokens)
-    return Example(_language_model(args), data, lambda _, output: output.loss, "unpack_dict")
+        return Example(model, TensorColumns(**data), held_out, _squared_error, None)
+
+    def counting_up(rows: int, generator: torch.Generator | None) -> dict[str, Tensor]:
+        first = torch.randint(VOCABULARY, (rows, 1), generator=generator)
+        return dict.fromkeys(("input_ids", "labels"), (first + torch.arange(args.seq_length)) % VOCABULARY)
+
+    dataset, held_out = TensorColumns(**counting_up(args.datasize, None)), counting_up(args.batchsize, apart)
+    return Example(_language_model(args), dataset, held_out, lambda _, output: output.loss, "unpack_dict")
+
+
+def _squared_error(batch: dict[str, Tensor], output: Tensor) -> Tensor:
+    return (output - batch["label"]).square().mean()
 
 
 def _language_model(args: argparse.Namespace) -> nn.Module:

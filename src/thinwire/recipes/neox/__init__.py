@@ -1,1 +1,0 @@
-"""The parts of `thinwire.recipes.finetune_neox`. See docs/neox.md."""

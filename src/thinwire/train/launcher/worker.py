@@ -1,0 +1,204 @@
+"""One worker process: it takes its device, finds its group, works, and leaves."""
+
+import json
+import os
+import secrets
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from enum import IntEnum
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from thinwire._utils.console import say
+from thinwire._utils.processes import FAILED, INTERRUPTED, exit_status, tune_allocator
+from thinwire.comm import Group, resolve_group, run_on_all
+from thinwire.comm.job import job_scope, local_store, start_default_group, take_gpu
+from thinwire.comm.transport.addresses import split_address
+from thinwire.elastic import ElasticGroup
+from thinwire.errors import ExchangeError, InputError, ThinwireError, warn
+from thinwire.train.launcher.mesh import form_mesh, naming_lost_workers, replica_in
+from thinwire.train.launcher.notices import Notices
+from thinwire.train.launcher.options import LaunchOptions
+from thinwire.train.stopping import Request, StopSignal
+
+LAUNCHER_IDS = 2**48  # whole numbers below this are exact in a float64
+HAS_GROUP = "has-group"  # a file in the scratch folder, once a worker has met the others
+
+
+class Ending(IntEnum):
+    """How a worker's work has ended. The value is the exit status that its launcher sees."""
+
+    FINISHED = 0
+    STOPPED = INTERRUPTED  # with a checkpoint
+    LEFT = 3  # and the others may go on. Users see INTERRUPTED
+    LOST_A_SHARD = 4  # of its replica, which need not end an elastic run. Users see FAILED
+
+
+@dataclass(frozen=True)
+class Launcher:
+    """What the launcher tells its workers, in an environment variable."""
+
+    VARIABLE: ClassVar[str] = "THINWIRE_LAUNCHER"
+
+    scratch: str
+    id: int
+    address: str  # of an elastic run
+
+    def encode(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def decode(cls, text: str | None) -> Self | None:
+        return cls(**json.loads(text)) if text else None
+
+
+def under_torchrun() -> bool:
+    """Whether something else has started the workers."""
+    return dist.is_initialized() or all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"))
+
+
+class Worker:
+    """A worker's place in the run.
+
+    Attributes:
+        group: all workers, the shards of each replica included.
+        mesh: of replicas by shards, if `options.shard` is above 1.
+        stop: holds this worker's request to stop.
+        launcher_id: a random number that the workers of one launcher share.
+        may_speak: whether it may be the one that prints the progress on its terminal.
+    """
+
+    group: Group
+
+    def __init__(self, options: LaunchOptions, scratch: Path, launcher: Launcher | None) -> None:
+        self.options, self.scratch, self._launcher = options, scratch, launcher
+        self.local_rank = int(os.environ.get("LOCAL_RANK", 0))
+        self.launcher_id = launcher.id if launcher else secrets.randbelow(LAUNCHER_IDS)
+        self.may_speak = launcher is not None or self.local_rank == 0
+        self.device = torch.device("cpu")
+        self.mesh: DeviceMesh | None = None
+        self.stop = StopSignal(self._leave_unless_member)
+        self._has_group = self._is_leaving = False
+        # Under torchrun every worker shows its error, since the rest are ended as soon as one exits.
+        self._errors = Notices(scratch if launcher else None)
+
+    def run(self, work: Callable[["Worker"], Ending], prepare: Callable[[Path], None]) -> int:
+        """Returns the exit status."""
+        Notices(self.scratch if self._launcher else None, show=self.may_speak).install()
+        status = exit_status(lambda: self._run(work, prepare), self._errors.complain)
+        for_users: dict[int, int] = {Ending.LEFT: INTERRUPTED, Ending.LOST_A_SHARD: FAILED}
+        return int(status if self._launcher else for_users.get(status, status))
+
+    def _run(self, work: Callable[["Worker"], Ending], prepare: Callable[[Path], None]) -> Ending:
+        asked = f"{'it' if self.options.shard == 1 else 'its replica'} was asked to stop"
+        reason, has_lost_a_shard = "it met an error", False
+        if self._launcher:  # whose request may come as this worker exits
+            signal.signal(signal.SIGTERM, lambda *_: None)
+        try:
+            with self.stop, job_scope():  # which must see an error, to abort the process group
+                try:
+                    with naming_lost_workers():
+                        self._join(prepare)
+                        ending = work(self)
+                    reason = asked if ending is Ending.LEFT else ""
+                    return ending
+                except _LeaveNow:
+                    reason = asked
+                    raise
+                except ExchangeError:
+                    if has_lost_a_shard := self._has_lost_a_shard():
+                        reason = "its replica has lost a shard"
+                    raise
+                finally:
+                    self._is_leaving = True
+                    if self._has_group and isinstance(self.group, ElasticGroup):
+                        self.group.close(reason)
+        except _LeaveNow:
+            return Ending.LEFT
+        except ExchangeError:
+            if not has_lost_a_shard:
+                raise
+        self._errors.complain(
+            f"process {os.getpid()} ends, since {reason}. Any other replicas go on, and --join adds one. "
+            "If none is left, --elastic resumes from the last checkpoint"
+        )
+        return Ending.LOST_A_SHARD
+
+    def _join(self, prepare: Callable[[Path], None]) -> None:
+        options, size = self.options, int(os.environ.get("WORLD_SIZE") or 1)
+        if self._launcher:
+            threading.Thread(target=self._stop_at_end_of_input, daemon=True).start()
+        else:  # what the launcher does for its own workers
+            options.check_shards(size, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+            if options.shards_on_cpu:
+                tune_allocator()
+            if options.workers not in (None, size):
+                warn(f"--workers {options.workers} has no effect: torchrun started {size}")
+        if options.uses_cuda:
+            self.device = take_gpu(self.local_rank)
+        # An elastic run needs a process group only to form the one among a replica's shards.
+        if (self._launcher or under_torchrun()) and (options.shard > 1 or not options.is_elastic):
+            if not dist.is_initialized():
+                store = local_store(self.scratch) if self._launcher else None
+                start_default_group(options.backend, options.timeout, store, device_id=self.device)
+            self.mesh = form_mesh(options, self.device)
+        if options.is_elastic:
+            prepare(self.scratch)
+            self.group = self._find_elastic_run()
+        else:
+            self.group = resolve_group(None)
+            run_on_all(self.group, "reading the inputs", lambda: prepare(self.scratch), InputError)
+        self._has_group = True
+        (self.scratch / HAS_GROUP).touch()
+        if isinstance(group := self.group, ElasticGroup) and self.local_rank == 0:
+            addresses = ",".join(member.address for member in group.members)
+            say(f"others can join with --join {addresses}" if group.is_member else f"joining {addresses}")
+            if group.is_member and group.size < options.limits.min_workers:
+                say(f"the first step waits for {options.limits.min_workers} workers")
+
+    def _find_elastic_run(self) -> ElasticGroup:
+        options, shards = self.options, self.options.shard
+        least = -(-options.limits.min_workers // shards)  # the group counts replicas
+        arguments: dict[str, Any] = {**asdict(options.limits), "min_workers": least, "mesh": self.mesh}
+        own = self._launcher.address if self._launcher and not options.join else options.listen
+        if own is not None:  # only one worker of a machine can have the port
+            has_port = split_address(own, needs_port=False)[1] > 0
+            arguments["listen"] = own.rpartition(":")[0] if has_port and self.local_rank else own
+        if options.join:
+            return ElasticGroup(options.join, **arguments)
+        if self._launcher is None:
+            return ElasticGroup.from_env(**arguments)
+        rank, size = int(os.environ["RANK"]) // shards, int(os.environ["WORLD_SIZE"]) // shards
+        return ElasticGroup(self._launcher.address, rank=rank, world_size=size, **arguments)
+
+    def _has_lost_a_shard(self) -> bool:
+        """In an elastic run, whose other replicas go on."""
+        try:
+            if self.options.is_elastic:
+                replica_in(self.mesh).share("an error", None)
+        except ThinwireError as error:
+            return isinstance(error, ExchangeError)
+        return False
+
+    def _leave_unless_member(self) -> None:
+        """Runs in a signal's handler. A worker that is not a member has no step to finish."""
+        if not self._is_leaving and not (self._has_group and self.group.is_member):
+            self._is_leaving = True
+            raise _LeaveNow
+
+    def _stop_at_end_of_input(self) -> None:
+        """The launcher asks for a stop by closing our input, which also happens if it is killed."""
+        os.read(sys.stdin.fileno(), 1)
+        self.stop.ask(Request.LAUNCHER)
+        os.kill(os.getpid(), signal.SIGTERM)  # for the main thread, which may be waiting to join
+
+
+class _LeaveNow(BaseException):
+    """No `except Exception` on its way may catch it."""

@@ -1,0 +1,242 @@
+"""One worker's language model and optimizer, with a vote, local SGD or DDP."""
+
+import contextlib
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+from torch.nn.parallel import DistributedDataParallel
+from tqdm import tqdm
+
+from thinwire._utils.console import quantity
+from thinwire._utils.hashing import hash_json, hash_tensors
+from thinwire.comm import GroupLike
+from thinwire.comm.shards import local
+from thinwire.optim import Stats
+from thinwire.train.flags import flag
+from thinwire.train.job import Job
+from thinwire.train.launcher import Worker
+from thinwire.train.lm.inputs import fine_tuning_defaults, open_corpus
+from thinwire.train.lm.models import PretrainedModel, model_source
+from thinwire.train.lm.optimizers import build_optimizer, set_hyperparameters
+from thinwire.train.lm.options import DATA_OPTIONS, DTYPES, PROGRAM, TrainOptions, run_folder, weight_dtype
+from thinwire.train.run_record import RunRecord
+
+
+class LanguageModelJob(Job):
+    """It holds the whole model. The options that are left open change as the run starts, resumes or joins."""
+
+    steps_flag = "--steps"
+    scaler: torch.amp.GradScaler
+    _scaler_class = torch.amp.GradScaler
+
+    def __init__(self, options: TrainOptions, worker: Worker) -> None:
+        super().__init__(worker)
+        self._source, self._scratch = model_source(vars(options)), worker.scratch
+        if "context" in options.left_open:
+            options = replace(
+                options, context=min(options.context, self._source.positions or options.context)
+            )
+        self._options, self._corpus = options, open_corpus(options, worker.scratch)
+        self.folder = run_folder(options.out, options.model)
+        self.eval_every, self.save_every = options.eval_every, options.save_every
+        self.require_agreement({flag(name): value for name, value in self._common_options().items()})
+
+        method = options.method
+        self._autocasts = not method.votes and options.dtype != "fp32" and options.shard == 1
+        torch.manual_seed(options.seed)
+        self.model = self._build_model(weight_dtype(options.optimizer, options.dtype))
+        torch.manual_seed(hash_json([options.seed, self.group.rank]))  # each worker's own dropout
+        self._forward: nn.Module = self.model
+        if method.uses_ddp and options.shard == 1:  # a batch may not reach all parts of a pretrained model
+            self._forward = DistributedDataParallel(self.model, find_unused_parameters=bool(options.model))
+        voters = self.group if options.is_elastic else self._fixed_voters()
+        self.optimizer = build_optimizer(options, self.model, voters)
+        self.scaler = self._scaler_class(self.device.type, enabled=options.dtype == "fp16")
+
+    def _common_options(self) -> dict[str, Any]:
+        """Those that all workers must give alike. The data may have another path on each machine."""
+        options, own = self._options, (*DATA_OPTIONS, "momentum_bits")
+        common = {name: value for name, value in options.recorded.items() if name not in own}
+        common |= {"data": self._corpus.fingerprint, "min_workers": options.min_workers or 1}
+        common |= {"vote_rounds": options.vote_rounds, **dict.fromkeys(options.left_open, "the default")}
+        if (
+            not options.is_elastic
+        ):  # one worker's early ballots would meet another's loss, and Gloo would abort
+            common["overlap"] = options.overlap
+        return common
+
+    @property
+    def steps(self) -> int:
+        return self._options.steps
+
+    @property
+    def tokens_a_step(self) -> int:
+        return self._options.batch_size * self._options.accumulation * self._options.context
+
+    @property
+    def learning_rate(self) -> float:
+        # A worker that was dropped after the last step takes one more, to learn how the run ended.
+        return self._options.learning_rate(min(self.totals.step, self.steps - 1))
+
+    @property
+    def local_steps(self) -> int:
+        return self._options.sync_interval if self._options.method.sync == "rounds" else 0
+
+    def record(self) -> RunRecord:
+        return RunRecord(
+            PROGRAM, self._options.recorded, {"data": self._corpus.fingerprint}, self.initial_loss
+        )
+
+    @torch.no_grad()
+    def start(self) -> None:
+        if isinstance(source := self._source, PretrainedModel):
+            tokens = self._corpus.training_windows(0, 0, 0, 2)[:, :-1].to(self.device)
+            states = source.last_hidden_states(self.model.eval(), tokens).float()
+            defaults = fine_tuning_defaults(
+                self._options,
+                positions=source.positions,
+                tokens=self._corpus.size,
+                workers=max(self.group.size, self._options.min_workers or 1),
+                hidden_norm=max(states.shape[-1], states.abs().sum(-1).nan_to_num(0, 0).mean().item()),
+            )
+            self._settle(self.group.share("the defaults", defaults)[0])
+
+    def resume(self, extra: dict[str, Any], saved: RunRecord) -> None:
+        super().resume(extra, saved)
+        self._settle(saved.options)
+
+    def _settle(self, values: dict[str, Any]) -> None:
+        """Gives the options that are left open their values."""
+        before = self._options
+        self._options = replace(before, **{name: values[name] for name in before.left_open})
+        if self._options.context != before.context:
+            self._corpus = open_corpus(self._options, self._scratch)
+
+    def backward(self) -> float:
+        options = self._options
+        count = options.batch_size * options.accumulation
+        windows = self._corpus.training_windows(options.seed, self.totals.step, self.group.rank, count)
+        if not self.model.training:
+            self.model.train()
+        self.optimizer.zero_grad()
+        set_hyperparameters(self.optimizer, options)
+        batches, total = windows.split(options.batch_size), torch.zeros((), device=self.device)
+        for batch in batches:
+            with self._last_pass() if batch is batches[-1] else self._accumulating():
+                loss = self._loss(self._forward, batch) / len(batches)
+                self.scaler.scale(loss).backward()
+            total += loss.detach()
+        if options.clip:
+            # The gradients stay scaled, since fp16 could not hold them otherwise. So is the limit.
+            self._clip(options.clip * self.scaler.get_scale())
+        return total.item()
+
+    def update(self) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = self.learning_rate
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+
+    def traffic_since(self, before: Stats) -> tuple[int, float | None]:
+        if not self._options.method.uses_ddp:
+            return super().traffic_since(before)
+        replicas, whole = self.group.size // self.replica.size, self.model.parameters()
+        ring_all_reduce = 2 * (replicas - 1) / replicas
+        return round(ring_all_reduce * sum(param.numel() * param.element_size() for param in whole)), None
+
+    def evaluate(self, *, briefly: bool) -> float:
+        """NaN on a worker that is not a member."""
+        group = self.group
+        while group.is_member:
+            size = group.size
+            windows = self._corpus.held_out_windows(
+                group.rank, size, 1 if briefly else self._options.eval_tokens
+            )
+            parts = group.share("validation", (self._summed_loss(windows), len(windows)))
+            if group.is_member and len(parts) == size:  # or else the windows of lost workers are missing
+                return float(sum(loss for loss, _ in parts) / sum(count for _, count in parts))
+        return math.nan
+
+    def export(self, folder: Path) -> None:
+        self._source.export(self.model, folder)
+
+    def summary(self) -> dict[str, Any]:
+        options, totals = self._options, self.totals
+        hashes = self.group.share("the summary", hash_tensors(map(local, self.model.parameters())))
+        return {
+            "shard": options.shard,
+            "optimizer": options.optimizer,
+            "dtype": options.dtype,
+            "parameters": self._parameters,
+            "bits_per_param_step": 8 * totals.bytes_sent / self._parameters / totals.step,
+            "kernel": getattr(self.optimizer, "kernel", None),
+            "replicas_identical": all(own == hashes[rank % options.shard] for rank, own in enumerate(hashes)),
+        }
+
+    def describe(self) -> list[str]:
+        options, size = self._options, self.group.size
+        replicas = f"replicas: {size // options.shard} of {options.shard} shards, " * (options.shard > 1)
+        lines = [
+            f"{self._parameters:,} parameters, {self._corpus.size:,} tokens, workers: {size}, {replicas}"
+            f"optimizer: {options.optimizer}, kernel: {getattr(self.optimizer, 'kernel', None) or 'none'}"
+        ]
+        if self.group.is_member and options.left_open:
+            chosen = " ".join(f"{flag(name)} {getattr(options, name):g}" for name in options.left_open)
+            lines.append(f"{'as before' if self.totals.step else 'for this model and text'}: {chosen}")
+        return lines
+
+    def describe_step(self, row: dict[str, Any], seconds: float) -> str:
+        speed, sent = tqdm.format_sizeof(row["tokens_per_second"]), quantity(row["bytes_sent"], "B")
+        waited = "" if row["seconds_waited"] is None else f"  waited {row['seconds_waited']:.1f}s"
+        return f"loss {row['loss']:.3f}  {speed} tokens/s  sent {sent}{waited}  members {row['members']}"
+
+    def describe_summary(self, summary: dict[str, Any]) -> list[str]:
+        replicas = "identical" if summary["replicas_identical"] else "DIFFERENT"
+        return [f"{summary['bits_per_param_step']:.2f} bits a parameter a step; replicas are {replicas}"]
+
+    @property
+    def _parameters(self) -> int:
+        """Of the whole model."""
+        return sum(param.numel() for param in self.model.parameters())
+
+    def _summed_loss(self, windows: Tensor) -> float:
+        self.model.eval()
+        batches = windows.split(self._options.batch_size) if len(windows) else ()
+        passes = max(self.replica.share("validation", len(batches)))
+        total = sum(self._loss(self.model, batch).item() * len(batch) for batch in batches)
+        for _ in range(passes - len(batches)):  # the other shards still need our weights
+            self._loss(self.model, windows.new_zeros(1, windows.shape[1]))
+        return total
+
+    def _loss(self, model: nn.Module, windows: Tensor) -> Tensor:
+        windows = windows.to(self.device)
+        with torch.autocast(self.device.type, DTYPES[self._options.dtype], enabled=self._autocasts):
+            logits = self._source.logits(model, windows[:, :-1])
+        return cross_entropy(logits.float().flatten(0, 1), windows[:, 1:].flatten())
+
+    def _build_model(self, dtype: torch.dtype) -> nn.Module:
+        return self._source.build(dtype).to(self.device)
+
+    def _fixed_voters(self) -> GroupLike:
+        """The workers that hold the same weights as this one. None is the default process group."""
+        return None
+
+    def _last_pass(self) -> contextlib.AbstractContextManager[Any]:
+        optimizer: Any = self.optimizer  # only a voting method accepts --overlap
+        return optimizer.overlap() if self._options.overlap else contextlib.nullcontext()
+
+    def _accumulating(self) -> contextlib.AbstractContextManager[Any]:
+        return getattr(self._forward, "no_sync", contextlib.nullcontext)()
+
+    def _clip(self, limit: float) -> None:
+        params = [p for group in self.optimizer.param_groups for p in group["params"] if p.grad is not None]
+        norms = torch._foreach_norm([param.grad for param in params], 2, dtype=torch.float32)
+        norm = torch.linalg.vector_norm(torch.stack(norms))
+        # torch would multiply every gradient even by 1. The host waits for the loss next in any case.
+        if not norm.item() <= limit:
+            nn.utils.clip_grads_with_norm_(params, limit, norm)

@@ -1,0 +1,207 @@
+"""The options of `thinwire train`. The dataclass is the source of the flags."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+
+from thinwire.checkpoint import INDEX_FILE
+from thinwire.data import Columns
+from thinwire.errors import InputError
+from thinwire.kernels import available_kernels
+from thinwire.optim.methods import METHODS, Method
+from thinwire.train.flags import flag, option, options_of
+from thinwire.train.folder import Program, RunFolder
+from thinwire.train.launcher import LaunchOptions
+from thinwire.train.lm.models import WEIGHTS
+from thinwire.train.lm.optimizers import methods_that_take
+
+PROGRAM = "thinwire train"
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+PRETRAINED_CONTEXT = 512
+DATA_OPTIONS = (
+    "data",
+    *(f"{kind}_column" for kind in ("text", "prompt", "completion", "messages", "chosen")),
+)
+_SIZES = ("layers", "width", "heads")
+_FIXED = ("model", *_SIZES, "context", "dtype", "optimizer", "seed")
+_FROM_THE_MODEL = ("context", "batch_size", "steps", "lr", "weight_decay")
+# Like the launch options, these suit a machine or its link, and so a resume does not inherit them.
+_OF_ONE_START = ("out", "kernel", "overlap", "vote_rounds")
+
+
+@dataclass(frozen=True)
+class TrainOptions(LaunchOptions):
+    data: tuple[str, ...] = option(
+        (),
+        "files, folders or globs of text or tables (default: Python's help topics)",
+        type=str,
+        nargs="+",
+        metavar="PATH",
+    )
+    out: str = option("runs/train", "the folder for results; a run that is there resumes", metavar="DIR")
+    steps: int = option(
+        600, "optimizer steps in all (default: 600; with --model, one pass over the data at most)", least=1
+    )
+    batch_size: int = option(
+        8,
+        f"sequences in one forward pass of one worker (default: 8; with --model, up to {PRETRAINED_CONTEXT} "
+        "tokens)",
+        least=1,
+    )
+    accumulation: int = option(1, "forward passes in one step", least=1)
+    seed: int = option(0, "for the weights and the batches")
+
+    text_column: str | None = option(None, "of a table (default: found by name)", type=str, metavar="NAME")
+    prompt_column: str | None = option(None, "likewise", type=str, metavar="NAME")
+    completion_column: str | None = option(None, "likewise", type=str, metavar="NAME")
+    messages_column: str | None = option(None, "likewise", type=str, metavar="NAME")
+    chosen_column: str | None = option(None, "likewise", type=str, metavar="NAME")
+
+    model: str | None = option(
+        None, "a Hugging Face model, by name or folder (default: the built-in one)", type=str, metavar="NAME"
+    )
+    layers: int = option(2, "transformer blocks", least=1)
+    width: int = option(96, "the hidden size", least=1)
+    heads: int = option(4, "attention heads", least=1)
+    context: int = option(
+        32,
+        f"tokens in a sequence (default: 32; with --model, its positions up to {PRETRAINED_CONTEXT})",
+        least=1,
+    )
+    dtype: str = option("fp32", "of the weights with a vote, and else of autocast", choices=list(DTYPES))
+
+    optimizer: str = option(
+        "vote", "; ".join(f"{method.name} {method.help}" for method in METHODS.values()), choices=METHODS
+    )
+    lr: float | None = option(
+        None,
+        "the peak learning rate (default: 0.002, or 0.008 for adamw and local; with --model, measured on it)",
+        type=float,
+    )
+    betas: tuple[float, float] = option((0.9, 0.95), "the optimizer's", type=float, nargs=2, metavar="BETA")
+    weight_decay: float = option(0.1, "on matrices only (default: 0.1; with --model, 0)")
+    warmup: float = option(0.1, "the share of steps before the cosine decay")
+    clip: float | None = option(
+        None, "the largest gradient norm; 0 for none (default: 1, or 0 with --overlap)", type=float
+    )
+    overlap: bool = option(False, "send signs during the backward pass")
+    vote_rounds: int = option(2, "1 saves a round trip, and sends N - 1 bits a parameter", choices=[1, 2])
+    momentum_bits: int = option(32, "of Lion's and Muon's momentum", choices=[8, 32])
+    kernel: str = option("auto", "the CPU kernels", choices=["auto", *available_kernels()])
+
+    sync_interval: int = option(50, "with --optimizer local: the steps in a round", least=1)
+    compress: str = option("none", "of what a round sends", choices=["none", "int8", "int4", "sparse"])
+    outer_lr: float = option(1.0, "the share of the workers' mean move that a round takes")
+    outer_momentum: float = option(0.5, "Nesterov's, from round to round; 0 for none")
+    fragments: int = option(1, "parts of the model that sync in turn", least=1)
+    delay: int = option(0, "steps to take while a fragment is in flight")
+
+    eval_every: int = option(100, "steps between validations", least=1)
+    eval_tokens: int = option(2**16, "the most held-out tokens that a validation reads", least=1)
+    save_every: int = option(100, "steps between checkpoints", least=1)
+
+    # With --model, the options that got no flag. Their values are stand-ins until the run settles them.
+    left_open: tuple[str, ...] = ()
+
+    @classmethod
+    def from_flags(cls, flags: dict[str, Any]) -> Self:
+        """A flag that is None was not given. It comes from the run that resumes, or else is the default."""
+        given = {entry.name: v for entry in options_of(cls) if (v := flags.get(entry.name)) is not None}
+        values = run_folder(given.get("out", cls.out), None).resume_options(given)
+        values = {name: v for name, v in values.items() if name in given or _has_effect(name, values)}
+        if values.get("overlap") and "clip" not in given:
+            values.pop("clip", None)
+        if values.get("model") is not None:
+            values["left_open"] = [name for name in _FROM_THE_MODEL if name not in given]
+        values |= {name: tuple(value) for name, value in values.items() if isinstance(value, list)}
+        return cls(**values)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.clip is None:
+            object.__setattr__(self, "clip", 0.0 if self.overlap else 1.0)
+        if self.lr is None:
+            object.__setattr__(self, "lr", self.method.lr)
+        self._check_optimizer()
+        if not self.out:
+            raise InputError("--out is empty: name a folder")
+        if self.lr == 0:
+            raise InputError("--lr must be above 0")
+        if self.warmup > 1:
+            raise InputError(f"--warmup is a share of the steps, from 0 to 1, not {self.warmup}")
+        if not all(0 <= beta < 1 for beta in self.betas):
+            raise InputError(f"--betas must be at least 0 and below 1, not {self.betas}")
+        for name in _SIZES if self.model is not None else ():
+            if getattr(self, name) != getattr(TrainOptions, name):
+                raise InputError(
+                    f"{flag(name)} sizes the built-in model, and would have no effect on --model"
+                )
+        if self.columns != Columns() and not self.data:
+            raise InputError("a column is named, but there is no --data")
+        if self.width % self.heads:
+            raise InputError(f"--width {self.width} must be a multiple of --heads {self.heads}")
+
+    def _check_optimizer(self) -> None:
+        for entry in options_of(self):
+            takers = methods_that_take(entry.name)
+            if takers and self.optimizer not in takers and getattr(self, entry.name) != entry.default:
+                raise InputError(
+                    f"{flag(entry.name)} is for --optimizer {', '.join(takers)}, and would have no effect "
+                    f"on {self.optimizer}"
+                )
+        if self.is_elastic and self.method.uses_ddp:
+            names = ", ".join(name for name, method in METHODS.items() if not method.uses_ddp)
+            raise InputError(f"an elastic run needs --optimizer {names}: DDP cannot lose a worker")
+        if self.overlap and (self.clip or self.dtype == "fp16"):
+            cause = "--clip" if self.clip else "the loss scaling of --dtype fp16"
+            raise InputError(f"--overlap sends signs during the backward pass, so it cannot go with {cause}")
+        if self.outer_lr == 0 or self.outer_momentum >= 1:
+            raise InputError("--outer-lr must be above 0, and --outer-momentum below 1")
+        if self.fragments * max(self.delay, 1) > self.sync_interval:
+            raise InputError(
+                f"--sync-interval {self.sync_interval} has no room for --fragments {self.fragments} with "
+                f"--delay {self.delay}: each needs a step, and ends before the next begins"
+            )
+
+    @property
+    def recorded(self) -> dict[str, Any]:
+        """The options that a resume inherits."""
+        left_out = {*_OF_ONE_START, *(entry.name for entry in options_of(LaunchOptions))}
+        names = (entry.name for entry in options_of(self) if entry.name not in left_out)
+        return {name: getattr(self, name) for name in names if _has_effect(name, vars(self))}
+
+    @property
+    def method(self) -> Method:
+        return METHODS[self.optimizer]
+
+    @property
+    def columns(self) -> Columns:
+        return Columns.named_by(self)
+
+    def learning_rate(self, step: int) -> float:
+        """Linear warm-up, then a cosine down to a tenth. `step` counts from 0."""
+        assert self.lr is not None
+        warmup = round(self.warmup * self.steps)
+        if step < warmup:
+            return self.lr * (step + 1) / warmup
+        return self.lr * (0.55 + 0.45 * math.cos(math.pi * (step - warmup) / (self.steps - warmup)))
+
+
+def _has_effect(name: str, values: dict[str, Any]) -> bool:
+    """An option without one is left out of the record, since only its default would be accepted."""
+    if name in _SIZES:
+        return values.get("model") is None
+    return values["optimizer"] in (methods_that_take(name) or METHODS)
+
+
+def run_folder(out: str, model: str | None) -> RunFolder:
+    results = (WEIGHTS, INDEX_FILE, *(() if model is None else ("config.json", "tokenizer.json")))
+    program = Program(PROGRAM, _FIXED, results, DATA_OPTIONS, flag, "out", overwrite_option=None)
+    return RunFolder(out, program)
+
+
+def weight_dtype(optimizer: str, dtype: str) -> torch.dtype:
+    """AdamW and the DDP baselines get their usual best: fp32 weights, and autocast for the low precision."""
+    return DTYPES[dtype] if METHODS[optimizer].votes else torch.float32

@@ -1,0 +1,86 @@
+"""Runs the `thinwire` command as a user does, and reads what it leaves."""
+
+import contextlib
+import json
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from unittest import mock
+
+import psutil
+import pytest
+
+THINWIRE = [sys.executable, "-m", "thinwire"]
+TINY = ["--layers", "1", "--width", "32", "--context", "16", "--lr", "0.003"]
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+
+def thinwire(*arguments, status=0):
+    done = subprocess.run([*THINWIRE, *map(str, arguments)], capture_output=True, text=True, timeout=120)
+    assert done.returncode == status, done.stderr
+    assert "Traceback" not in done.stderr
+    return done
+
+
+def summary_of(out):
+    return json.loads((out / "summary.json").read_text())
+
+
+def metrics_of(out):
+    return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@contextlib.contextmanager
+def running(arguments, out, **streams):
+    """Yields a launcher that has taken some steps, and its workers' ids."""
+    streams = streams or {"stdout": subprocess.DEVNULL}
+    command = [*THINWIRE, *map(str, arguments), "--workers", "2", "--out", out]
+    with subprocess.Popen(
+        command, stderr=subprocess.PIPE, text=True, start_new_session=True, **streams
+    ) as launcher:
+        try:
+            wait_until(
+                lambda: (out / "metrics.jsonl").exists() and (out / "metrics.jsonl").stat().st_size > 999
+            )
+            yield launcher, workers_of(launcher)
+        finally:
+            launcher.kill()
+
+
+def workers_of(launcher):
+    """Their ids, by rank. The kernel lists children in no promised order."""
+    children = psutil.Process(launcher.pid).children()
+    return [child.pid for child in sorted(children, key=lambda child: int(child.environ()["RANK"]))]
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 90
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def is_alive(pid):
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        return Path(f"/proc/{pid}/stat").read_text().split()[2] != "Z"
+    return False
+
+
+@contextlib.contextmanager
+def signal_in_step(job_class, step):
+    """The last worker, and no other, gets SIGTERM in the middle of that step."""
+    backward = job_class.backward
+
+    def signalled_backward(job):
+        if (job.totals.step + 1, job.group.rank + 1) == (step, job.group.size):
+            signal.raise_signal(signal.SIGTERM)
+        return backward(job)
+
+    with mock.patch.object(job_class, "backward", signalled_backward):
+        yield
