@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from thinwire._utils.optimizers import parameters_of
 from thinwire.auto.batches import Batches, to_device
 from thinwire.auto.settings import require_known
-from thinwire.optim.methods import group_settings_of
+from thinwire.optim.methods import voting_method_of
 
 LossFunc = Callable[[Any, Any], Any]
 
@@ -57,10 +57,10 @@ class Task:
         if self.optim_func is None:
             return None
         params = self.optim_param_func(model) if self.optim_param_func else None
-        kind = getattr(self.optim_func, "func", self.optim_func)  # of a partial
-        if not params and (group_settings := group_settings_of(kind)):
+        method = voting_method_of(getattr(self.optim_func, "func", self.optim_func))  # it may be a partial
+        if not params and method and method.group_settings:
             named = dict(model.named_parameters())
-            params = [{"params": list(named.items()), **group_settings(model, list(named))}]
+            params = [{"params": list(named.items()), **method.group_settings(model, list(named))}]
         optimizer = self.optim_func(params or model.parameters(), **self.optim_args)
         own = set(model.parameters())
         if own.isdisjoint(parameters_of(optimizer)):

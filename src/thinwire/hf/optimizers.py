@@ -15,7 +15,7 @@ from thinwire.errors import InputError, warn
 from thinwire.hf.arguments import DEFAULTS
 from thinwire.hf.mixin_base import TrainerMixin
 from thinwire.optim import LocalSGD, VotingOptimizer
-from thinwire.optim.methods import METHODS, Method, group_settings_of, methods_by_alias
+from thinwire.optim.methods import METHODS, GroupSettings, Method, methods_by_alias, voting_method_of
 
 ClassAndKwargs = tuple[Any, dict[str, Any]]
 
@@ -70,7 +70,11 @@ class OptimizerFactory:
             raise InputError("optimizer=local_sgd needs sync_interval in optim_args too, such as 50")
         self._follows_optim_args = wrap is not None or given is None
         kind, keywords = given or trainer.get_optimizer_cls_and_kwargs(trainer.args, trainer.model)
-        trainer.optimizer_cls_and_kwargs = kind, {**_placement(trainer, kind), **keywords}
+        if isinstance(kind, type) and issubclass(kind, VotingOptimizer):
+            keywords = {"group": trainer.group, **keywords}
+        if (method := voting_method_of(kind) if given or not named else named) and method.group_settings:
+            keywords = {"params": _named_groups(trainer, method.group_settings), **keywords}
+        trainer.optimizer_cls_and_kwargs = kind, dict(keywords)
         try:
             optimizer = build()
         finally:
@@ -131,22 +135,17 @@ def _keywords(args: TrainingArguments, method: Method, options: dict[str, Any]) 
     return keywords | {name: value for name, value in options.items() if name != "overlap"}
 
 
-def _placement(trainer: Any, kind: Any) -> dict[str, Any]:
-    """The workers that an optimizer of this class talks to, and its parameter groups if it needs names."""
-    if not (isinstance(kind, type) and issubclass(kind, VotingOptimizer)):
-        return {}
-    if (describe := group_settings_of(kind)) is None:
-        return {"group": trainer.group}
+def _named_groups(trainer: Any, describe: GroupSettings) -> list[dict[str, Any]]:
+    """As the Trainer's own parameter groups, which have no names."""
     model = trainer.model
     decayed = trainer.get_decay_parameter_names(model)
     trained = {name: param for name, param in model.named_parameters() if param.requires_grad}
     parts = [[name for name in trained if (name in decayed) == decays] for decays in (True, False)]
-    groups = [
+    return [
         {"params": [(name, trained[name]) for name in names], **describe(model, names), "weight_decay": decay}
         for names, decay in zip(parts, (trainer.args.weight_decay, 0.0), strict=True)
         if names
     ]
-    return {"group": trainer.group, "params": groups}
 
 
 class OptimizerMixin(TrainerMixin):

@@ -14,7 +14,7 @@ from torch.optim import SGD, AdamW, Optimizer
 from torch.optim.optimizer import ParamsT
 
 from thinwire.comm import GroupLike
-from thinwire.optim import FusedLion, Lion, LocalSGD, Muon
+from thinwire.optim import FusedLion, Lion, LocalSGD, Muon, VotingOptimizer
 from thinwire.optim.voting.hidden import hidden_in_model
 
 GroupSettings = Callable[[nn.Module, list[str]], dict[str, Any]]
@@ -160,7 +160,7 @@ def voting_methods() -> dict[str, Method]:
     return {alias: method for alias, method in methods_by_alias().items() if method.votes}
 
 
-def group_settings_of(kind: Any) -> GroupSettings | None:
-    """For an optimizer class that the user gave, which may derive from one in the table."""
-    rows = (row for row in METHODS.values() if isinstance(kind, type) and issubclass(kind, row.optimizer))
-    return next((row.group_settings for row in rows if row.group_settings), None)
+def voting_method_of(kind: Any) -> Method | None:
+    """The row of an optimizer class that a user gave, or of its base. A bare VotingOptimizer has none."""
+    rows = (row for row in voting_methods().values() if row.optimizer is not VotingOptimizer)
+    return next((row for row in rows if isinstance(kind, type) and issubclass(kind, row.optimizer)), None)

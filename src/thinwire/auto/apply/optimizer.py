@@ -7,7 +7,7 @@ from thinwire.auto.settings import Config, wrap_in_local_sgd
 from thinwire.auto.strategy import Strategy
 from thinwire.comm import GroupLike
 from thinwire.optim import ReplicatedOptimizer, SyncedElsewhere, VotingOptimizer
-from thinwire.optim.methods import Method, voting_methods
+from thinwire.optim.methods import Method, voting_method_of, voting_methods
 
 _REPLACES = "takes the place of"
 _LION_GROUP_SETTINGS = ("betas", "compensate", "momentum_bits", "max_grad_norm")
@@ -79,9 +79,5 @@ def _method_of(optimizer: Optimizer) -> Method | None:
     """None if it does not vote. A direction of the user's own gets a row that is not in the table."""
     if not isinstance(optimizer, VotingOptimizer):
         return None
-    for method in voting_methods().values():
-        if method.optimizer is not VotingOptimizer and isinstance(optimizer, method.optimizer):
-            return method
-    return Method(
-        "own", VotingOptimizer, "", defaults={**optimizer.defaults, "direction": optimizer.direction}
-    )
+    defaults = {**optimizer.defaults, "direction": optimizer.direction}
+    return voting_method_of(type(optimizer)) or Method("own", VotingOptimizer, "", defaults=defaults)
