@@ -11,8 +11,8 @@ import torch
 from transformers import PreTrainedTokenizerFast
 
 from thinwire.data import Columns, Corpus, write_tokens
-from thinwire.data.compression import zstd
 from thinwire.data.files import CHUNK
+from thinwire.data.formats.compression import zstd
 from thinwire.errors import InputError, ThinwireWarning
 
 TEXT = "“Café au lait,” said the naïve clerk: €3.\n\nNA 007\n" * 3

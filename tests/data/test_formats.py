@@ -19,8 +19,8 @@ import pytest
 
 from thinwire.data import Source, write_tokens
 from thinwire.data.files import CHUNK
-from thinwire.data.records import MAX_RECORD
 from thinwire.data.rows import load_rows
+from thinwire.data.tables.records import MAX_RECORD
 from thinwire.errors import InputError, ThinwireWarning
 
 ROWS = [

@@ -11,7 +11,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 from thinwire.data import Source
-from thinwire.data.plain import MAX_PIECE
+from thinwire.data.formats.plain import MAX_PIECE
 from thinwire.data.rows import load_rows
 from thinwire.errors import InputError, ThinwireWarning
 

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from thinwire._utils.hashing import hash_file
-from thinwire.data import plain
 from thinwire.data.files import find_files
-from thinwire.data.reader import Reader
-from thinwire.data.shapes import Shapes
+from thinwire.data.formats import plain
+from thinwire.data.reader import RowReader, batches
 from thinwire.data.source import Columns
-from thinwire.data.templates import Row
+from thinwire.data.tables.shapes import Shapes
+from thinwire.data.tables.templates import Row
 from thinwire.errors import InputError
 
 MAX_HELD_OUT = 2**16
@@ -39,7 +39,7 @@ def write_tokens(
     """
     name = ", ".join(patterns) or "the built-in text"
     if patterns:
-        reader = Reader(Shapes("text", columns), plain.blocks, plain_scan=None)
+        reader = RowReader(Shapes("text", columns), plain.blocks, plain_scan=None)
         rows = reader.read_files(find_files(patterns, exclude), name)
     else:
         rows = iter([{"text": "".join(_python_topics()), "ends_document": True}])
@@ -63,25 +63,18 @@ def _utf8(rows: Iterable[Row]) -> Iterator[bytes]:
 def _token_ids(rows: Iterable[Row], tokenizer: Any) -> Iterator[bytes]:
     if tokenizer.eos_token_id is None:
         raise InputError("the tokenizer has no end-of-text token to put between documents")
-    for batch in _batches(rows):
+    for batch in batches(_pieces(rows), _BATCH_CHARACTERS):
         texts = [row["text"] for row in batch]
         encoded = tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
         for row, ids in zip(batch, encoded["input_ids"], strict=True):
             yield np.array([*ids, tokenizer.eos_token_id] if row["ends_document"] else ids, _WIDE).tobytes()
 
 
-def _batches(rows: Iterable[Row]) -> Iterator[list[Row]]:
-    """Long records go in pieces, since a tokenizer needs over a hundred bytes for each token."""
-    batch, size = [], 0
+def _pieces(rows: Iterable[Row]) -> Iterator[Row]:
+    """Long records are cut, since a tokenizer needs over a hundred bytes for each token."""
     for row in rows:
         for piece in plain.blocks(Path(), io.StringIO(row["text"])):
-            batch.append(piece | {"ends_document": piece["ends_document"] and row["ends_document"]})
-            size += len(piece["text"])
-            if size >= _BATCH_CHARACTERS:
-                yield batch
-                batch, size = [], 0
-    if batch:
-        yield batch
+            yield piece | {"ends_document": piece["ends_document"] and row["ends_document"]}
 
 
 def _python_topics() -> Iterator[str]:

@@ -4,7 +4,7 @@ import glob
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import IO, Literal, NamedTuple, Protocol
+from typing import IO, Literal, NamedTuple, Protocol, TextIO
 
 from thinwire.errors import InputError, warn
 
@@ -29,6 +29,13 @@ class Location(Protocol):
 class DataFile(NamedTuple):
     path: Location
     named: bool  # by the user, and not merely found in a folder
+
+
+def peek(text: TextIO) -> str:
+    """The first `CHUNK` characters of a file, which is left unread."""
+    start = text.read(CHUNK)
+    text.seek(0)
+    return start
 
 
 def expand_user(name: str) -> Path:

@@ -16,9 +16,9 @@ from datasets.utils.file_utils import xopen
 
 from thinwire._utils.hashing import hash_json
 from thinwire.data.files import DataFile, expand_user
-from thinwire.data.records import Record, cells_of
-from thinwire.data.shapes import Shapes
 from thinwire.data.source import Source
+from thinwire.data.tables.records import TableRecord, cells_of
+from thinwire.data.tables.shapes import Shapes
 from thinwire.errors import InputError, warn
 
 RENAMED = {"openwebtext": "Skylion007/openwebtext"}
@@ -149,7 +149,7 @@ def _saved_splits(source: Source) -> dict[str, Any]:
     return saved if isinstance(saved, dict) else {"train": saved}
 
 
-def read_dataset(dataset: Any, source: Source, shapes: Shapes) -> Iterator[Record]:
+def read_dataset(dataset: Any, source: Source, shapes: Shapes) -> Iterator[TableRecord]:
     name, row = f"{source.hub} ({source.split})", 1
     if dataset.column_names:  # a stream may not know them
         dataset = dataset.select_columns(shapes.select(name, dataset.column_names))
@@ -157,7 +157,7 @@ def read_dataset(dataset: Any, source: Source, shapes: Shapes) -> Iterator[Recor
         # Unlike `for row in dataset`, `iter` keeps every shard when it runs in a DataLoader's worker.
         for batch in dataset.iter(_BATCH):
             for values in zip(*batch.values(), strict=True):
-                yield Record(f"{name}, row {row}", cells_of(zip(batch, values, strict=True)))
+                yield TableRecord(f"{name}, row {row}", cells_of(zip(batch, values, strict=True)))
                 row += 1
 
 

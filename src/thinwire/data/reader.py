@@ -1,16 +1,17 @@
 """One pass over files of any format, giving a task's rows and an account of what was left out."""
 
+import math
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import TypeVar
 
-from thinwire.data.compression import open_archive
 from thinwire.data.files import DataFile, Location, NoTextError, Notify
-from thinwire.data.formats import ENCODING_SCAN, PlainText, open_content, table_format
-from thinwire.data.plain import Cutter
-from thinwire.data.records import MAX_RECORD, Record, too_large
-from thinwire.data.shapes import Shape, Shapes
-from thinwire.data.templates import CellError, EmptyCellError, Row, make_row
+from thinwire.data.formats.compression import open_archive
+from thinwire.data.formats.detection import ENCODING_SCAN, PlainText, open_content, table_format
+from thinwire.data.formats.plain import Cutter
+from thinwire.data.tables.records import MAX_RECORD, TableRecord, too_large
+from thinwire.data.tables.shapes import Shape, Shapes
+from thinwire.data.tables.templates import CellError, EmptyCellError, Row, make_row
 from thinwire.errors import InputError, warn
 
 MAX_SHAPELESS = 100  # records at the start of a file
@@ -30,7 +31,20 @@ def row_size(row: Row) -> int:
     )
 
 
-class Reader:
+def batches(rows: Iterable[Row], characters: int, most_rows: float = math.inf) -> Iterator[list[Row]]:
+    """Each ends once it holds that many characters or rows."""
+    batch, size = [], 0
+    for row in rows:
+        batch.append(row)
+        size += row_size(row)
+        if size >= characters or len(batch) == most_rows:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+class RowReader:
     """With `streaming`, the first omission is told at once, since the end may never be reached."""
 
     def __init__(
@@ -51,11 +65,11 @@ class Reader:
         yield from self._each(files, self._read_file)
         self._finish(name)
 
-    def records_in(self, tables: Sequence[DataFile]) -> Iterator[Record]:
+    def records_in(self, tables: Sequence[DataFile]) -> Iterator[TableRecord]:
         """For a caller that picks among them, and passes its choice to `read_records`."""
         return self._each(tables, self._read_table)
 
-    def read_records(self, records: Iterable[Record], name: str) -> Iterator[Row]:
+    def read_records(self, records: Iterable[TableRecord], name: str) -> Iterator[Row]:
         yield from self._convert(records, name)
         self._finish(name)
 
@@ -102,13 +116,13 @@ class Reader:
             else:
                 yield from self._convert(content, str(path))
 
-    def _read_table(self, path: Location) -> Iterator[Record]:
+    def _read_table(self, path: Location) -> Iterator[TableRecord]:
         with open_content(path, self._shapes, self._notify, self._plain_scan) as content:
             if isinstance(content, PlainText):
                 raise NoTextError(f"{path} is not a table")
             yield from content
 
-    def _convert(self, records: Iterable[Record], name: str) -> Iterator[Row]:
+    def _convert(self, records: Iterable[TableRecord], name: str) -> Iterator[Row]:
         shape: Shape | None = None
         shapeless: list[str] = []  # JSON records may lack a key, even the first one
         columns: Collection[str] = ()

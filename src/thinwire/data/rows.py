@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from thinwire._utils.hashing import hash_file, hash_json
-from thinwire.data import plain
 from thinwire.data.files import DataFile, find_files
-from thinwire.data.reader import Reader, row_size
-from thinwire.data.records import missing_extra
-from thinwire.data.shapes import Shapes
+from thinwire.data.formats import plain
+from thinwire.data.reader import RowReader, batches
 from thinwire.data.source import Source, Task
-from thinwire.data.templates import Row
+from thinwire.data.tables.records import missing_extra
+from thinwire.data.tables.shapes import Shapes
+from thinwire.data.tables.templates import Row
 from thinwire.errors import InputError, warn
 
 try:
@@ -30,7 +30,7 @@ except ImportError as error:
 _MAX_HASHED = 2**26  # bytes
 _BATCH_CHARACTERS, _BATCH_ROWS = 2**22, 1000
 
-Rows = Callable[..., Iterator[Row]]  # takes the options of `Reader`, and starts a pass
+Rows = Callable[..., Iterator[Row]]  # takes the options of `RowReader`, and starts a pass
 
 
 def load_rows(
@@ -85,7 +85,7 @@ def load_rows(
     if streaming:
         features = _features(next(rows(notify=lambda _: None)))
         return datasets.IterableDataset.from_generator(functools.partial(rows, streaming=True), features)
-    code = [_stamp(path) for path in sorted(Path(__file__).parent.glob("*.py"))]
+    code = [_stamp(path) for path in sorted(Path(__file__).parent.rglob("*.py"))]
     key = hash_json([code, content, task, keep_linebreaks, dataclasses.asdict(source.columns)])
     return _cached(rows, hub.cache_folder(source) / f"{key:016x}", overwrite_cache)
 
@@ -93,17 +93,17 @@ def load_rows(
 def _file_rows(
     files: list[DataFile], name: str, shapes: Shapes, cut: plain.Cutter, **options: Any
 ) -> Iterator[Row]:
-    yield from Reader(shapes, cut, **options).read_files(files, name)
+    yield from RowReader(shapes, cut, **options).read_files(files, name)
 
 
 def _split_rows(
     splits: dict[str, list[DataFile]], source: Source, shapes: Shapes, cut: plain.Cutter, **options: Any
 ) -> Iterator[Row]:
-    reader = Reader(shapes, cut, **options)
+    reader = RowReader(shapes, cut, **options)
     if source.split in splits:
         yield from reader.read_files(splits[source.split], str(source.hub))
         return
-    counter = Reader(shapes, cut, notify=lambda _: None)
+    counter = RowReader(shapes, cut, notify=lambda _: None)
     sizes = {name: sum(1 for _ in counter.records_in(files)) for name, files in splits.items()}
     slices = (
         itertools.islice(reader.records_in(splits[name]), start, end)
@@ -116,7 +116,7 @@ def _hub_rows(
     dataset: Any, source: Source, shapes: Shapes, cut: plain.Cutter, **options: Any
 ) -> Iterator[Row]:
     records = hub.read_dataset(dataset, source, shapes)
-    yield from Reader(shapes, cut, **options).read_records(records, str(source.hub))
+    yield from RowReader(shapes, cut, **options).read_records(records, str(source.hub))
 
 
 def _stamps(files: list[DataFile]) -> list[Any]:
@@ -169,12 +169,5 @@ def _write_arrow(rows: Iterator[Row], path: Path) -> None:
     first = next(rows)
     schema = _features(first).arrow_schema
     with pyarrow.ipc.new_stream(str(path), schema) as writer:
-        batch, size = [], 0
-        for row in itertools.chain([first], rows):
-            batch.append(row)
-            size += row_size(row)
-            if size >= _BATCH_CHARACTERS or len(batch) == _BATCH_ROWS:
-                writer.write_batch(pyarrow.RecordBatch.from_pylist(batch, schema))
-                batch, size = [], 0
-        if batch:
+        for batch in batches(itertools.chain([first], rows), _BATCH_CHARACTERS, _BATCH_ROWS):
             writer.write_batch(pyarrow.RecordBatch.from_pylist(batch, schema))

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from thinwire.checkpoint import export
-from thinwire.data.records import missing_extra
+from thinwire.data.tables.records import missing_extra
 from thinwire.errors import InputError
 from thinwire.train.gpt import ByteGPT
 

@@ -4,9 +4,9 @@ import json
 import os
 from typing import Any
 
-from thinwire.data.records import REPEATED, Cells, cells_of
-from thinwire.data.shapes import INSTRUCTION_INPUTS, Shape
 from thinwire.data.source import Task
+from thinwire.data.tables.records import REPEATED, Cells, cells_of
+from thinwire.data.tables.shapes import INSTRUCTION_INPUTS, Shape
 
 Chat = list[dict[str, str]]
 Row = dict[str, Any]

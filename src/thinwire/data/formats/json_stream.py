@@ -9,9 +9,9 @@ from typing import Any, TextIO
 
 import ijson
 
-from thinwire.data.compression import open_bytes
 from thinwire.data.files import Location
-from thinwire.data.records import MAX_RECORD, too_large
+from thinwire.data.formats.compression import open_bytes
+from thinwire.data.tables.records import MAX_RECORD, too_large
 from thinwire.errors import InputError
 
 _MAX_DEPTH = 200

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TextIO
 
 from thinwire.data.files import Location
-from thinwire.data.records import MAX_RECORD, too_large
-from thinwire.data.templates import Row
+from thinwire.data.tables.records import MAX_RECORD, too_large
+from thinwire.data.tables.templates import Row
 
 MAX_PIECE = 2**16  # characters
 _UP_TO_LAST_GAP = re.compile(r".*\S(?=\s)", re.DOTALL)

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
-from thinwire.data import compression
-from thinwire.data.csv_records import read_csv, share_of_table_rows
-from thinwire.data.decoding import open_text
-from thinwire.data.files import CHUNK, Location, NoTextError, Notify
-from thinwire.data.json_records import read_json
-from thinwire.data.parquet_records import read_parquet
-from thinwire.data.records import Record, column_key
-from thinwire.data.shapes import Shapes
+from thinwire.data.files import CHUNK, Location, NoTextError, Notify, peek
+from thinwire.data.formats import compression
+from thinwire.data.formats.csv import read_csv, share_of_table_rows
+from thinwire.data.formats.decoding import open_text
+from thinwire.data.formats.json import read_json
+from thinwire.data.formats.parquet import read_parquet
+from thinwire.data.tables.records import TableRecord, column_key
+from thinwire.data.tables.shapes import Shapes
 
 ENCODING_SCAN = 2**26  # bytes: reading a whole corpus first would stall a stream, and delay a refusal
 _FORMATS = {
@@ -37,7 +37,7 @@ def table_format(path: Location) -> str | None:
 @contextlib.contextmanager
 def open_content(
     path: Location, shapes: Shapes, notify: Notify, plain_scan: int | None
-) -> Iterator[Iterator[Record] | PlainText]:
+) -> Iterator[Iterator[TableRecord] | PlainText]:
     with compression.open_bytes(path) as file:
         form = "parquet" if file.read(5) == b"PAR1\x15" else table_format(path)
         file.seek(0)
@@ -46,7 +46,7 @@ def open_content(
         elif path.name.lower().endswith(".bin"):  # 16-bit tokens would pass for UTF-16
             raise NoTextError(f"{path} is a binary file, not text: if it is text, name it .txt")
         elif form == "xlsx":
-            from thinwire.data.xlsx_records import read_xlsx  # openpyxl is slow to import
+            from thinwire.data.formats.xlsx import read_xlsx  # openpyxl is slow to import
 
             yield read_xlsx(path, file, shapes, notify)
         else:
@@ -63,8 +63,7 @@ def open_content(
 def _format_of_content(path: Location, text: TextIO, shapes: Shapes, notify: Notify) -> str | None:
     """Tables are saved as .txt too: Excel's "Unicode Text" is TSV."""
     needs_table = bool(shapes.named) or shapes.task == "preference"
-    start = text.read(CHUNK)
-    text.seek(0)
+    start = peek(text)
     if _JSON_START.match(start):
         keys = {column_key(key) for key in _JSON_KEY.findall("".join(start.split("\n", 20)[:20]))}
         return "json" if needs_table or shapes.find(keys) else None

@@ -6,10 +6,10 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TextIO
 
-from thinwire.data.files import CHUNK, Location
-from thinwire.data.json_stream import LargeDocument, Number
-from thinwire.data.records import MAX_RECORD, Record, cells_of, column_key, too_large
-from thinwire.data.shapes import Shapes
+from thinwire.data.files import CHUNK, Location, peek
+from thinwire.data.formats.json_stream import LargeDocument, Number
+from thinwire.data.tables.records import MAX_RECORD, TableRecord, cells_of, column_key, too_large
+from thinwire.data.tables.shapes import Shapes
 from thinwire.errors import InputError
 
 _DECODER = json.JSONDecoder(
@@ -23,9 +23,8 @@ _BETWEEN = re.compile(r"(?:[\s,\ufeff\x1a]+|//.*)*+")
 Entries = Callable[[str | None], Iterable[tuple[Any, Any]]]
 
 
-def read_json(path: Location, text: TextIO, shapes: Shapes) -> Iterator[Record]:
-    start = text.read(CHUNK)
-    text.seek(0)
+def read_json(path: Location, text: TextIO, shapes: Shapes) -> Iterator[TableRecord]:
+    start = peek(text)
     if len(start) < CHUNK:
         yield from _decoded(path, _values(path, start, 1), shapes)
     elif _begins_with_a_whole_value(start):
@@ -76,7 +75,7 @@ def _cause(error: json.JSONDecodeError, start: int) -> str:
     return f"{cause[0].lower()}{cause[1:]}, near {error.doc[max(start, error.pos - 20) : error.pos + 20]!r}"
 
 
-def _decoded(path: Location, values: Iterator[tuple[str, Any]], shapes: Shapes) -> Iterator[Record]:
+def _decoded(path: Location, values: Iterator[tuple[str, Any]], shapes: Shapes) -> Iterator[TableRecord]:
     first = list(itertools.islice(values, 1))
     outer = first[0][1] if first else None
     # A plain record is given before the next one is read, whatever is wrong with that.
@@ -127,17 +126,17 @@ def _zipped(path: Location, names: list[str], entries: Entries) -> Iterator[Any]
         yield cells_of(zip(names, (value for _, value in row), strict=True))
 
 
-def _numbered(place: str, values: Iterable[Any]) -> Iterator[Record]:
+def _numbered(place: str, values: Iterable[Any]) -> Iterator[TableRecord]:
     for number, value in enumerate(values, 1):
         cells = cells_of(value.items()) if isinstance(value, dict) else value
         yield _record(f"{place}, record {number}", cells)
 
 
-def _record(place: str, value: Any) -> Record:
+def _record(place: str, value: Any) -> TableRecord:
     if type(value) is str:
-        return Record(place, {"text": value})
+        return TableRecord(place, {"text": value})
     if isinstance(value, dict | None):
-        return Record(place, value or {})
+        return TableRecord(place, value or {})
     raise InputError(
         f'{place}: a record must be a JSON object, which names its columns as in {{"text": "..."}}, or a '
         "string"

@@ -13,7 +13,7 @@ REPEATED = object()  # the value of a column that occurs twice, which is an erro
 Cells = dict[str, Any]
 
 
-class Record(NamedTuple):
+class TableRecord(NamedTuple):
     place: str  # as messages give it: "data.csv, line 7"
     cells: Cells
 

@@ -10,7 +10,7 @@ from typing import IO, TextIO
 
 import chardet
 
-from thinwire.data.files import CHUNK, Location, NoTextError, Notify
+from thinwire.data.files import CHUNK, Location, NoTextError, Notify, peek
 from thinwire.errors import InputError
 
 _BLOCK, _SAMPLE = 2**16, 2**14  # bytes. chardet weighs only the first 16 KiB that it is given.
@@ -49,10 +49,9 @@ def open_text(path: Location, file: IO[bytes], notify: Notify, scan: int | None)
     file.seek(0)
     with io.TextIOWrapper(file, encoding) as text:
         try:
-            start = text.read(CHUNK)
+            start = peek(text)
             if len(start) < CHUNK and not start.strip():
                 raise NoTextError(f"{path} is empty")
-            text.seek(0)
             yield text
         except UnicodeDecodeError as error:
             raise InputError(

@@ -13,10 +13,10 @@ from typing import IO, Any
 import openpyxl
 from openpyxl.utils.escape import unescape
 
-from thinwire.data import tables
 from thinwire.data.files import Location, NoTextError, Notify
-from thinwire.data.records import Record
-from thinwire.data.shapes import Shapes
+from thinwire.data.formats import grids
+from thinwire.data.tables.records import TableRecord
+from thinwire.data.tables.shapes import Shapes
 from thinwire.errors import InputError
 
 MAX_WORKBOOK = 2**29  # bytes, unpacked. Its texts are one table, which has to be in memory.
@@ -24,7 +24,7 @@ _FIXED_DIGITS = re.compile(r"(0+)(?:\.(0+))?(%?)")  # number formats such as 000
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, LookupError, SyntaxError, TypeError, ValueError)
 
 
-def read_xlsx(path: Location, file: IO[bytes], shapes: Shapes, notify: Notify) -> Iterator[Record]:
+def read_xlsx(path: Location, file: IO[bytes], shapes: Shapes, notify: Notify) -> Iterator[TableRecord]:
     try:
         if sum(member.file_size for member in zipfile.ZipFile(file).infolist()) > MAX_WORKBOOK:
             raise InputError(f"{path} unpacks to over the limit of {MAX_WORKBOOK >> 20} MiB: save it as CSV")
@@ -38,16 +38,16 @@ def read_xlsx(path: Location, file: IO[bytes], shapes: Shapes, notify: Notify) -
         raise NoTextError(f"{path} is not an .xlsx workbook, or has a password ({error})") from error
 
 
-def _the_table(path: Location, sheets: list[Any], shapes: Shapes, notify: Notify) -> Iterator[Record]:
+def _the_table(path: Location, sheets: list[Any], shapes: Shapes, notify: Notify) -> Iterator[TableRecord]:
     found, mismatches = {}, {}
     for sheet in sheets:
         sheet.reset_dimensions()  # some programs state a wrong size, and rows past it would be lost
         place, rows = f"{path}, sheet {sheet.title!r}", (list(map(_shown, row)) for row in sheet.rows)
-        head = list(itertools.islice(rows, tables.MAX_HEADER_LINE))
-        if not any(map(tables.width, head)):
+        head = list(itertools.islice(rows, grids.MAX_HEADER_LINE))
+        if not any(map(grids.width, head)):
             continue
         try:
-            header = tables.find_header(place, "row", head, shapes, notify)
+            header = grids.find_header(place, "row", head, shapes, notify)
         except NoTextError as error:
             mismatches[sheet.title] = error
         else:
@@ -63,7 +63,7 @@ def _the_table(path: Location, sheets: list[Any], shapes: Shapes, notify: Notify
     if mismatches:
         notify(f"{path}: passed over sheets without usable columns: {', '.join(map(repr, mismatches))}")
     [(place, names, body)] = found.values()
-    return tables.records(names, ((f"{place}, row {number}", row) for number, row in body))
+    return grids.records(names, ((f"{place}, row {number}", row) for number, row in body))
 
 
 def _shown(cell: Any) -> str:

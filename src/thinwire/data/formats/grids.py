@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
 from thinwire.data.files import Notify
-from thinwire.data.records import Record, cells_of, column_key
-from thinwire.data.shapes import Shapes
+from thinwire.data.tables.records import TableRecord, cells_of, column_key
+from thinwire.data.tables.shapes import Shapes
 
 MAX_HEADER_LINE = 50
 
@@ -39,10 +39,10 @@ def find_header(table: str, unit: str, rows: Sequence[Sequence[str]], shapes: Sh
     return header
 
 
-def records(names: Sequence[str], rows: Iterable[tuple[str, list[str]]]) -> Iterator[Record]:
+def records(names: Sequence[str], rows: Iterable[tuple[str, list[str]]]) -> Iterator[TableRecord]:
     keys = list(map(column_key, names))
     for place, row in rows:
         # Files that were joined repeat their header. In a lone column it could be a real text.
         is_header = len(row) > 1 and max(map(len, row)) < 100 and list(map(column_key, row)) == keys
         if any(map(str.strip, row)) and not is_header:
-            yield Record(place, cells_of(itertools.zip_longest(names, row[: len(names)])))
+            yield TableRecord(place, cells_of(itertools.zip_longest(names, row[: len(names)])))

@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, TextIO
 
-from thinwire.data import tables
-from thinwire.data.files import CHUNK, Location, Notify
-from thinwire.data.records import MAX_RECORD, Record, too_large
-from thinwire.data.shapes import Shapes
+from thinwire.data.files import CHUNK, Location, Notify, peek
+from thinwire.data.formats import grids
+from thinwire.data.tables.records import MAX_RECORD, TableRecord, too_large
+from thinwire.data.tables.shapes import Shapes
 from thinwire.errors import InputError
 
 _SEPARATORS = "\t;|,"
@@ -17,21 +17,21 @@ _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\s]*', re.IGNORECASE)  # Excel's co
 _QUOTE_ADVICE = 'close every quoted cell, and write a quote inside one as ""'
 
 
-def read_csv(path: Location, text: TextIO, shapes: Shapes, notify: Notify) -> Iterator[Record]:
+def read_csv(path: Location, text: TextIO, shapes: Shapes, notify: Notify) -> Iterator[TableRecord]:
     head, separators = _read_head(text), _SEPARATORS
     if stated := _SEPARATOR_LINE.fullmatch(head[0]):
         head[0], separators = "", stated[1]
-    lines = head[: tables.MAX_HEADER_LINE]
+    lines = head[: grids.MAX_HEADER_LINE]
     dialects = [_sniff(line, separators) for line in lines]
     rows = list(map(_split, lines, dialects))
-    likeliest = max(range(len(rows)), key=lambda index: tables.familiar(rows[index], shapes))
-    if tables.width(rows[likeliest]) > 1 and tables.familiar(rows[likeliest], shapes):
+    likeliest = max(range(len(rows)), key=lambda index: grids.familiar(rows[index], shapes))
+    if grids.width(rows[likeliest]) > 1 and grids.familiar(rows[likeliest], shapes):
         rows[:likeliest] = [_split(line, dialects[likeliest]) for line in lines[:likeliest]]  # any title
-    header = tables.find_header(str(path), "line", rows, shapes, notify)
+    header = grids.find_header(str(path), "line", rows, shapes, notify)
     names, dialect = rows[header], dialects[header] | _quoting(head[header:], dialects[header])
     for _ in range(header + 1):
         text.readline()
-    yield from tables.records(names, _rows(path, text, header + 1, len(names), dialect))
+    yield from grids.records(names, _rows(path, text, header + 1, len(names), dialect))
 
 
 def share_of_table_rows(text: TextIO, shapes: Shapes) -> float:
@@ -40,18 +40,17 @@ def share_of_table_rows(text: TextIO, shapes: Shapes) -> float:
     dialect = _sniff(head[0], _SEPARATORS)
     names = _split(head[0], dialect)
     # Prose may begin "Text, as ...", so it takes two familiar names, or one and a tab.
-    if tables.familiar(names, shapes) < (1 if dialect["delimiter"] == "\t" else 2):
+    if grids.familiar(names, shapes) < (1 if dialect["delimiter"] == "\t" else 2):
         return 0
     rows = csv.reader(head[1:], **dialect, **_quoting(head, dialect))
-    fits = [len(row) == len(names) for row in rows if tables.width(row)]
+    fits = [len(row) == len(names) for row in rows if grids.width(row)]
     return sum(fits) / max(len(fits), 1)
 
 
 def _read_head(text: TextIO) -> list[str]:
     """The lines at the start of the file, which is left unread."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD + 1))
-    head = text.read(CHUNK)
-    text.seek(0)
+    head = peek(text)
     lines = head.split("\n")
     return lines if len(head) < CHUNK else lines[:-1] or lines
 
@@ -97,7 +96,7 @@ def _rows(
     reader = csv.reader(lines(), strict=True, **dialect)
     try:
         for row in reader:
-            if tables.width(row[width:]):
+            if grids.width(row[width:]):
                 raise InputError(
                     f"{place}: {len(row)} cells under a header of {width}: put quotes around a cell that "
                     f"holds {dialect['delimiter']!r}"

@@ -4,15 +4,15 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from thinwire.data.files import CHUNK, Location
-from thinwire.data.records import MAX_RECORD, Record, cells_of, missing_extra, too_large
-from thinwire.data.shapes import Shapes
+from thinwire.data.tables.records import MAX_RECORD, TableRecord, cells_of, missing_extra, too_large
+from thinwire.data.tables.shapes import Shapes
 from thinwire.errors import InputError
 
 _MAX_BATCH = 256
 _MAX_RECORD_BYTES = 4 * MAX_RECORD
 
 
-def read_parquet(path: Location, file: IO[bytes], shapes: Shapes) -> Iterator[Record]:
+def read_parquet(path: Location, file: IO[bytes], shapes: Shapes) -> Iterator[TableRecord]:
     try:
         import pyarrow
         import pyarrow.parquet
@@ -25,7 +25,7 @@ def read_parquet(path: Location, file: IO[bytes], shapes: Shapes) -> Iterator[Re
         raise InputError(f"{path} is not a valid Parquet file: {' '.join(str(error).split())}") from error
 
 
-def _records(path: Location, table: Any, names: list[str]) -> Iterator[Record]:
+def _records(path: Location, table: Any, names: list[str]) -> Iterator[TableRecord]:
     row = 1
     for index in range(table.num_row_groups):
         group = table.metadata.row_group(index)
@@ -37,5 +37,7 @@ def _records(path: Location, table: Any, names: list[str]) -> Iterator[Record]:
         batch_size = min(_MAX_BATCH, CHUNK // row_size + 1)
         for batch in table.iter_batches(batch_size, row_groups=[index], columns=names, use_threads=False):
             for values in zip(*(column.to_pylist() for column in batch.columns), strict=True):
-                yield Record(f"{path}, row {row}", cells_of(zip(batch.schema.names, values, strict=True)))
+                yield TableRecord(
+                    f"{path}, row {row}", cells_of(zip(batch.schema.names, values, strict=True))
+                )
                 row += 1

@@ -5,8 +5,8 @@ import itertools
 from collections.abc import Collection
 
 from thinwire.data.files import NoTextError
-from thinwire.data.records import column_key
 from thinwire.data.source import Columns, Task
+from thinwire.data.tables.records import column_key
 from thinwire.errors import InputError
 
 Shape = dict[str, str]  # from a field of `Columns` to the table's column
