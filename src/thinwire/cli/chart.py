@@ -7,7 +7,7 @@ from html import escape
 from itertools import groupby
 
 from thinwire._utils.console import printable
-from thinwire.train.history import History, Point
+from thinwire.train.history import RunHistory, Point
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers, and then three more.
 COLORS = (
@@ -68,7 +68,7 @@ class _Axis:
         return [n * step for n in range(math.ceil(self.low / step), math.floor(self.high / step) + 1)]
 
 
-def chart(runs: Sequence[History], measure: Measure) -> str:
+def chart(runs: Sequence[RunHistory], measure: Measure) -> str:
     """Points that lack the measure are left out, and one at least must have it."""
     runs = [_measured(run, measure) for run in runs]
     points = [point for run in runs for point in (*run.training, *run.validation)]
@@ -89,7 +89,7 @@ def chart(runs: Sequence[History], measure: Measure) -> str:
     return f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" {label}>{"".join(parts)}</svg>'
 
 
-def _measured(run: History, measure: Measure) -> History:
+def _measured(run: RunHistory, measure: Measure) -> RunHistory:
     return replace(
         run,
         training=[point for point in run.training if measure.is_in(point)],
@@ -117,7 +117,7 @@ def _grid(x: _Axis, y: _Axis, measure: Measure) -> Iterator[str]:
     yield f'<text x="{(x.start + x.end) / 2}" y="{HEIGHT - 6}" text-anchor="middle">{caption}</text>'
 
 
-def _marks(run: History, at: Callable[[Point], tuple[float, float]]) -> Iterator[str]:
+def _marks(run: RunHistory, at: Callable[[Point], tuple[float, float]]) -> Iterator[str]:
     # Marks in one place would hide each other's titles.
     for x, changes in groupby(run.changes, lambda change: at(change[0]._replace(loss=0))[0]):
         hint = "\n".join(f"step {point.step:,.0f}: {text(what)}" for point, what in changes)

@@ -11,7 +11,7 @@ from thinwire.checkpoint.durable import write_atomically
 from thinwire.cli.chart import COLORS, Measure, chart, text
 from thinwire.data.files import expand_user
 from thinwire.errors import InputError, warn
-from thinwire.train.history import History, read_history
+from thinwire.train.history import RunHistory, read_history
 
 _OPENING = '<!doctype html>\n<meta name="generator" content="thinwire report">\n'
 _HEAD = """<meta charset="utf-8">
@@ -71,7 +71,7 @@ def _may_replace(path: Path) -> bool:
     return opening == _OPENING.encode() or (not opening and path.suffix != ".jsonl")
 
 
-def page(runs: Sequence[History]) -> str:
+def page(runs: Sequence[RunHistory]) -> str:
     names = [
         f'<span style="color:{color}">&#9632;</span> {text(run.name)}'
         for run, color in zip(runs, COLORS, strict=False)
@@ -95,7 +95,7 @@ def page(runs: Sequence[History]) -> str:
     return _OPENING + _HEAD + "\n".join(parts) + "\n"
 
 
-def _measures(runs: Sequence[History]) -> list[Measure]:
+def _measures(runs: Sequence[RunHistory]) -> list[Measure]:
     """Those that some run has counted."""
     unit, seconds = _unit_of_time(
         max(0, *(run.end.seconds for run in runs))
@@ -110,14 +110,14 @@ def _measures(runs: Sequence[History]) -> list[Measure]:
     return [measure for measure in measures if any(map(measure.is_in, points))]
 
 
-def _gap(run: History) -> str:
+def _gap(run: RunHistory) -> str:
     """What its line leaves out, if anything."""
     if steps := run.steps_without_loss:
         return f"the loss is not finite in {len(steps):,} of its steps, first in step {steps[0]:,.0f}"
     return "" if run.end.step else "it has taken no step yet"
 
 
-def _totals(run: History) -> tuple[str, ...]:
+def _totals(run: RunHistory) -> tuple[str, ...]:
     losses = (
         "" if loss is None else f"{loss:.4g}" if math.isfinite(loss) else "not finite"
         for loss in (run.first_validation, run.last_validation)

@@ -12,7 +12,7 @@ from thinwire._utils.optimizers import unwrap_optimizer
 from thinwire.checkpoint import capture_random, restore_random
 from thinwire.comm import Group, resolve_group
 from thinwire.train.metrics import MetricsLog
-from thinwire.train.stopping import PollResult, StopPoll, StopSignal, member_numbers
+from thinwire.train.stopping import PollResult, StopPoll, StopSignal
 
 
 class Stopped(BaseException):
@@ -113,7 +113,7 @@ class MetricsCallback(TrainerCallback):
             if step:
                 log.recent[-1] |= figures
         if group.rank == 0:
-            log.try_writing_up_to(step, member_numbers(group)[0])
+            log.try_writing_up_to(step, group.numbers[0])
 
     def _bytes_sent(self) -> int | None:
         optimizer: Any = unwrap_optimizer(self._trainer.optimizer)

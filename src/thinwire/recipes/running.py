@@ -13,7 +13,7 @@ from transformers.integrations import get_available_reporting_integrations
 from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK
 
 from thinwire._utils.console import complain, route_notices
-from thinwire._utils.processes import INTERRUPTED, is_first_on_host
+from thinwire._utils.processes import INTERRUPTED, exit_status, is_first_on_host
 from thinwire.comm import require_equal, resolve_group
 from thinwire.comm.job import job_scope, join_job, own_device
 from thinwire.elastic import ElasticGroup
@@ -36,18 +36,18 @@ _LEAST = {
 
 def run(main: Callable[[Sequence[str]], object]) -> NoReturn:
     """Runs a recipe as a program, with one line for each expected failure."""
+
+    def work() -> int:
+        try:
+            with job_scope(), contextlib.suppress(Stopped):  # all have saved, so they leave the job in order
+                main(sys.argv[1:])
+                return 0
+        except ImportError as error:
+            raise ThinwireError(error) from error
+        return INTERRUPTED
+
     route_notices(show=is_first_on_host())
-    status = INTERRUPTED
-    try:
-        with job_scope(), contextlib.suppress(Stopped):  # all have saved, so they leave the job in order
-            main(sys.argv[1:])
-            status = 0
-    except KeyboardInterrupt:
-        pass
-    except (InputError, ThinwireError, OSError, ImportError) as error:
-        complain(f"error: {error}")  # on every worker: torchrun ends the rest as soon as one exits
-        status = 2 if isinstance(error, InputError) else 1
-    sys.exit(status)
+    sys.exit(exit_status(work))  # every worker shows its error: torchrun ends the rest once one exits
 
 
 def build_config(config_class: type, flags: RecipeFlags, keywords: dict[str, Any]) -> Any:

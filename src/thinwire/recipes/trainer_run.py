@@ -171,7 +171,7 @@ class TrainerRun(Generic[Flags]):
 
     @contextlib.contextmanager
     def _holding_the_folder(self) -> Iterator[None]:
-        """Every worker takes a shared lock, so that the folder stays locked whichever of them dies."""
+        """Every member takes a shared lock, so that the folder stays locked whichever of them dies."""
         folder = self._folder
         is_first = is_first_on_its_disk(self._group, folder.path)
 
@@ -182,8 +182,9 @@ class TrainerRun(Generic[Flags]):
 
         try:
             self._on_all(claim if is_first else lambda: None)
-            with contextlib.suppress(OSError):
-                folder.share()
+            if self._group.is_member:  # a joiner may come before their claim, and would block it
+                with contextlib.suppress(OSError):
+                    folder.share()
             yield
         finally:
             folder.release()

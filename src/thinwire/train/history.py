@@ -34,7 +34,7 @@ _START = Point(0, 0, 0, math.nan)
 
 
 @dataclass
-class History:
+class RunHistory:
     """`changes` are those of the workers, each with its description."""
 
     name: str
@@ -49,7 +49,7 @@ class History:
     steps_without_loss: list[float] = field(default_factory=list)
 
 
-def read_history(name: str) -> History:
+def read_history(name: str) -> RunHistory:
     """A run that has only just begun, or that was never finite, has no points."""
     folder = expand_user(name)
     if not folder.is_dir():
@@ -63,7 +63,7 @@ def read_history(name: str) -> History:
     if not (rows or record or state or (folder / METRICS).is_file()):
         raise InputError(f"{folder} has no {METRICS}: give the --out or --output_dir of a run")
 
-    history = History(name, _optimizer_of(record), _is_finished(folder, state))
+    history = RunHistory(name, _optimizer_of(record), _is_finished(folder, state))
     history.first_validation, members = record.initial_loss if record else None, None
     for row in rows:
         if not row["step"]:

@@ -99,7 +99,7 @@ class StopPoll:
         """
         group = self._group
         is_due, self._steps_to_poll = self._steps_to_poll <= 0, self._steps_to_poll - 1
-        own_number = member_numbers(group)[group.rank] if group.is_member else -1
+        own_number = group.numbers[group.rank] if group.is_member else -1
         row = [step_seconds, self._stop.request, self._launcher, own_number, *numbers]
         message = torch.tensor(row, dtype=torch.float64)
         if isinstance(group, ElasticGroup):
@@ -112,7 +112,7 @@ class StopPoll:
     def _read(self, rows: Tensor | None, local_steps: int) -> PollResult | None:
         if rows is None:
             return None
-        group, numbers = self._group, torch.tensor(member_numbers(self._group))
+        group, numbers = self._group, torch.tensor(self._group.numbers)
         seconds, requests, launchers, numbers_before = rows.T[:4]
         steps = int(_SECONDS_BETWEEN_POLLS / max(seconds.max().item(), 1e-6))
         self._steps_to_poll = min(steps, local_steps) - 1
@@ -126,13 +126,6 @@ class StopPoll:
             took_part=numbers_before == numbers,
             neighbours=set(numbers[launchers == self._launcher].tolist()),
         )
-
-
-def member_numbers(group: Group) -> list[int]:
-    """By rank. A worker that joins an elastic group again gets a new number."""
-    if isinstance(group, ElasticGroup):
-        return [member.number for member in group.members]
-    return list(range(group.size))
 
 
 def _spare_forked_child() -> None:
