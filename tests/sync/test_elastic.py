@@ -22,7 +22,7 @@ from tests.support.joining import Counter, has_members, pace
 from tests.support.ranks import same_bits, set_gradients
 from thinwire import ElasticGroup
 from thinwire.checkpoint import saving
-from thinwire.elastic import process_groups as gloo
+from thinwire.elastic.connection import Connection
 from thinwire.elastic.membership import protocol as membership
 from thinwire.errors import ExchangeError, NonFiniteError
 
@@ -79,17 +79,17 @@ def test_settings_that_cannot_be_sent(fleet):
     assert_refused(members, fleet.add(members[0]), "cannot be sent")
 
 
-def test_a_joiner_that_gloo_cannot_connect_to_all_is_sent_away(fleet, monkeypatch):
+def test_a_joiner_that_cannot_connect_to_all_is_sent_away(fleet, monkeypatch):
     members = fleet.found(2)
-    joiner, plain = fleet.add(members[0]), gloo.Connection.open
+    joiner, plain = fleet.add(members[0]), Connection.open
 
     def open_pairs_only(self, *args):
         if self._size > 2:
             raise ExchangeError("no route")
         return plain(self, *args)
 
-    monkeypatch.setattr(gloo.Connection, "open", open_pairs_only)
-    assert_refused(members, joiner, "Gloo could not connect it to all members")
+    monkeypatch.setattr(Connection, "open", open_pairs_only)
+    assert_refused(members, joiner, "it could not connect to all members")
 
 
 def test_a_worker_whose_gradients_stay_nan_leaves_alone(fleet):

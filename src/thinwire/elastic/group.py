@@ -299,7 +299,7 @@ class ElasticGroup(Group):
         self._donor.note_readiness(readiness[self.rank - self._site.index :][: self.shards])
         return result
 
-    def journal(self, record: Callable[[], Any]) -> None:
+    def journal(self, record: Any) -> None:
         """Passes a step that was applied on to the joiners that this worker serves."""
         self._donor.journal(record)
 
@@ -393,7 +393,7 @@ class ElasticGroup(Group):
         self.size = len(ids) if is_member else len(ids) + self.shards
         self.members, self.is_member = members, is_member
 
-    def _whole(self, state: Replicated) -> Replicated:
+    def _whole(self, state: Replicated) -> TrackedState:
         self._tracked.required["what rides with a step"] = [describe_tensor(g.own) for g in self._deferred]
         self._tracked.optimizer = weakref.proxy(state)  # a group may outlive an optimizer
         return self._tracked

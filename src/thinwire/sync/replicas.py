@@ -142,7 +142,7 @@ class ElasticReplicas(Replicas):
         return own[0] if outcome is None else outcome
 
     def journal(self, record: Any) -> None:
-        self.group.journal(lambda: record)
+        self.group.journal(record)
 
     def settle_mismatch(self, facts: list[dict[str, Any]]) -> None:
         pair = [facts[_prevailing(facts)], facts[self._rank]]

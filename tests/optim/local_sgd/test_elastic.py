@@ -10,7 +10,7 @@ import thinwire
 from tests.optim.local_sgd.runs import DILOCO, NESTEROV, assert_close, backward, build, expected
 from tests.support import fleet as elastic
 from tests.support.ranks import clones, same_bits
-from thinwire.elastic.join.serialization import Parcel
+from thinwire.comm.serialization import Payload
 
 STREAMING = {"sync_interval": 6, "fragments": 2, "delay": 2, **DILOCO}
 TURNS = {3: [0], 6: [1, 2, 3]}
@@ -109,12 +109,12 @@ def test_an_awaited_joiner_has_no_part_in_the_round_that_it_enters(fleet, option
 
 def test_the_members_do_not_wait_for_a_copy_of_the_model(fleet, monkeypatch):
     """Rounds are replayed on the first copy, and the donor's own weights are of no use to a joiner."""
-    offers, send = [], Parcel.send
+    offers, send = [], Payload.send
 
-    def watch(parcel, *args):
-        if isinstance(message := parcel.open(), list) and message and isinstance(message[0], dict):
+    def watch(payload, *args):
+        if isinstance(message := payload.open(), list) and message and isinstance(message[0], dict):
             offers.append(sorted(message[0]))
-        send(parcel, *args)
+        send(payload, *args)
 
     def tracked(group, seed):
         worker = Worker(group, seed, sync_interval=2, **DILOCO)
@@ -123,7 +123,7 @@ def test_the_members_do_not_wait_for_a_copy_of_the_model(fleet, monkeypatch):
 
     founders = fleet.found(2, worker=tracked)
     elastic.train(founders, 3)
-    monkeypatch.setattr(Parcel, "send", watch)
+    monkeypatch.setattr(Payload, "send", watch)
     elastic.train_until(
         [*founders, fleet.add(founders[0], worker=tracked)], lambda w: len(w.group.members) == 3
     )

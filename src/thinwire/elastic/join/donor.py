@@ -10,7 +10,7 @@ import torch
 
 from thinwire.comm.groups import Group
 from thinwire.comm.serialization import Payload
-from thinwire.elastic.join.state import Replicated
+from thinwire.elastic.join.state import TrackedState
 from thinwire.elastic.join.transfer import StateOffer, Transfer
 from thinwire.elastic.membership.protocol import Membership
 from thinwire.elastic.membership.view import Member, View
@@ -44,7 +44,7 @@ class Donor:
         self._told_of: str | None = None
         membership.reviewers.append(self._review)
 
-    def serve(self, session: Session, state: Replicated, *, is_waiting: bool) -> bool:
+    def serve(self, session: Session, state: TrackedState, *, is_waiting: bool) -> bool:
         """Runs inside a step, before its ballots. Returns whether a joiner is on its way."""
         membership, shards = self._membership, session.view.shards
         with membership.changed:
@@ -70,11 +70,11 @@ class Donor:
             self._admit(ready, session, state)
         return bool(asking)
 
-    def journal(self, record: Callable[[], Any]) -> None:
+    def journal(self, record: Any) -> None:
         if not (active := self._active()):
             return
         with _refusing_on_error(*active):
-            step = Payload.of(record())
+            step = Payload.of(record)
             for transfer in active:
                 transfer.add_step(step)
 
@@ -132,7 +132,7 @@ class Donor:
                     return transfer.number
         return 0
 
-    def _begin(self, joiner: Member, name: str, state: Replicated, replicas: int) -> None:
+    def _begin(self, joiner: Member, name: str, state: TrackedState, replicas: int) -> None:
         share = min(replicas * _SHARE_FOR_A_REPLICA, _LARGEST_SHARE)
         transfer = Transfer(self._membership, name, joiner, share)
         self._offer_copy(transfer, state)
@@ -142,7 +142,7 @@ class Donor:
             self._transfers[joiner.id] = transfer
         self._rounds.spawn(transfer.run)
 
-    def _offer_copy(self, transfer: Transfer, state: Replicated) -> None:
+    def _offer_copy(self, transfer: Transfer, state: TrackedState) -> None:
         with _refusing_on_error(transfer):
             state.begin_transfer()
             changing, frozen = state.tensors()
@@ -173,7 +173,7 @@ class Donor:
                 membership.changed.wait(POLL_SECONDS)
         self._rounds.seconds_waited += time.monotonic() - began
 
-    def _admit(self, transfer: Transfer, session: Session, state: Replicated) -> None:
+    def _admit(self, transfer: Transfer, session: Session, state: TrackedState) -> None:
         """No round can complete without our ballots, so the joiner's first round is this very step."""
         membership = self._membership
         with _refusing_on_error(transfer):

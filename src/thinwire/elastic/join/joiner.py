@@ -13,7 +13,7 @@ from thinwire.comm.groups import Group
 from thinwire.comm.serialization import Payload
 from thinwire.comm.site import Site
 from thinwire.elastic.connection import REQUIREMENT, Connection
-from thinwire.elastic.join.state import Replicated, fingerprints
+from thinwire.elastic.join.state import TrackedState, fingerprints
 from thinwire.elastic.join.transfer import DONOR
 from thinwire.elastic.membership.protocol import Membership
 from thinwire.elastic.membership.view import Member
@@ -39,7 +39,7 @@ class Joiner:
         self._problem, self._was_cut_off = "", False
         membership.reviewers.append(self._review)
 
-    def join(self, state: Replicated) -> None:
+    def join(self, state: TrackedState) -> None:
         """Returns as a member, inside the same step as the others, whose ballots are yet to be cast.
 
         The shards of a replica join together, each from the same shard of one donor.
@@ -85,7 +85,7 @@ class Joiner:
                     )
                 self._changed.wait(POLL_SECONDS)
 
-    def _try_donor(self, donors: list[Member], name: str, state: Replicated) -> None:
+    def _try_donor(self, donors: list[Member], name: str, state: TrackedState) -> None:
         self._was_cut_off = False
         try:
             self._follow(donors[self._site.index], name, state)
@@ -101,7 +101,7 @@ class Joiner:
                 self._membership.status.ended_transfer = name
             self._membership.announce()
 
-    def _follow(self, donor: Member, name: str, state: Replicated) -> None:
+    def _follow(self, donor: Member, name: str, state: TrackedState) -> None:
         membership = self._membership
         connection = Connection(membership, name, [donor, Member(membership.id, membership.address)])
         with self._changed:
@@ -125,7 +125,7 @@ class Joiner:
             elif self._take_offer(group, message, state):
                 return
 
-    def _take_offer(self, group: Group, offer: dict[str, Any], state: Replicated) -> bool:
+    def _take_offer(self, group: Group, offer: dict[str, Any], state: TrackedState) -> bool:
         """Returns whether this worker has been admitted."""
         if difference := first_difference([offer["facts"], state.facts()], ["the members", "the new one"]):
             with contextlib.suppress(ExchangeError):

@@ -23,6 +23,9 @@ class Replicated(Protocol):
     def tensors(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """The live shared tensors: those that change, and frozen ones, which are too large to copy."""
 
+    def own_weights(self) -> list[Tensor]:
+        """The weights that the optimizer moves. Under local SGD they differ by worker, and are not sent."""
+
     def rest(self, *, with_own_state: bool) -> Any:
         """The settings and the like. Own state, such as momentum, goes only with the first offer."""
 
@@ -38,7 +41,7 @@ def fingerprints(tensors: Mapping[str, Tensor]) -> dict[str, int]:
 
 
 class TrackedState:
-    """A `Replicated` that adds the user's objects to the optimizer's state.
+    """All that is sent: the optimizer's `Replicated` state, and the user's objects.
 
     Attributes:
         objects: modules, and anything else with `state_dict` and `load_state_dict`, by name.
@@ -60,9 +63,7 @@ class TrackedState:
 
     def tensors(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         changing, frozen = self.optimizer.tensors()
-        # Under local SGD each worker has weights of its own, which a joiner has no use for.
-        own: list[Tensor] = getattr(self.optimizer, "own_weights", list)()
-        held = {id(tensor) for tensor in (*changing.values(), *frozen.values(), *own)}
+        held = set(map(id, (*changing.values(), *frozen.values(), *self.optimizer.own_weights())))
         for name, tensor in self._module_tensors().items():
             if id(local(tensor)) not in held:
                 is_frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad

@@ -132,12 +132,12 @@ class GlooTransport(Transport):
         """Gloo's timer also counts the time behind a large transfer, so there the watchdog replaces it."""
         with self.watchdog.uncut():
             # A large all-to-all may overtake a small one. The other collectives are waited for at once.
-            is_watched = self.watchdog.is_busy or (self.is_duplex and method == "alltoall_base")
-            if is_watched:
+            if self.watchdog.is_busy or (self.is_duplex and method == "alltoall_base"):
                 timeout = self.timeout
                 options.timeout = timedelta(seconds=timeout + _TRANSFER_SECONDS)
-            work = super()._start(method, options, *arguments)
-            self.watchdog.watch(work, pieces, timeout) if is_watched else self.watchdog.note(work)
+                self.watchdog.watch(work := super()._start(method, options, *arguments), pieces, timeout)
+            else:
+                self.watchdog.note(work := super()._start(method, options, *arguments))
         return work
 
     def _explain(self, error: RuntimeError) -> str:

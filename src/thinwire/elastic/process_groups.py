@@ -1,1 +1,0 @@
-from thinwire.elastic.connection import Connection  # noqa: F401 (until its callers have moved)
