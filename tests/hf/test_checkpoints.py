@@ -1,4 +1,4 @@
-"""The Async trainers save and resume. Functions named `on_...` run on both workers of the pair."""
+"""The Async trainers save and resume. Functions named `on_...` run in worker processes."""
 
 import shutil
 import time
@@ -45,6 +45,18 @@ def test_resume_is_exact_for_every_workers_momentum(pair, tmp_path, kind, option
     assert not [*tmp_path.rglob("*.pt"), *tmp_path.rglob("*.pth")]
 
 
+def test_a_checkpoint_keeps_the_arguments_as_they_were_given(tmp_path):
+    build("plain", tmp_path, max_steps=1, save_strategy="steps", save_total_limit=3).train()
+    args = torch.load(tmp_path / "checkpoint-1/training_args.bin", weights_only=False)
+    assert (args.save_total_limit, args.save_only_model, args.save_on_each_node) == (3, False, False)
+
+
+def test_a_checkpoint_of_the_stock_trainer_is_refused_for_its_lack_of_momentum(tmp_path):
+    build("plain", tmp_path, votes=False, max_steps=1, save_strategy="steps").train()
+    with pytest.raises(CheckpointError, match="no momentum to resume with"):
+        build("plain", tmp_path).train(True)
+
+
 def on_separate_disks(rank, folder):
     folder, options = folder / str(rank), {"save_strategy": "steps", "save_steps": 2, "save_total_limit": 2}
 
@@ -69,7 +81,8 @@ def test_hosts_without_a_shared_disk_resume_from_the_newest_checkpoint_that_all_
 
 
 class SlowHost(AsyncTrainer):
-    def _save_rng_state(self, output_dir):
+    def save_model(self, *args, **kwargs):
+        super().save_model(*args, **kwargs)
         if self.args.process_index == 1 and self.state.global_step == 4:
             time.sleep(1)
             assert Path(self.args.output_dir, "checkpoint-2/trainer_state.json").exists()

@@ -1,21 +1,33 @@
 """Checkpoints and models that are whole at every instant, and verified before a resume reads them."""
 
 import contextlib
-import functools
 import logging
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from transformers import TrainerCallback
+from transformers.trainer import TRAINING_ARGS_NAME
 
-from thinwire.checkpoint import DiskError, durable, replacing_model
+from thinwire._utils.optimizers import parameters_of, unwrap_optimizer
+from thinwire.checkpoint import (
+    DiskError,
+    capture_random,
+    durable,
+    load,
+    replacing_model,
+    restore_random,
+    save,
+)
 from thinwire.comm import Group, resolve_group, run_on_all
+from thinwire.comm.agreement import kept_local
 from thinwire.errors import CheckpointError, NoCheckpointError, warn
 from thinwire.hf import folders
-from thinwire.hf.elastic.seat import Seat
-from thinwire.hf.mixin_base import TrainerMixin, overriding
+from thinwire.hf.arguments import copy_of_state
+from thinwire.hf.private_api import overriding
 from thinwire.hf.writing import (
     TOPIC,
     is_first_on_its_disk,
@@ -28,69 +40,101 @@ from thinwire.train.pretrained import saving_on_any_rank
 
 logger = logging.getLogger(__name__)
 
+_NO_MOMENTUM = (
+    "{} holds no checkpoint of thinwire's, so there is no momentum to resume with. "
+    "To start from the weights alone, load them with from_pretrained into a new run."
+)
 
-class CheckpointMixin(TrainerMixin):
+
+def local_weights(model: nn.Module) -> dict[str, Tensor]:
+    """What `keep_local` has marked. The Trainer's files hold only one worker's values."""
+    marked = kept_local(model)
+    return {name: t.detach() for name, t in model.state_dict(keep_vars=True).items() if id(t) in marked}
+
+
+class Checkpoints(TrainerCallback):
     """The first worker on each disk writes a hidden draft, which becomes `checkpoint-N` once it is whole.
 
-    It works with any optimizer. If an elastic group loses a member meanwhile, the writing starts again.
+    The weights stay in the Trainer's own files, so a checkpoint opens with `from_pretrained`. If the trainer
+    votes, a subfolder holds every worker's own momentum, schedule and random state, in place of the
+    Trainer's pickles. If an elastic group loses a member meanwhile, the writing starts again.
+
+    Attributes:
+        draft: stands in for the output folder while a checkpoint is being written.
+        resumed_from: the checkpoint that the run in progress began with.
+        resumed_state: its trainer_state.json, or nothing.
+        resumed_extra: what this worker had saved there beside its optimizer, or nothing.
     """
 
-    _draft: Path | None = None  # while a checkpoint is being written: what stands in for the output folder
+    draft: Path | None = None
+    resumed_from: Path | None = None
 
-    def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
-        group, root, checkpoint = resolve_group(self.group), self.args.output_dir, resume_from_checkpoint
-        if checkpoint and not group.is_member:
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+
+    def begin_run(self, wanted: str | bool | None) -> str | None:
+        """Takes the argument of `Trainer.train`. Returns the verified checkpoint to resume from, if any."""
+        args, group = self._trainer.args, resolve_group(self._trainer.group)
+        if wanted and not group.is_member:
             logger.warning("this worker joins a run and takes its state, so it reads no checkpoint")
-            checkpoint = None
-        if checkpoint is True and (checkpoint := folders.newest_checkpoint(root, group)) is None:
-            raise NoCheckpointError(f"there is no complete checkpoint in {root}")
-        path = self._resumed_from = Path(checkpoint) if checkpoint else None
+            wanted = None
+        if wanted is True and (wanted := folders.newest_checkpoint(args.output_dir, group)) is None:
+            raise NoCheckpointError(f"there is no complete checkpoint in {args.output_dir}")
+        path = self.resumed_from = Path(wanted) if wanted else None
         if path is not None:
             durable.restore_folders(path.parent)
-            run_on_all(group, "Trainer's resume", lambda: folders.verify(path), CheckpointError)
-        has_one_writer = self.group is None and not self.args.save_on_each_node
-        if has_one_writer and sum(group.share(TOPIC, is_first_on_its_disk(group, Path(root)))) > 1:
+            run_on_all(group, "Trainer's resume", lambda: self._verify(path), CheckpointError)
+        self.resumed_state: dict[str, Any] = (path and folders.read_state(path)) or {}
+        self.resumed_extra: dict[str, Any] = {}
+        has_one_writer = self._trainer.group is None and not args.save_on_each_node
+        if has_one_writer and sum(group.share(TOPIC, is_first_on_its_disk(group, Path(args.output_dir)))) > 1:
             warn("the hosts share no disk, so save_on_each_node=True is set: each can then resume")
-            self.args.save_on_each_node = True
-        return super().train(checkpoint or None, *args, **kwargs)
+            args.save_on_each_node = True
+        return path and str(path)
 
-    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        save = functools.partial(super().save_model, output_dir, _internal_call)
-        if self.group is None or self._draft is not None:
-            save()
+    def _verify(self, checkpoint: Path) -> None:
+        folders.verify(checkpoint)
+        # The Trainer would unpickle this file into an optimizer of another kind.
+        if self._trainer.votes and (checkpoint / "optimizer.pt").exists():
+            raise ValueError(_NO_MOMENTUM.format(checkpoint / folders.SUBFOLDER))
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        trainer = self._trainer
+        if self.resumed_from is None or not trainer.votes:
             return
+        path = self.resumed_from / folders.SUBFOLDER
+        try:
+            extra = self.resumed_extra = load(path, self._own_weights(), trainer.optimizer)
+        except NoCheckpointError as error:
+            raise CheckpointError(_NO_MOMENTUM.format(path)) from error
+        trainer.lr_scheduler.load_state_dict(extra["scheduler"])
+        for name, tensor in local_weights(trainer.model).items():
+            tensor.copy_(extra.get("local", {}).get(name, tensor))
+        if trainer.accelerator.scaler and extra["scaler"]:
+            trainer.accelerator.scaler.load_state_dict(extra["scaler"])
+        self._random_state = capture_random(trainer.args.device)
 
-        def write() -> None:
-            with self._writing(is_writer=True):
-                save()
+    def restore_random_state(self) -> None:
+        """For when the Trainer has skipped the batches already seen."""
+        restore_random(self._random_state, self._trainer.args.device)
 
-        write_on_each_disk(self.group, Path(output_dir or self.args.output_dir), write)
-        if not self.group.is_member:
-            logger.warning("the model was not saved here, since this worker is not a member")
+    def save(
+        self, root: Path, write: Callable[[], None], record: Callable[[], Any], push: Callable[[str], None]
+    ) -> None:
+        """Every worker calls it.
 
-    def _save(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
-        folder = Path(output_dir or self.args.output_dir)
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(saving_on_any_rank(self.model))
-            if self.args.should_save and self._draft is None:
-                card, folder = folder / "README.md", stack.enter_context(replacing_model(folder))
-                if card.is_file():  # PEFT adds to the model card that it finds
-                    shutil.copyfile(card, folder / card.name)
-            super()._save(str(folder), *args, **kwargs)
-
-    def _get_output_dir(self, trial: Any) -> str:
-        return str(self._draft or super()._get_output_dir(trial))
-
-    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
-        if self._draft is None:
-            super()._push_from_checkpoint(checkpoint_folder)
-
-    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
-        group, root, state = resolve_group(self.group), Path(self._get_output_dir(trial)), self.state
-        checkpoint, earlier_best = root / f"checkpoint-{state.global_step}", state.best_model_checkpoint
+        Args:
+            root: the folder of the run.
+            write: the Trainer's own save.
+            record: gives what trainer_state.json holds for thinwire.
+            push: uploads a checkpoint to the hub.
+        """
+        trainer, args, state = self._trainer, self._trainer.args, self._trainer.state
+        group, checkpoint = resolve_group(trainer.group), root / f"checkpoint-{state.global_step}"
+        earlier_best = state.best_model_checkpoint
         if state.best_global_step == state.global_step:
             state.best_model_checkpoint = str(checkpoint)
-        outcome = until_none_is_lost(group, lambda: self._write_checkpoint(group, checkpoint, model, trial))
+        outcome = until_none_is_lost(group, lambda: self._write(group, checkpoint, write, record))
         if outcome is None:
             return
         has_written, problems = outcome
@@ -98,20 +142,20 @@ class CheckpointMixin(TrainerMixin):
             report_problems(group, problems)
         except DiskError as error:
             state.best_model_checkpoint = earlier_best
-            if self.group is None or self.control.should_training_stop:
+            if trainer.group is None or trainer.control.should_training_stop:
                 raise
             warn(f"{error}. No worker has saved this step, and the run goes on")
-        if has_written and self.args.push_to_hub:
-            self._push_from_checkpoint(str(checkpoint))
+        if has_written and args.push_to_hub:
+            push(str(checkpoint))
         if has_written:
-            folders.rotate(root, self.args.save_total_limit, state.global_step, state.best_model_checkpoint)
+            folders.rotate(root, args.save_total_limit, state.global_step, state.best_model_checkpoint)
         group.share(TOPIC, None)  # so that callbacks on any worker find the folders as they stay
 
-    def _write_checkpoint(
-        self, group: Group, checkpoint: Path, model: nn.Module, trial: Any
+    def _write(
+        self, group: Group, checkpoint: Path, write: Callable[[], None], record: Callable[[], Any]
     ) -> tuple[bool, list[str | None]]:
-        """Returns whether this worker has completed it, and what went wrong on each disk."""
-        root, drafts = checkpoint.parent, []
+        """Returns whether this worker has completed the checkpoint, and what went wrong on each disk."""
+        trainer, root, drafts = self._trainer, checkpoint.parent, []
         is_writer = is_first_on_its_disk(group, root)
         with contextlib.ExitStack() as stack:
 
@@ -126,15 +170,20 @@ class CheckpointMixin(TrainerMixin):
                 draft = root / ".unsaved"
                 stack.callback(shutil.rmtree, draft, ignore_errors=True)
             folder = draft / checkpoint.name
-            with overriding(self, _draft=draft), self._writing(is_writer=is_writer and not problem):
-                problem = problem_of(checkpoint, lambda: self._write_files(model, trial)) or problem
+            with self._writing_draft(draft, is_writer=is_writer and not problem):
+                problem = problem_of(checkpoint, write) or problem
+            if trainer.votes and not trainer.args.save_only_model:
                 problem = self._write_worker_state(folder, checkpoint) or problem
             reports = group.share(TOPIC, [draft.name, problem])
-            matters = (theirs for name, theirs in reports if self.group is None or name == draft.name)
+            matters = (theirs for name, theirs in reports if trainer.group is None or name == draft.name)
             problem = problem or next(filter(None, matters), None)
 
             def finish() -> None:
-                self._write_trainer_state(folder)
+                # Both were written with the values that `_writing_draft` gives.
+                callbacks = {**trainer.state.stateful_callbacks, folders.RECORD: record()}
+                with overriding(trainer.state, stateful_callbacks=callbacks):
+                    trainer.state.save_to_json(str(folder / folders.STATE))
+                torch.save(trainer.args, folder / TRAINING_ARGS_NAME)
                 folders.seal(folder)
                 durable.replace_folder(folder, checkpoint)
 
@@ -144,34 +193,64 @@ class CheckpointMixin(TrainerMixin):
         outcomes = group.share(TOPIC, [problem] if is_writer else [])
         return is_writer and not problem, [theirs for outcome in outcomes for theirs in outcome]
 
-    def _write_files(self, model: nn.Module, trial: Any) -> None:
-        """The Trainer's own save. Without a best step it has no barrier, which a failed writer would miss."""
-        with overriding(self.args, save_total_limit=None), overriding(self.state, best_global_step=None):
-            super()._save_checkpoint(model, trial)
+    @contextlib.contextmanager
+    def _writing_draft(self, draft: Path, *, is_writer: bool) -> Iterator[None]:
+        """Within it, the Trainer's own save only writes files."""
+        trainer, args = self._trainer, self._trainer.args
+        only_model = args.save_only_model or trainer.votes
+        with (
+            overriding(self, draft=draft),
+            self._as_writer(is_writer),
+            overriding(args, save_total_limit=None, push_to_hub=False, save_only_model=only_model),
+            overriding(trainer.state, best_global_step=None),  # spares a barrier that a failed writer misses
+        ):
+            yield
+
+    def _as_writer(self, is_writer: bool) -> contextlib.AbstractContextManager[None]:
+        """Sets `args.should_save`, which the Trainer derives from the worker's place on its host."""
+        args = self._trainer.args
+        place = copy_of_state(args.distributed_state, local_process_index=int(not is_writer))
+        return overriding(args, distributed_state=place, save_on_each_node=True)
 
     def _write_worker_state(self, draft: Path, checkpoint: Path) -> str | None:
-        """For what all workers write together. Returns this worker's problem, if it had one."""
-        return None
+        """All workers write it together. Returns this worker's problem, if it had one."""
+        trainer, scaler = self._trainer, self._trainer.accelerator.scaler
+        extra = {"scheduler": trainer.lr_scheduler.state_dict(), "scaler": scaler and scaler.state_dict()}
+        extra["local"] = local_weights(trainer.model)
+        try:
+            if save(draft / folders.SUBFOLDER, self._own_weights(), trainer.optimizer, extra=extra):
+                return None
+        except DiskError as error:
+            return f"{checkpoint.absolute()} could not be written: {error}"
+        return f"{checkpoint.absolute() / folders.SUBFOLDER} could not be written"
 
-    def _write_trainer_state(self, folder: Path) -> None:
-        callbacks = {**self.state.stateful_callbacks, folders.RECORD: self._record()}
-        with overriding(self.state, stateful_callbacks=callbacks):
-            self.state.save_to_json(str(folder / folders.STATE))
+    def _own_weights(self) -> nn.Module:
+        """Within a round of local SGD each worker has its own, and the Trainer saves only one's."""
+        optimizer: Any = unwrap_optimizer(self._trainer.optimizer)
+        trained = [param for param in parameters_of(optimizer) if param.requires_grad]
+        return nn.ParameterList(trained if optimizer.has_own_weights else [])
 
-    def _record(self) -> dict[str, Any]:
-        """What trainer_state.json holds for thinwire."""
-        return {}
+    def save_model(self, folder: Path, write: Callable[[], None]) -> None:
+        """In an elastic group, the first member on each disk runs `write`, the Trainer's own save."""
+        if (group := self._trainer.group) is None or self.draft is not None:
+            write()
+            return
 
-    def _load_callback_state(self) -> None:
-        self.state.stateful_callbacks.pop(folders.RECORD, None)
-        super()._load_callback_state()
+        def write_here() -> None:
+            with self._as_writer(True):
+                write()
+
+        write_on_each_disk(group, folder, write_here)
+        if not group.is_member:
+            logger.warning("the model was not saved here, since this worker is not a member")
 
     @contextlib.contextmanager
-    def _writing(self, *, is_writer: bool) -> Iterator[None]:
-        """Sets `args.should_save`, which the Trainer derives from the worker's place on its host."""
-        seat = self.args.distributed_state
-        place = (
-            {"writes": is_writer} if isinstance(seat, Seat) else {"local_process_index": int(not is_writer)}
-        )
-        with overriding(seat, **place), overriding(self.args, save_on_each_node=True):
-            yield
+    def model_draft(self, folder: Path) -> Iterator[Path]:
+        """Gives the folder to write a model in. Once whole, that model replaces the one in `folder`."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(saving_on_any_rank(self._trainer.model))
+            if self._trainer.args.should_save and self.draft is None:
+                card, folder = folder / "README.md", stack.enter_context(replacing_model(folder))
+                if card.is_file():  # PEFT adds to the model card that it finds
+                    shutil.copyfile(card, folder / card.name)
+            yield folder

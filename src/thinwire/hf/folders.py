@@ -12,7 +12,6 @@ import torch
 
 from thinwire.checkpoint import durable
 from thinwire.comm import Group, resolve_group, run_on_all
-from thinwire.elastic import ElasticGroup
 from thinwire.errors import CheckpointError, warn
 from thinwire.hf.writing import is_first_on_its_disk
 
@@ -20,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 STATE = "trainer_state.json"
 SUBFOLDER = "thinwire"
-# Our entry among the callbacks' states, the only open part of trainer_state.json. It came with the checksums.
+# Our entry among the callbacks' states, the only open part of trainer_state.json. It implies checksums.
 RECORD = "thinwire"
 _TOPIC = "Trainer's checkpoint"
 _UNCHECKED = (SUBFOLDER, "training_args.bin", "README.md")  # the first has its own, and the rest is not read
@@ -75,7 +74,7 @@ def newest_checkpoint(output_dir: str, group: Group | None = None) -> str | None
             f"{root / f'checkpoint-{max(map(max, filter(None, found)))}' / STATE} is missing or damaged, as "
             "after an unfinished copy, and there is no other checkpoint: complete the folder, or move it away"
         )
-    combine = set.union if isinstance(members, ElasticGroup) else set.intersection
+    combine = set.union if members.is_elastic else set.intersection
     newest = max(combine(*map(set, complete)), default=None)
     if newest is None and any(complete):
         raise CheckpointError(f"no checkpoint in {root} is on all hosts: copy one to those that lack it")

@@ -4,227 +4,187 @@ import contextlib
 import json
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from transformers import TrainerCallback
 
-from thinwire._utils.optimizers import unwrap_optimizer
+from thinwire._utils.optimizers import parameters_of, unwrap_optimizer
 from thinwire.comm import resolve_group
-from thinwire.hf.mixin_base import TrainerMixin, overriding
-from thinwire.hf.tally import Tally
+from thinwire.hf.private_api import is_trl, set_token_counts, token_counts, trl_metrics
 from thinwire.optim import ReplicatedOptimizer
 
 _TOPIC = "Trainer's logging"
-_NOTE_BYTES = 4096  # room for the loss of about 100 steps
+_MESSAGE_BYTES = 4096  # room for the loss of about 100 steps
 
 
-class MetricsMixin(TrainerMixin):
-    """Adds the traffic figures to the logs, and merges what workers have counted on their own."""
+@dataclass
+class TokenMean:
+    """A logged figure as the stock Trainer has it: a mean over all workers' tokens, then over the batches.
 
-    current_flos: float
-    _globalstep_last_logged: int
-    _total_loss_scalar: float
-    _unmerged_input_tokens = 0
-    _tallies: dict[str, Tally]  # of the figures that are means over tokens
-    _weight: Any = 1  # of the step in progress
-    _counted_loss = 0.0  # the part of `_tr_loss` that is in the tally
+    Attributes:
+        total: the sum of the merged batches' means.
+        count: how many those batches are.
+        unmerged: this worker's mean and tokens, under a name that all workers give the same batch.
+    """
+
+    total: float = 0.0
+    count: int = 0
+    unmerged: dict[str, list[float]] = field(default_factory=dict)
+
+    @classmethod
+    def merge(cls, everyones: list["TokenMean"]) -> "TokenMean":
+        """A batch without a token on any worker has no mean."""
+        longest = max(everyones, key=lambda theirs: theirs.count)  # a joiner has merged none
+        total, count, unmerged = longest.total, longest.count, [theirs.unmerged for theirs in everyones]
+        for batch in dict.fromkeys(batch for theirs in unmerged for batch in theirs):
+            if parts := [theirs[batch] for theirs in unmerged if batch in theirs and theirs[batch][1]]:
+                tokens = sum(part[1] for part in parts)
+                total, count = total + sum(mean * (own / tokens) for mean, own in parts), count + 1
+        return cls(total, count)
+
+    def times(self, batches: int) -> float:
+        return self.total * (batches / self.count) if self.count else 0.0
+
+
+class Metrics(TrainerCallback):
+    """Merges what workers have counted on their own, and adds the traffic figures to the logs.
+
+    `loss` is the Trainer's tensor that sums the loss since the last log, and `steps` counts from there.
+
+    Attributes:
+        tokens_in_step: the weight of the loss of the step in progress.
+        merged_tokens: the counts of tokens at the last merge, which are the same on all members.
+    """
+
+    tokens_in_step: Tensor | int = 1
+    _batches_in_step = _flops_per_token = 0
     _traffic_when_logged = (0, 0)  # bytes and steps
 
-    def _maybe_log_save_evaluate(
-        self,
-        tr_loss: Tensor,
-        grad_norm: Tensor | float | None,
-        model: nn.Module,
-        trial: Any,
-        epoch: float,
-        ignore_keys_for_eval: list[str] | None,
-        start_time: float,
-        learning_rate: float | None = None,
-    ) -> None:
-        """Writes the Trainer's log for it, since it would gather a loss that is merged already."""
-        steps = self.state.global_step - self._globalstep_last_logged
-        if self.control.should_log and steps > 0:
-            loss = tr_loss.item()
-            tr_loss -= tr_loss
-            self._tallies, self._counted_loss = defaultdict(Tally), 0.0
-            self._total_loss_scalar += loss
-            self._globalstep_last_logged = self.state.global_step
-            logs = {"loss": loss / steps}
-            if grad_norm is not None:
-                logs["grad_norm"] = float(grad_norm)
-            logs["learning_rate"] = self._get_learning_rate() if learning_rate is None else learning_rate
-            self.log(logs, start_time)
-        super()._maybe_log_save_evaluate(
-            tr_loss, grad_norm, model, trial, epoch, ignore_keys_for_eval, start_time, learning_rate
-        )
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
 
-    def _init_training_state(self, *args: Any, **kwargs: Any) -> Any:
-        self._tallies, self._counted_loss, self._is_counted = defaultdict(Tally), 0.0, True
-        return super()._init_training_state(*args, **kwargs)
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        self.start_from(token_counts(self._trainer))
 
-    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
-        """Scaling a worker's loss does not change its signs, so the tokens of all matter only to a log."""
-        with overriding(self.args, average_tokens_across_devices=False):
-            batches, items = super().get_batch_samples(*args, **kwargs)
-        if not isinstance(items, Tensor):
-            return batches, items
-        if batches and self.args.average_tokens_across_devices:
-            self._weight = items.sum()
-        return batches, items.clamp(min=1)  # with no labelled token the loss is 0, and not 0 / 0
+    def start_from(self, tokens: list[int]) -> None:
+        trainer = self._trainer
+        optimizer: Any = unwrap_optimizer(trainer.optimizer)
+        set_token_counts(trainer, tokens)
+        self.merged_tokens, trainer.current_flos, self._flops_per_token = tokens, 0, 0
+        self._means: dict[str, TokenMean] = defaultdict(TokenMean)
+        self._counted_loss, self._is_counted = 0.0, True  # the part of `loss` that is in `_means`
+        self._traffic_when_logged = (optimizer.stats.bytes_sent, trainer.state.global_step)
 
-    def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        self._is_counted = False
-        with overriding(self.args, average_tokens_across_devices=False):
-            return super().training_step(*args, **kwargs)
+    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+        self._is_counted, self._batches_in_step = False, 0
 
-    def _count_step(self) -> None:
-        """Runs on every worker after a step."""
-        if not self._is_counted:
-            total = self._tr_loss.item()
-            self._tallies["loss"].add(str(self.state.global_step), total - self._counted_loss, self._weight)
+    def count_step(self, loss: Tensor) -> None:
+        if self._is_counted:  # a joiner's first step, or no step
+            loss.fill_(self._counted_loss)
+        else:
+            total, step = loss.item(), str(self._trainer.state.global_step)
+            self._means["loss"].unmerged[step] = [total - self._counted_loss, int(self.tokens_in_step)]
             self._counted_loss = total
-        else:  # a joiner's first step, or no step
-            self._tr_loss.fill_(self._counted_loss)
-        self._is_counted, self._weight = True, 1
+        self._is_counted, self.tokens_in_step = True, 1
 
-    def store_flos(self) -> None:
-        """They are merged with the other counts."""
-
-    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        optimizer = unwrap_optimizer(self.optimizer)
-        if isinstance(optimizer, ReplicatedOptimizer) and ("loss" in logs or "train_loss" in logs):
-            logs.update(vars(optimizer.stats))
-            sent, step = self._traffic_when_logged
-            steps = self.state.global_step - step
-            if "loss" in logs and steps > 0:
-                trained = sum(
-                    p.numel() for g in optimizer.param_groups for p in g["params"] if p.requires_grad
-                )
-                logs["bits_per_param_step"] = (
-                    8 * (optimizer.stats.bytes_sent - sent) / max(trained, 1) / steps
-                )
-                self._traffic_when_logged = (optimizer.stats.bytes_sent, self.state.global_step)
-        super().log(logs, *args, **kwargs)
-
-    def _begin_counting(self) -> None:
-        optimizer = unwrap_optimizer(self.optimizer)
-        assert isinstance(optimizer, ReplicatedOptimizer)
-        self._traffic_when_logged = (optimizer.stats.bytes_sent, self.state.global_step)
+    def count_flops(self, inputs: dict[str, Any], count: Callable[[dict[str, Any]], int]) -> int:
+        """`count`, the Trainer's own, walks the model's parameters for each batch."""
+        tokens = inputs.get(getattr(self._trainer.model, "main_input_name", "input_ids"))
+        if not (isinstance(tokens, Tensor) and tokens.numel()):
+            return int(count(inputs))
+        self._flops_per_token = self._flops_per_token or count(inputs) // tokens.numel()
+        return self._flops_per_token * tokens.numel()
 
     @contextlib.contextmanager
-    def _gathering_nothing(self) -> Iterator[None]:
+    def without_gathers(self) -> Iterator[None]:
         """Within it, the accelerator's gathers return this worker's own values."""
-
-        def own(value: Any, *_: Any, **__: Any) -> Any:
-            return value
-
-        self.accelerator.gather = self.accelerator.gather_for_metrics = own
+        accelerator = self._trainer.accelerator
+        accelerator.gather = accelerator.gather_for_metrics = lambda value, *_, **__: value
         try:
             yield
         finally:
-            del self.accelerator.gather, self.accelerator.gather_for_metrics
+            del accelerator.gather, accelerator.gather_for_metrics
 
-    def _track_num_input_tokens(self, inputs: Any) -> None:
-        if self.args.include_num_input_tokens_seen == "no":
+    @contextlib.contextmanager
+    def measuring(self, inputs: dict[str, Any]) -> Iterator[None]:
+        """Goes around a forward pass, in which TRL gathers each of its metrics: up to 15 collectives."""
+        trainer = self._trainer
+        if not (is_trl(trainer) and trainer.model.training):
+            yield
             return
-        before = self.state.num_input_tokens_seen
-        with self._gathering_nothing():
-            super()._track_num_input_tokens(inputs)
-        self._unmerged_input_tokens += self.state.num_input_tokens_seen - before
+        weights = _tokens_behind_metrics(inputs) if trainer.is_in_train else {}
+        with self.without_gathers():
+            yield
+        self._batches_in_step += 1
+        batch = f"{trainer.state.global_step}.{self._batches_in_step}"
+        for name, weight in weights.items():
+            if values := trl_metrics(trainer, "train").get(name):
+                self._means[name].unmerged[batch] = [values[-1], int(weight)]
 
-    def _merge_metrics(self) -> None:
+    def merge(self, loss: Tensor, steps: int) -> None:
         """Runs on every worker before a log, an evaluation or a save. All counts travel together."""
-        everyones = self._share_counts(self._own_counts())
-        self._add_up({name: [theirs[name] for theirs in everyones] for name in everyones[0]})
+        trainer, of_trl = self._trainer, trl_metrics(self._trainer, "train")
+        own = [
+            {name: list(vars(mean).values()) for name, mean in self._means.items()},
+            {name: statistics.fmean(values) for name, values in of_trl.items() if values},
+            [now - merged for now, merged in zip(token_counts(trainer), self.merged_tokens, strict=True)],
+            trainer.current_flos,
+        ]
+        token_means, row_means, new_tokens, flos = zip(*self._share(own), strict=True)
+        for name, everyones in _by_name(token_means).items():
+            self._means[name] = TokenMean.merge([TokenMean(*theirs) for theirs in everyones])
+        self._counted_loss = loss.fill_(self._means["loss"].times(steps)).item()
+        self.merged_tokens = list(map(sum, zip(self.merged_tokens, *new_tokens, strict=True)))
+        set_token_counts(trainer, self.merged_tokens)
+        trainer.state.total_flos += sum(flos)
+        trainer.current_flos = self._flops_per_token = 0  # the latter in case the model has grown
+        for name, everyones in _by_name(row_means).items():
+            mean = self._means[name].times(1) if name in self._means else statistics.fmean(everyones)
+            # The length is kept, so that these steps keep their weight if more come before the log.
+            length = len(of_trl[name]) or 1  # a joiner may have none yet
+            of_trl[name] = [self.merged_tokens[1]] if name == "num_tokens" else [mean] * length
 
-    def _share_counts(self, own: dict[str, Any]) -> list[dict[str, Any]]:
-        if self.group is None and self.args.world_size > 1:
+    def _share(self, own: list[Any]) -> list[Any]:
+        trainer = self._trainer
+        if trainer.group is None and trainer.args.world_size > 1:
             # A fixed size spares the round trip in which `share` announces lengths. Blank means too long.
             text = json.dumps(own).encode()
-            note = bytearray((text if len(text) <= _NOTE_BYTES else b"").ljust(_NOTE_BYTES))
-            gathered = self.accelerator.gather(torch.frombuffer(note, dtype=torch.uint8).to(self.args.device))
-            notes = [row.numpy().tobytes().strip() for row in gathered.cpu().view(-1, _NOTE_BYTES)]
-            if all(notes):
-                return list(map(json.loads, notes))
-        return resolve_group(self.group).share(_TOPIC, own)
+            message = bytearray((text if len(text) <= _MESSAGE_BYTES else b"").ljust(_MESSAGE_BYTES))
+            sent = torch.frombuffer(message, dtype=torch.uint8).to(trainer.args.device)
+            gathered = trainer.accelerator.gather(sent).cpu().view(-1, _MESSAGE_BYTES)
+            if all(texts := [row.numpy().tobytes().strip() for row in gathered]):
+                return list(map(json.loads, texts))
+        return resolve_group(trainer.group).share(_TOPIC, own)
 
-    def _own_counts(self) -> dict[str, Any]:
-        return {
-            "tallies": {name: tally.own() for name, tally in self._tallies.items()},
-            "flos": self.current_flos,
-            "input": self._unmerged_input_tokens,
-        }
+    def take_log(self, loss: Tensor, steps: int, grad_norm: Any, rate: float | None) -> dict[str, float]:
+        """Returns the Trainer's training log, from a loss that is merged already, and starts the next."""
+        logs = {"loss": loss.item() / steps}
+        if grad_norm is not None:
+            logs["grad_norm"] = float(grad_norm)
+        logs["learning_rate"] = self._trainer.optimizer.param_groups[0]["lr"] if rate is None else rate
+        loss.zero_()
+        self._means, self._counted_loss = defaultdict(TokenMean), 0.0
+        return logs
 
-    def _add_up(self, counts: dict[str, list[Any]]) -> None:
-        """Takes every worker's `_own_counts`, by name."""
-        steps = self.state.global_step - self._globalstep_last_logged
-        for name in dict.fromkeys(name for theirs in counts["tallies"] for name in theirs):
-            self._tallies[name].merge([theirs[name] for theirs in counts["tallies"] if name in theirs])
-        self._counted_loss = self._tr_loss.fill_(self._tallies["loss"].total(steps)).item()
-        self.state.total_flos += sum(counts["flos"])
-        self.state.num_input_tokens_seen += sum(counts["input"]) - self._unmerged_input_tokens
-        self.current_flos = self._unmerged_input_tokens = 0
-
-    def _merged_tokens(self) -> dict[str, int]:
-        """The counts that are the same on all members."""
-        return {"input": self.state.num_input_tokens_seen - self._unmerged_input_tokens}
-
-    def _count_from(self, tokens: dict[str, int]) -> None:
-        """For a joiner, inside its first step: what it has measured so far belongs to other weights."""
-        self.state.num_input_tokens_seen, self._unmerged_input_tokens = tokens["input"], 0
-        self._tallies, self._counted_loss, self._is_counted = defaultdict(Tally), 0.0, True
-        self.current_flos = 0
-        self._tr_loss.zero_()
-        self._begin_counting()
+    def add_traffic(self, logs: dict[str, float]) -> None:
+        optimizer, step = unwrap_optimizer(self._trainer.optimizer), self._trainer.state.global_step
+        if not (isinstance(optimizer, ReplicatedOptimizer) and ("loss" in logs or "train_loss" in logs)):
+            return
+        logs.update(vars(optimizer.stats))
+        sent, (sent_before, step_before) = optimizer.stats.bytes_sent, self._traffic_when_logged
+        if "loss" in logs and step > step_before:
+            trained = sum(param.numel() for param in parameters_of(optimizer) if param.requires_grad)
+            logs["bits_per_param_step"] = 8 * (sent - sent_before) / max(trained, 1) / (step - step_before)
+            self._traffic_when_logged = (sent, step)
 
 
-class TRLMetricsMixin(MetricsMixin):
-    """TRL gathers each of its metrics in every forward pass: up to 15 collectives a micro-batch."""
-
-    _unmerged_train_tokens = 0
-    _last_batch = (-1, 0)  # the step, and the place in it
-
-    def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        if not self.model.training:
-            return super().compute_loss(model, inputs, *args, **kwargs)
-        before, weights = self._total_train_tokens, _tokens_behind_metrics(inputs)
-        with self._gathering_nothing():
-            result = super().compute_loss(model, inputs, *args, **kwargs)
-        self._unmerged_train_tokens += self._total_train_tokens - before
-        if self.is_in_train:
-            step, batch = self._last_batch
-            self._last_batch = self.state.global_step, batch + 1 if step == self.state.global_step else 0
-            for name, weight in weights.items():
-                if values := self._metrics["train"].get(name):
-                    self._tallies[name].add("{}.{}".format(*self._last_batch), values[-1], weight)
-        return result
-
-    def _own_counts(self) -> dict[str, Any]:
-        means = {name: statistics.fmean(values) for name, values in self._metrics["train"].items() if values}
-        return {**super()._own_counts(), "train": self._unmerged_train_tokens, "means": means}
-
-    def _add_up(self, counts: dict[str, list[Any]]) -> None:
-        super()._add_up(counts)
-        self._total_train_tokens += sum(counts["train"]) - self._unmerged_train_tokens
-        self._unmerged_train_tokens = 0
-        metrics, everyones = self._metrics["train"], counts["means"]
-        for name in dict.fromkeys(name for theirs in everyones for name in theirs):
-            mean = statistics.fmean(theirs[name] for theirs in everyones if name in theirs)
-            if name in self._tallies:
-                mean = self._tallies[name].total(1)
-            # The length is kept, so that these steps keep their weight if more come before the log.
-            length = len(metrics[name]) or 1  # a joiner may have none yet
-            metrics[name] = [self._total_train_tokens] if name == "num_tokens" else [mean] * length
-
-    def _merged_tokens(self) -> dict[str, int]:
-        return {**super()._merged_tokens(), "train": self._total_train_tokens - self._unmerged_train_tokens}
-
-    def _count_from(self, tokens: dict[str, int]) -> None:
-        super()._count_from(tokens)
-        self._total_train_tokens, self._unmerged_train_tokens = tokens["train"], 0
-        self._metrics["train"].clear()
+def _by_name(everyones: tuple[dict[str, Any], ...]) -> dict[str, list[Any]]:
+    names = dict.fromkeys(name for theirs in everyones for name in theirs)
+    return {name: [theirs[name] for theirs in everyones if name in theirs] for name in names}
 
 
 def _tokens_behind_metrics(inputs: dict[str, Any]) -> dict[str, Tensor]:

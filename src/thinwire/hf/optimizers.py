@@ -1,20 +1,17 @@
 """Builds a trainer's optimizer from `optim_args` and the table of methods."""
 
 import ast
-import contextlib
 import copy
 from collections.abc import Callable
 from typing import Any, cast
 
-from torch import Tensor
 from torch.optim import Optimizer
 from transformers import Trainer, TrainingArguments
 
 from thinwire._utils.optimizers import unwrap_optimizer
 from thinwire.errors import InputError, warn
 from thinwire.hf.arguments import DEFAULTS
-from thinwire.hf.mixin_base import TrainerMixin
-from thinwire.optim import LocalSGD, VotingOptimizer
+from thinwire.optim import VotingOptimizer
 from thinwire.optim.methods import METHODS, GroupSettings, Method, methods_by_alias, voting_method_of
 
 ClassAndKwargs = tuple[Any, dict[str, Any]]
@@ -146,30 +143,3 @@ def _named_groups(trainer: Any, describe: GroupSettings) -> list[dict[str, Any]]
         for names, decay in zip(parts, (trainer.args.weight_decay, 0.0), strict=True)
         if names
     ]
-
-
-class OptimizerMixin(TrainerMixin):
-    optimizer: Optimizer | None
-    _factory: Any = None
-
-    get_optimizer_cls_and_kwargs = staticmethod(optimizer_cls_and_kwargs)
-
-    def create_optimizer(self, *args: Any, **kwargs: Any) -> Optimizer:
-        create, self._factory = super().create_optimizer, self._factory or OptimizerFactory(self)
-        return cast(Optimizer, self._factory.create(lambda: create(*args, **kwargs)))
-
-    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
-        lion: Any = unwrap_optimizer(self.optimizer)
-        with (
-            lion.overlap()
-            if self._factory and self._factory.overlaps and self.accelerator.sync_gradients
-            else contextlib.nullcontext()
-        ):
-            loss: Tensor = super().training_step(*args, **kwargs)
-        return loss
-
-    def _end_the_round(self) -> None:
-        """Under local SGD, workers hold the same weights only after a sync."""
-        optimizer = unwrap_optimizer(self.optimizer)
-        if isinstance(optimizer, LocalSGD) and (self.group is None or self.group.is_member):
-            optimizer.sync()

@@ -6,17 +6,33 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
+from torch.utils.data import IterableDataset
 from transformers import TrainingArguments
 
 from thinwire.checkpoint import folder
-from thinwire.comm import Group
+from thinwire.comm import resolve_group
+from thinwire.elastic import ElasticGroup
+from thinwire.elastic.sampler import epoch_order
 from thinwire.errors import warn
-from thinwire.hf.folders import SUBFOLDER
-from thinwire.hf.streams import Reading
+from thinwire.hf.folders import SUBFOLDER, read_state
+
+
+class Reading(NamedTuple):
+    """What decides the order of a stream's rows.
+
+    Attributes:
+        processes: of the loader. Each reads some of the files, and they take turns.
+        chunk: the rows of one turn.
+        parts: the stream is first split into this many, which also take turns.
+    """
+
+    processes: int = 0
+    chunk: int = 1
+    parts: int = 1
 
 
 @dataclass(frozen=True)
@@ -77,7 +93,7 @@ def data_seed(args: TrainingArguments) -> int:
 def elastic_order(args: TrainingArguments, epoch: int, length: int) -> np.ndarray:
     if args.train_sampling_strategy != "random":
         return np.arange(length)
-    return np.random.default_rng([data_seed(args) % 2**64, epoch]).permutation(length)
+    return epoch_order(length, data_seed(args), epoch)
 
 
 def shuffled(seed: int, length: int) -> np.ndarray:
@@ -85,20 +101,36 @@ def shuffled(seed: int, length: int) -> np.ndarray:
     return torch.randperm(length, generator=torch.Generator().manual_seed(seed)).numpy()
 
 
-def of_dealer(
-    args: TrainingArguments, dealer: dict[str, int], batch_size: int, length: int | None
+def inferred_position(
+    args: TrainingArguments, checkpoint: Path, counts: Any, data: Any, group: ElasticGroup | None
 ) -> Position:
-    """For an elastic checkpoint that records no position, and has its dealer's counts."""
-    if length is None:
-        return Position(rows=dealer["position"])
-    epoch, rows = divmod(dealer["position"], length)
-    pace = (length, dealer["founders"] * batch_size * args.gradient_accumulation_steps)
-    return Position(epoch, rows, length, pack_rows(elastic_order(args, epoch, length), rows), pace=pace)
+    """Works out the position of a checkpoint that records none.
+
+    `counts` are what an elastic run stored with each worker's state. A fixed group stored None.
+    """
+    state: Any = read_state(checkpoint)
+    length = None if isinstance(data, IterableDataset) else len(data)
+    if counts and length:
+        epoch, rows = divmod(counts["position"], length)
+        pace = (length, counts["founders"] * state["train_batch_size"] * args.gradient_accumulation_steps)
+        return Position(epoch, rows, length, pack_rows(elastic_order(args, epoch, length), rows), pace=pace)
+    if counts:
+        return Position(rows=counts["position"])
+    # How many workers wrote it. Under DDP each left a file of random state, on its own host.
+    if snapshots := [path for path in folder.snapshots(checkpoint / SUBFOLDER) if folder.is_complete(path)]:
+        workers = len(folder.Manifest.read(snapshots[-1]).workers)
+    else:
+        names = [path.name for path in checkpoint.glob("rng_state*.pth")]
+        workers = max(len(set().union(*resolve_group(group).share("Trainer's resume", names))), 1)
+    found = _of_trainer_state(args, state, workers, data)
+    if group is not None and length and args.train_sampling_strategy == "random":
+        return replace(found, seen=pack_rows(shuffled(data_seed(args) + found.epoch, length), found.rows))
+    return found
 
 
-def of_state(args: TrainingArguments, state: dict[str, Any], workers: int, data: Any) -> Position:
-    """For a fixed group's checkpoint that records no position. The Trainer's `epoch` counts batches."""
-    batch_size, is_stream = state["train_batch_size"], isinstance(data, torch.utils.data.IterableDataset)
+def _of_trainer_state(args: TrainingArguments, state: dict[str, Any], workers: int, data: Any) -> Position:
+    """The Trainer's `epoch` counts batches."""
+    batch_size, is_stream = state["train_batch_size"], isinstance(data, IterableDataset)
     in_a_batch = batch_size if args.accelerator_config.split_batches else workers * batch_size
     epoch, length, pace = max(math.ceil(state["epoch"]) - 1, 0), None, None
     if hasattr(data, "__len__"):
@@ -116,11 +148,3 @@ def of_state(args: TrainingArguments, state: dict[str, Any], workers: int, data:
     if 1 < workers <= getattr(data, "n_shards", 0):  # Accelerate gave each worker some of the files
         reading = Reading(args.dataloader_num_workers, batch_size, workers)
     return Position(epoch, rows, length, reading=reading, pace=pace)
-
-
-def workers_of(checkpoint: Path, group: Group) -> int:
-    """How many wrote it. Under DDP each left a file of random state, on its own host."""
-    if snapshots := [path for path in folder.snapshots(checkpoint / SUBFOLDER) if folder.is_complete(path)]:
-        return len(folder.Manifest.read(snapshots[-1]).workers)
-    names = group.share("Trainer's resume", [path.name for path in checkpoint.glob("rng_state*.pth")])
-    return max(len(set().union(*names)), 1)

@@ -8,7 +8,7 @@ import itertools
 import json
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import safetensors.torch
 import torch
@@ -21,25 +21,12 @@ from thinwire._utils.hashing import hash_json
 from thinwire._utils.tree import Encoder, decode
 from thinwire.comm import resolve_group
 from thinwire.errors import warn
+from thinwire.hf.position import Reading, data_seed
 
 T = TypeVar("T")
 
 _TOPIC = "the reading of a stream"
 _ROWS_COMPARED = 4
-
-
-class Reading(NamedTuple):
-    """What decides the order of a stream's rows.
-
-    Attributes:
-        processes: of the loader. Each reads some of the files, and they take turns.
-        chunk: the rows of one turn.
-        parts: the stream is first split into this many, which also take turns.
-    """
-
-    processes: int = 0
-    chunk: int = 1
-    parts: int = 1
 
 
 def read_pass(stream: Any, epoch: int, reading: Reading, args: TrainingArguments) -> Iterator[Any]:
@@ -59,14 +46,13 @@ def read_pass(stream: Any, epoch: int, reading: Reading, args: TrainingArguments
 
 
 def loader_options(args: TrainingArguments, place: int) -> dict[str, Any]:
-    seed = args.seed if args.data_seed is None else args.data_seed
     return {
         "num_workers": args.dataloader_num_workers,
         "pin_memory": args.dataloader_pin_memory,
         "prefetch_factor": args.dataloader_prefetch_factor,
         "multiprocessing_context": args.dataloader_multiprocessing_context,
         # Without one, each new loader would take a number from the generator that dropout uses.
-        "generator": torch.Generator().manual_seed(hash_json([seed, place]) % 2**63),
+        "generator": torch.Generator().manual_seed(hash_json([data_seed(args), place]) % 2**63),
     }
 
 
@@ -94,7 +80,7 @@ def _is_alike(summary: Sequence[Any], other: Sequence[Any]) -> bool:
     return summary[0] == other[0] and math.isclose(summary[1], other[1], rel_tol=1e-5)
 
 
-class StreamLoader(DataLoader[Any]):
+class StreamLoader:
     """All workers get the same number of batches, and a pass ends with the first worker's.
 
     Attributes:
@@ -102,15 +88,13 @@ class StreamLoader(DataLoader[Any]):
         length: the rows of a pass, where that is known.
     """
 
-    _is_accelerate_prepared = True
-
     def __init__(
         self, stream: Any, collate: Callable[[list[Any]], Any], batch_size: int, args: TrainingArguments
     ) -> None:
         self._args, self._group = args, resolve_group(None, near=torch.empty(0, device=args.device))
         if args.accelerator_config.split_batches:
             batch_size = max(batch_size // self._group.size, 1)
-        super().__init__(stream, batch_size, collate_fn=collate)
+        self.dataset, self.batch_size, self.collate_fn = stream, batch_size, collate
         self.total_batch_size = batch_size * self._group.size
         self._own_reading = self.reading = Reading(args.dataloader_num_workers, batch_size)
         self.epoch = self.rows = 0
@@ -155,7 +139,7 @@ class StreamLoader(DataLoader[Any]):
         self.epoch, self.rows, self.reading = epoch, skipped, reading
         self._resumed = itertools.chain(ahead, source)
 
-    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+    def __iter__(self) -> Iterator[Any]:
         source, self._resumed = self._resumed, None
         if source is None:
             self.rows, self.reading = 0, self._own_reading
@@ -224,7 +208,7 @@ class TrainingStreamLoader(StreamLoader):
         if self._has_ended(ahead):
             self.epoch, self.rows, self._numbered = epoch + 1, 0, None
 
-    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+    def __iter__(self) -> Iterator[Any]:
         if (peers := self._peers) is None:
             yield from super().__iter__()
             return
@@ -259,7 +243,7 @@ class EvaluationStreamLoader(StreamLoader, DataLoaderStateMixin):
 
     _first_rows: Sequence[Any] = ()
 
-    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+    def __iter__(self) -> Iterator[Any]:
         self.gradient_state, self._compares, self._first_rows = GradientState(), True, ()
         if len(self._find_peers()) < self._group.size:
             warn("the workers' streams differ, so only a part of each is evaluated: give all the same stream")

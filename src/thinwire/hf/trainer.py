@@ -1,138 +1,191 @@
-"""The mixin that makes a Trainer vote. It overrides hooks, and leaves the training loop alone."""
+"""The mixin that makes a Trainer vote. It leaves the training loop alone, and hands the work to callbacks."""
 
-from typing import Any
+import contextlib
+import functools
+import inspect
+from typing import Any, TypeVar
 
 import torch
-from torch import nn
-from torch.optim import Optimizer
-from transformers import Trainer
+from torch import Tensor, nn
+from transformers import Trainer, TrainingArguments
 
 from thinwire._utils.optimizers import unwrap_optimizer
-from thinwire.comm import sync_model
+from thinwire.elastic import ElasticGroup
 from thinwire.errors import InputError
-from thinwire.exchange import Activity
-from thinwire.hf.arguments import adapt_to_voting
-from thinwire.hf.elastic.loop import ElasticLoopMixin
-from thinwire.hf.elastic.options import elastic_group_of, taking_a_group
-from thinwire.hf.mixin_base import overriding
-from thinwire.hf.optimizers import OptimizerMixin
-from thinwire.hf.thrift import ThriftMixin
-from thinwire.hf.worker_state import WorkerStateMixin
-from thinwire.optim import ReplicatedOptimizer
+from thinwire.hf.arguments import adapt_to_voting, load_on_one_device
+from thinwire.hf.checkpoints import Checkpoints
+from thinwire.hf.gradients import GradientNorm
+from thinwire.hf.membership import MembershipCallback, share_evaluation
+from thinwire.hf.metrics import Metrics
+from thinwire.hf.optimizers import OptimizerFactory, optimizer_cls_and_kwargs
+from thinwire.hf.private_api import PrivateHooks, overriding
+from thinwire.hf.progress import Progress, progress_for
+from thinwire.hf.replicas import Replicas, elastic_group_in
+from thinwire.hf.weights import SavedWeights
 from thinwire.sharding.casts import cast_weights
 
+T = TypeVar("T", bound=type)
 
-class VotingMixin(OptimizerMixin, ThriftMixin, ElasticLoopMixin, WorkerStateMixin):
-    """Put it before a Trainer class: gradients then stay on each worker, and the optimizer alone talks."""
+
+class ThinwireMixin(PrivateHooks):
+    """Put it before a Trainer class.
+
+    Attributes:
+        votes: gradients stay on each worker, and the optimizer alone talks. If False, the trainer keeps DDP
+            and any optimizer, and gains only the safe checkpoints and the place in the data.
+        group: None means torch's default process group.
+    """
+
+    votes = True
+    model_wrapped: nn.Module
+
+    def __init__(self, *args: Any, group: ElasticGroup | None = None, **kwargs: Any) -> None:
+        if group is not None and not isinstance(group, ElasticGroup):
+            raise InputError(f"group= takes a thinwire.ElasticGroup, not a {type(group).__name__}")
+        given = inspect.signature(super().__init__).bind(*args, **kwargs).arguments
+        self.group = group or elastic_group_in(given)
+        if self.group is not None and isinstance(given.get("model"), str):
+            load_on_one_device(given.get("args"))
+        self._checkpoints = Checkpoints(self)
+        self._saved_weights = SavedWeights(self, self._checkpoints)
+        self._optimizer_factory = OptimizerFactory(self)
+        self._replicas = Replicas(self)
+        self._local_metrics = Metrics(self)
+        self._gradient_norm = GradientNorm(self)
+        self._membership = MembershipCallback(self, self._local_metrics)
+        self._own_callbacks: list[Any] = []
+        super().__init__(*args, **kwargs)
+        self._progress = Progress(self, None, self._checkpoints)  # each run replaces it
+        if self.votes and self.optimizer is not None:
+            self._replicas.check_optimizer()
 
     def create_accelerator_and_postprocess(self) -> None:
         # The first hook of the constructor, and the last moment at which the arguments can change.
-        adapt_to_voting(self.args, self.group)
+        if self.votes:
+            adapt_to_voting(self.args, self.group)
         super().create_accelerator_and_postprocess()
-        if self.is_deepspeed_enabled or self.is_fsdp_enabled or self.accelerator.parallelism_config:
+        is_sharded = self.is_deepspeed_enabled or self.is_fsdp_enabled or self.accelerator.parallelism_config
+        if self.votes and is_sharded:
             raise InputError(
                 "each voting worker holds the whole model: turn off FSDP, DeepSpeed and parallelism_config"
             )
 
-    def _validate_args(self) -> None:
-        super()._validate_args()
-        if self.optimizer is not None:
-            self._check_optimizer()
+    @classmethod
+    def get_optimizer_cls_and_kwargs(cls, args: TrainingArguments, model: Any = None) -> Any:
+        choose = optimizer_cls_and_kwargs if cls.votes else super().get_optimizer_cls_and_kwargs
+        return choose(args, model)
 
-    def create_optimizer(self, *args: Any, **kwargs: Any) -> Optimizer:
-        if not any(param.requires_grad for param in self.model.parameters()):
-            raise InputError(
-                "the model has no trainable parameter: all are frozen. Set requires_grad=True on some, or "
-                "load an adapter with is_trainable=True"
-            )
-        optimizer: Optimizer = super().create_optimizer(*args, **kwargs)
-        self._check_optimizer()
-        self._begin_counting()
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        create = functools.partial(super().create_optimizer, *args, **kwargs)
+        if not self.votes:
+            return create()
+        self._replicas.check_model()
+        optimizer = self._optimizer_factory.create(create)
+        self._replicas.check_optimizer()
         return optimizer
 
-    def _check_optimizer(self) -> None:
-        optimizer, name = unwrap_optimizer(self.optimizer), type(self).__name__
-        kind = type(optimizer).__name__
-        if not isinstance(optimizer, ReplicatedOptimizer):
-            raise InputError(
-                f"{name} sends no gradients, so with {kind} the workers would never meet. "
-                "Pass a thinwire.Lion, Muon or LocalSGD, or no optimizer."
-            )
-        if elastic_group_of(optimizer) is not self.group:
-            raise InputError(f"{name} and its {kind} have different groups: give both the same group=")
-        if self.group is None and (members := optimizer.stats.members) != self.args.world_size:
-            raise InputError(f"{kind}'s group has {members} of the {self.args.world_size} workers")
-        held = {param for group in optimizer.param_groups for param in group["params"]}
-        missed = [
-            key for key, param in self.model.named_parameters() if param.requires_grad and param not in held
-        ]
-        if missed:
-            raise InputError(
-                f"the optimizer misses {len(missed)} trainable parameters, such as {missed[0]}. If it was "
-                f"built before the adapters were added, pass no optimizer and {name} builds it."
-            )
+    def create_scheduler(self, *args: Any, **kwargs: Any) -> Any:
+        self._progress.scheduler_is_given = self.lr_scheduler is not None
+        return super().create_scheduler(*args, **kwargs)
 
-    def _wrap_model(self, model: nn.Module, training: bool = True, *args: Any, **kwargs: Any) -> nn.Module:
-        wrapped: nn.Module = super()._wrap_model(model, training, *args, **kwargs)
-        if training and wrapped is model:
-            # "Evaluation mode" gives autocast and torch.compile without DDP, and marks the model as prepared.
-            wrapped = self.accelerator.prepare_model(model, evaluation_mode=True)
-        if not training:
-            self._sync_buffers()
-            return wrapped
-        for module in (self.model, getattr(self, "ref_model", None)):  # as DDP would at start-up
-            if module is not None:
-                sync_model(module, self.group)
-        return wrapped
+    def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
+        return super().train(self._checkpoints.begin_run(resume_from_checkpoint), *args, **kwargs)
 
-    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
-        control = self.control
-        self._count_step()
-        # The last evaluation and checkpoint are of the final model, and a best model must be one model.
-        if control.should_training_stop or (control.should_evaluate and self.args.metric_for_best_model):
-            self._end_the_round()
-        if control.should_log or control.should_evaluate or control.should_save:
-            self._merge_metrics()
-        super()._maybe_log_save_evaluate(*args, **kwargs)
+    def set_initial_training_values(self, args: TrainingArguments, dataloader: Any) -> Any:
+        """The first hook of each run that sees the loader."""
+        self._progress = progress_for(self, dataloader, self._checkpoints)
+        # They begin in this order, and before the user's callbacks, which then see the resumed run.
+        own: list[Any] = [] if self.group is None else [self._membership]
+        own += [self._replicas, self._local_metrics, self._gradient_norm] if self.votes else []
+        own += [self._checkpoints, self._saved_weights, self._progress]
+        callbacks = self.callback_handler.callbacks
+        callbacks[:] = own + [each for each in callbacks if each not in self._own_callbacks]
+        self._own_callbacks = own
+        if self.votes and args.world_size > 1:
+            # "Evaluation mode" gives autocast and torch.compile. The Trainer then adds no DDP.
+            self.model_wrapped = self.accelerator.prepare_model(self.model_wrapped, evaluation_mode=True)
+        return self._progress.plan(functools.partial(super().set_initial_training_values, args, dataloader))
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        with self._averaging_locally():
+            batches, tokens = super().get_batch_samples(*args, **kwargs)
+        self._progress.count(len(batches))
+        if not (self.votes and isinstance(tokens, Tensor)):
+            return batches, tokens
+        if batches and self.args.average_tokens_across_devices:
+            self._local_metrics.tokens_in_step = tokens.sum()
+        return batches, tokens.clamp(min=1)  # with no labelled token the loss is 0, and not 0 / 0
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        optimizer: Any = unwrap_optimizer(self.optimizer)
+        overlaps = self._optimizer_factory.overlaps and self.accelerator.sync_gradients
+        with optimizer.overlap() if overlaps else contextlib.nullcontext(), self._averaging_locally():
+            return super().training_step(*args, **kwargs)
+
+    def _averaging_locally(self) -> contextlib.AbstractContextManager[None]:
+        """Scaling a worker's loss does not change its signs, so the tokens of all matter only to a log."""
+        return overriding(self.args, **({"average_tokens_across_devices": False} if self.votes else {}))
+
+    def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        with self._local_metrics.measuring(inputs) if self.votes else contextlib.nullcontext():
+            return super().compute_loss(model, inputs, *args, **kwargs)
+
+    def floating_point_ops(self, inputs: dict[str, Any]) -> int:
+        count = super().floating_point_ops
+        return self._local_metrics.count_flops(inputs, count) if self.votes else int(count(inputs))
+
+    def store_flos(self) -> None:
+        if not self.votes:  # otherwise they are merged with the other counts
+            super().store_flos()
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if self.group is not None:
+            self._membership.follow_first_member()
+        self._local_metrics.add_traffic(logs)
+        super().log(logs, *args, **kwargs)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
-        """The Trainer's own cast for `bf16_full_eval` would round the rotary tables."""
-        dtype = torch.float16 if self.args.fp16_full_eval else torch.bfloat16
-        if (self.args.fp16_full_eval or self.args.bf16_full_eval) and not self.is_in_train:
-            cast_weights(self.model.to(self.args.device), dtype)
-        with overriding(self.args, fp16_full_eval=False, bf16_full_eval=False):
+        if not self.votes:
             return super().evaluation_loop(*args, **kwargs)
-
-    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
-        self._sync_buffers()
-        super()._save_checkpoint(model, trial)
-
-    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
-        self._meet_the_others()
-        self._end_the_round()
-        self._merge_metrics()
-        self._sync_buffers()
-        return super()._finalize_training(*args, **kwargs)
-
-    def _meet_the_others(self) -> None:
-        """A worker whose data ended early is named at once, where the others would wait for its vote."""
-        optimizer = unwrap_optimizer(self.optimizer)
-        assert isinstance(optimizer, ReplicatedOptimizer)
-        optimizer.meet(Activity.FINISH)
-
-    def _sync_buffers(self) -> None:
-        """DDP sends the first worker's buffers before every forward pass. They matter only when read."""
-        if self.args.ddp_broadcast_buffers is not False:
-            sync_model(self.model, self.group, buffers_only=True)
+        if (self.args.fp16_full_eval or self.args.bf16_full_eval) and not self.is_in_train:
+            # The Trainer's own cast would round the rotary tables.
+            dtype = torch.float16 if self.args.fp16_full_eval else torch.bfloat16
+            cast_weights(self.model.to(self.args.device), dtype)
+        self._replicas.sync_buffers()
+        with overriding(self.args, fp16_full_eval=False, bf16_full_eval=False):
+            output = super().evaluation_loop(*args, **kwargs)
+        if self.group is not None:
+            share_evaluation(self, output.metrics)
+        return output
 
 
-@taking_a_group
-class AsyncTrainer(VotingMixin, Trainer):
+def with_parent_signature(trainer_class: T) -> T:
+    """Makes `help` and `inspect` show the arguments of the Trainer class, and `group`."""
+    parent = trainer_class.__bases__[-1].__init__  # type: ignore[misc]
+
+    @functools.wraps(parent)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        ThinwireMixin.__init__(self, *args, **kwargs)
+
+    signature, group = inspect.signature(parent), inspect.signature(ThinwireMixin).parameters["group"]
+    vars(__init__)["__signature__"] = signature.replace(parameters=[*signature.parameters.values(), group])
+    trainer_class.__init__ = __init__  # type: ignore[misc]
+    return trainer_class
+
+
+@functools.cache
+def resumable(trainer_class: type) -> type:
+    """That Trainer class with DDP as it is, and with the Async trainers' checkpoints and resume."""
+    return type(trainer_class.__name__, (ThinwireMixin, trainer_class), {"votes": False})
+
+
+@with_parent_signature
+class AsyncTrainer(ThinwireMixin, Trainer):
     """`transformers.Trainer`, with Distributed Lion in place of DDP. It takes the same arguments.
 
     Pass `optimizers=(thinwire.Lion(...), scheduler)`, or let it build Lion from `learning_rate` and
-    `weight_decay`. Use a rate 3 to 10 times below AdamW's. `Muon` and `LocalSGD` can be passed too, or
-    asked for in `optim_args`, as in "optimizer=muon,overlap=True".
+    `weight_decay`. Use a rate 3 to 10 times below AdamW's. Any `VotingOptimizer` or `LocalSGD` can be passed
+    too, and `optim_args` can ask for Muon or local SGD, as in "optimizer=muon,overlap=True".
 
     With `group=`, a `thinwire.ElasticGroup`, training goes on when workers die, leave or join.
     """

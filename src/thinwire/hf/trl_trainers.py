@@ -2,13 +2,11 @@
 
 from trl import DPOTrainer, SFTTrainer
 
-from thinwire.hf.elastic.options import taking_a_group
-from thinwire.hf.metrics import TRLMetricsMixin
-from thinwire.hf.trainer import VotingMixin
+from thinwire.hf.trainer import ThinwireMixin, with_parent_signature
 
 
-@taking_a_group
-class AsyncSFTTrainer(TRLMetricsMixin, VotingMixin, SFTTrainer):
+@with_parent_signature
+class AsyncSFTTrainer(ThinwireMixin, SFTTrainer):
     """`trl.SFTTrainer`, with Distributed Lion in place of DDP. It takes the same arguments.
 
     With `peft_config=`, pass no optimizer: one built beforehand cannot hold the adapters.
@@ -16,8 +14,8 @@ class AsyncSFTTrainer(TRLMetricsMixin, VotingMixin, SFTTrainer):
     """
 
 
-@taking_a_group
-class AsyncDPOTrainer(TRLMetricsMixin, VotingMixin, DPOTrainer):
+@with_parent_signature
+class AsyncDPOTrainer(ThinwireMixin, DPOTrainer):
     """`trl.DPOTrainer`, with Distributed Lion in place of DDP. It takes the same arguments.
 
     With `peft_config=`, pass no optimizer: one built beforehand cannot hold the adapters.

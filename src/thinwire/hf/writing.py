@@ -8,7 +8,6 @@ from typing import TypeVar
 
 from thinwire.checkpoint import DiskError
 from thinwire.comm import Group
-from thinwire.elastic import ElasticGroup
 from thinwire.errors import first_line, warn
 
 T = TypeVar("T")
@@ -19,13 +18,13 @@ _MARK = ".thinwire-"
 
 def until_none_is_lost(group: Group, action: Callable[[], T]) -> T | None:
     """Unlike under `group.together`, `action` may call the group itself. A non-member does nothing."""
-    if not isinstance(group, ElasticGroup):
+    if not group.is_elastic:
         return action()
     while group.is_member:
-        members = group.members
+        members = group.numbers
         result = action()
         group.share(TOPIC, None)
-        if group.members == members and group.is_member:
+        if group.numbers == members and group.is_member:
             return result
     return None
 
@@ -53,7 +52,7 @@ def write_on_each_disk(group: Group, folder: Path, write: Callable[[], object]) 
 def report_problems(group: Group, problems: list[str | None]) -> None:
     """Takes one entry for each disk. An elastic group needs one disk to work, and a fixed one needs all."""
     found = list(dict.fromkeys(filter(None, problems)))
-    if found and (all(problems) or not isinstance(group, ElasticGroup)):
+    if found and (all(problems) or not group.is_elastic):
         raise DiskError(found[0])
     for problem in found:
         warn(f"on one machine, {problem}. The others have saved, and the run goes on")

@@ -1,7 +1,6 @@
 """What every recipe does around its own model and data: join the others, and build the trainer."""
 
 import contextlib
-import functools
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence, Sized
@@ -18,10 +17,9 @@ from thinwire.comm import require_equal, resolve_group
 from thinwire.comm.job import job_scope, join_job, own_device
 from thinwire.elastic import ElasticGroup
 from thinwire.errors import InputError, ThinwireError, warn
-from thinwire.hf.arguments import apply_timeout
-from thinwire.hf.elastic.seat import take_seat
+from thinwire.hf.arguments import apply_timeout, run_as_one_process
 from thinwire.hf.optimizers import ddp_lion_cls_and_kwargs
-from thinwire.hf.resuming import ResumingMixin
+from thinwire.hf.trainer import resumable
 from thinwire.recipes.callbacks import Stopped
 from thinwire.recipes.flags import RecipeFlags
 
@@ -77,7 +75,7 @@ def build_config(config_class: type, flags: RecipeFlags, keywords: dict[str, Any
         config = config_class(**keywords)
     if flags.elastic:
         flags.group = ElasticGroup.from_env()
-        take_seat(config, flags.group)
+        run_as_one_process(config, flags.group)
         complain(f"new workers can join through this one with THINWIRE_JOIN={flags.group.address}")
     if config.eval_strategy != "steps":
         flags.no_effect(["eval_steps"], "add --eval_strategy steps")
@@ -123,18 +121,12 @@ def build_trainer(flags: RecipeFlags, plain_class: type, voting_class: type, **a
     if flags.group is not None:
         arguments["group"] = flags.group
     with _blaming_the_flags():
-        trainer = (voting_class if flags.async_grad else _resuming_safely(plain_class))(**arguments)
+        trainer = (voting_class if flags.async_grad else resumable(plain_class))(**arguments)
         if flags.lion and not flags.async_grad:
             trainer.optimizer_cls_and_kwargs = ddp_lion_cls_and_kwargs(trainer.args)
         if flags.lion or flags.async_grad:
             trainer.create_optimizer()  # so that a bad option shows before anything is removed
     return trainer
-
-
-@functools.cache
-def _resuming_safely(plain_class: type) -> type:
-    """DDP as it is, with the Async trainers' checkpoints and place in the data."""
-    return type(plain_class.__name__, (ResumingMixin, plain_class), {})
 
 
 @contextlib.contextmanager

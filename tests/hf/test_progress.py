@@ -2,57 +2,21 @@
 
 import contextlib
 import json
-import math
-import warnings
 
 import pytest
 import torch
-from accelerate.state import AcceleratorState
-from datasets import Dataset
 
 import thinwire
-from tests.hf.trainers import bits_of, build
+from tests.hf.stepwise import ROWS, numbered_rows, rows_of, run
+from tests.hf.trainers import bits_of, build, outcome
 from tests.support import tiny
 from tests.support.fleet import free_address
 from tests.support.onlooker import Onlooker
-from thinwire.errors import ThinwireWarning
-from thinwire.hf import worker_state
+from thinwire.elastic.membership import protocol as membership
+from thinwire.hf import checkpoints
 
-ROWS = 30
 EPOCH = {"max_steps": -1, "num_train_epochs": 1}
 SAVING = {"save_strategy": "steps", "save_steps": 3}
-
-
-def numbered_rows(shards=0):
-    blocks = [[row] * 4 for row in range(ROWS)]
-    rows = Dataset.from_dict({"input_ids": blocks, "labels": blocks})
-    return rows.to_iterable_dataset(shards).shuffle(seed=1, buffer_size=5) if shards else rows
-
-
-def run(folder, checkpoint=None, *, shards=0, elastic=False, **options):
-    """Returns the rows of each step, and the trainer."""
-    steps = {}
-    with contextlib.ExitStack() as stack, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".* was saved by", ThinwireWarning)
-        extra = {}
-        if elastic:
-            stack.callback(AcceleratorState._reset_state, True)
-            extra["group"] = stack.enter_context(thinwire.ElasticGroup(free_address(), rank=0, world_size=1))
-        options = {"data": numbered_rows(shards), "logging_steps": 1, **options}
-        trainer = build("plain", folder, extra=extra, **options)
-        step = trainer.training_step
-
-        def noting(model, inputs, *args):
-            steps.setdefault(trainer.state.global_step + 1, []).extend(inputs["input_ids"][:, 0].tolist())
-            return step(model, inputs, *args)
-
-        trainer.training_step = noting
-        trainer.train(checkpoint and str(checkpoint))
-    return steps, trainer
-
-
-def rows_of(steps, last=math.inf):
-    return [row for step, rows in steps.items() if step <= last for row in rows]
 
 
 def on_running(rank, folder, checkpoint, options):
@@ -125,9 +89,9 @@ def test_a_checkpoint_without_a_record_resumes_to_the_same_bits(tmp_path, shards
 def test_an_elastic_checkpoint_without_a_record_goes_on_in_a_fixed_group(tmp_path, monkeypatch):
     def as_first_released(*args, extra):
         dealer = {"position": 6, "founders": 1, "epochs": 0}
-        return thinwire.checkpoint.save_if_possible(*args, extra={**extra, "data": dealer})
+        return thinwire.save(*args, extra={**extra, "data": dealer})
 
-    monkeypatch.setattr(worker_state, "save_if_possible", as_first_released)
+    monkeypatch.setattr(checkpoints, "save", as_first_released)
     before, _ = run(tmp_path, elastic=True, max_steps=3, **SAVING)
     as_without_a_record(tmp_path / "checkpoint-3")
     after, _ = run(tmp_path, tmp_path / "checkpoint-3", **EPOCH)
@@ -176,3 +140,23 @@ def test_a_given_scheduler_follows_the_data_when_a_worker_is_lost(crowd, tmp_pat
         scheduler.step()
     # One step of 6 rows, and six of 4.
     assert crowd.results()[1] == [rates[dealt // 6] for dealt in (0, 6, 10, 14, 18, 22, 26)]
+
+
+@pytest.mark.parametrize("elastic", [False, True])
+@pytest.mark.parametrize("end", [{"max_steps": 3}, {"max_steps": -1, "num_train_epochs": 0.1}], ids=str)
+def test_a_finished_run_resumes_without_a_step(tmp_path, monkeypatch, elastic, end):
+    monkeypatch.setattr(membership, "_LISTEN_SECONDS", 0.0)
+
+    def run(resume, **options):
+        with contextlib.ExitStack() as stack:
+            extra = {}
+            if elastic:
+                extra["group"] = stack.enter_context(
+                    thinwire.ElasticGroup(free_address(), rank=0, world_size=1)
+                )
+            trainer = build("plain", tmp_path, extra=extra, save_strategy="steps", **options)
+            return trainer.train(resume).global_step, trainer.optimizer.optimizer.steps, outcome(trainer)
+
+    first = run(None, **end)
+    assert first[:2] == (3, 3) and run(True, **end) == first
+    assert run(True, max_steps=4)[:2] == (4, 4)

@@ -1,4 +1,4 @@
-"""Data that workers cannot share evenly, against the stock Trainer. `on_...` runs on both of the pair."""
+"""Streams that workers cannot share evenly, against the stock Trainer."""
 
 import warnings
 
@@ -7,10 +7,10 @@ import pytest
 import torch
 from datasets.distributed import split_dataset_by_node
 
-from tests.hf.test_resuming import rows_of, run
-from tests.hf.trainers import bits_of, build, every_kind
+from tests.hf.stepwise import rows_of, run
+from tests.hf.trainers import bits_of, build
 from tests.support import tiny
-from thinwire.errors import InputError, ThinwireWarning
+from thinwire.errors import ThinwireWarning
 
 
 def read(files):
@@ -125,45 +125,3 @@ def on_running_out(rank, folder):
 
 def test_training_ends_with_own_streams_that_can_be_read_only_once(pair, tmp_path):
     assert pair(on_running_out, tmp_path) == ([0, 2, 4, 6, 8], [1, 3, 5, 7, 9])
-
-
-def unevenly_labelled(kind):
-    """Every other row has few labelled tokens, and some have none."""
-    if kind == "dpo":
-        pairs = [(f"{n}?", "yes" * (1 + n % 2 * 9), "no" * (1 + n % 3 * 7)) for n in range(12)]
-        return datasets.Dataset.from_list([{"prompt": p, "chosen": c, "rejected": r} for p, c, r in pairs])
-    tokens = [[(row * column) % 61 for column in range(16)] for row in range(1, 13)]
-    kept = [16, 0, 16, 3, 16, 2, 9, 0, 16, 0, 12, 0]
-    labels = [row[:count] + [-100] * (16 - count) for row, count in zip(tokens, kept, strict=True)]
-    return datasets.Dataset.from_dict({"input_ids": tokens, "labels": labels})
-
-
-def on_logging(rank, kind, folder, votes):
-    options = {"per_device_train_batch_size": 1, "per_device_eval_batch_size": 1, "learning_rate": 0.0}
-    options |= {"gradient_accumulation_steps": 2, "train_sampling_strategy": "sequential", "max_steps": 3}
-    options |= {"eval_strategy": "steps", "eval_steps": 2}  # so counts are merged before the log, too
-    if kind == "sft":
-        options["dataset_kwargs"] = {"skip_prepare_dataset": True}
-    data = unevenly_labelled(kind)
-    extra = {"eval_dataset": data}
-    trainer = build(kind, folder, votes=votes, model=tiny.model("llama"), data=data, extra=extra, **options)
-    if kind == "dpo":
-        trainer.ref_model.load_state_dict(tiny.model(seed=3).state_dict())
-    trainer.train()
-    return trainer.state.log_history
-
-
-@every_kind
-def test_logged_means_weigh_workers_by_their_labelled_tokens(pair, kind, tmp_path):
-    ours, theirs = (pair(on_logging, kind, tmp_path, votes)[0] for votes in (True, False))
-    for our_log, their_log in zip(ours, theirs, strict=True):
-        for name, value in their_log.items():
-            if not any(word in name for word in ("grad_norm", "time", "per_second")):
-                assert our_log[name] == pytest.approx(value, rel=1e-5, abs=1e-6), name
-
-
-@pytest.mark.parametrize("optim_args", ["", "optimizer=muon", "optimizer=local_sgd,sync_interval=2"])
-def test_a_model_with_nothing_to_train_is_refused(tmp_path, optim_args):
-    trainer = build("plain", tmp_path, model=tiny.model().requires_grad_(False), optim_args=optim_args)
-    with pytest.raises(InputError, match="no trainable parameter"):
-        trainer.train()

@@ -14,7 +14,7 @@ from transformers import EarlyStoppingCallback, TrainerCallback
 import thinwire
 from tests.hf.trainers import bits_of, build, dataset, every_kind
 from tests.support import tiny
-from tests.support.fleet import free_address, wait_until
+from tests.support.fleet import wait_until
 from tests.support.onlooker import Onlooker, die
 from thinwire.errors import InputError, ThinwireWarning
 from thinwire.recipes import run_clm, sft_llama2
@@ -93,7 +93,7 @@ def test_a_loss_costs_only_the_batches_in_flight(crowd, streamed, tmp_path):
         assert list(one.logged["learning_rate"].values()) == pytest.approx(expected)
 
 
-class Usher(TrainerCallback):
+class HoldsForJoiner(TrainerCallback):
     """Holds the run at its second step until the joiner is in its own first, then slows it down."""
 
     def __init__(self, group, sign):
@@ -110,7 +110,10 @@ class Usher(TrainerCallback):
 def on_joining(folder):
     with thinwire.ElasticGroup.from_env() as group:
         model, own_disk = tiny.model(seed=group.rank), folder / ("members" if group.is_member else "joiner")
-        callbacks = [Usher(group, folder / "sign"), EarlyStoppingCallback(3, early_stopping_threshold=9)]
+        callbacks = [
+            HoldsForJoiner(group, folder / "sign"),
+            EarlyStoppingCallback(3, early_stopping_threshold=9),
+        ]
         extra = {"optimizers": (thinwire.Lion(model.parameters(), group=group), None), "callbacks": callbacks}
         extra["eval_dataset"] = numbered_rows().select(range(2))
         options = {**BEST, "eval_steps": 5, "save_steps": 5, "logging_steps": 1, "eval_on_start": True}
@@ -140,7 +143,7 @@ def test_a_joiner_with_its_own_disk_falls_in_with_data_logs_and_early_stopping(c
     assert (tmp_path / "joiner" / "checkpoint-20" / "model.safetensors").exists()
 
 
-class Outcast(TrainerCallback):
+class DropsFirstWorker(TrainerCallback):
     """Puts the first worker out between the second step and its log and checkpoint."""
 
     def __init__(self, group):
@@ -159,7 +162,7 @@ def on_being_dropped(folder):
         options = {"max_steps": 12, "logging_steps": 1, "include_num_input_tokens_seen": "all"}
         options |= {"save_strategy": "steps", "save_steps": 2}
         trainer = build("dpo", folder / str(group.rank), extra={"group": group}, **options)
-        trainer.add_callback(Outcast(group))
+        trainer.add_callback(DropsFirstWorker(group))
         onlooker = Onlooker(trainer)
         trainer.train()
         return onlooker.outcome()
@@ -223,15 +226,3 @@ def test_a_recipe_writes_its_results_without_the_first_worker(crowd, llama, tmp_
     assert json.loads((output / "eval_results.json").read_text())["eval_loss"] > 0
     with pytest.raises(InputError, match="--elastic needs --lion --async_grad"):
         run_clm.main(["--lion", "--elastic", "--train_file", data])
-
-
-def test_what_cannot_work_is_refused(tmp_path):
-    model = tiny.model()
-    with thinwire.ElasticGroup(free_address(), rank=0, world_size=1) as group:
-        extra = {"group": group, "optimizers": (thinwire.Lion(model.parameters()), None)}
-        with pytest.raises(InputError, match="different groups"):
-            build("plain", tmp_path, model=model, extra=extra)
-        with pytest.raises(InputError, match="group_by_length cannot go with an ElasticGroup"):
-            build("plain", tmp_path, extra={"group": group}, train_sampling_strategy="group_by_length")
-    with pytest.raises(InputError, match="ElasticGroup, not a SoloGroup"):
-        build("plain", tmp_path, extra={"group": thinwire.SoloGroup()})

@@ -1,4 +1,4 @@
-"""Damaged, unfinished and failed saves, and the best model. Functions named `on_...` run in workers."""
+"""Damaged, unfinished and failed saves. Functions named `on_...` run in worker processes."""
 
 import errno
 import os
@@ -9,28 +9,23 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-import torch
 import transformers
-from transformers import AutoModelForCausalLM, TrainerCallback
+from transformers import AutoModelForCausalLM
 
 import thinwire
-from tests.hf.trainers import bits_of, build, dataset
+from tests.hf.best_model import best_of, zero_the_end
+from tests.hf.trainers import bits_of, build
 from tests.support import tiny
 from thinwire.errors import CheckpointError, ThinwireWarning
 from thinwire.recipes import sft_llama2
 from thinwire.recipes.trainer_run import TrainerRun
 
 SAVING = {"save_strategy": "steps", "save_steps": 2}
-BEST = {**SAVING, "eval_strategy": "steps", "eval_steps": 1, "load_best_model_at_end": True}
 FULL = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
 def names_in(folder):
     return sorted(path.name for path in folder.iterdir())
-
-
-def zero_the_end(path):
-    path.write_bytes(path.read_bytes()[:-64] + bytes(63) + b"\1")
 
 
 @pytest.mark.parametrize(
@@ -96,78 +91,6 @@ def test_the_debris_of_a_killed_save_goes_at_the_next(crowd, tmp_path):
     assert not list(tmp_path.glob("checkpoint-*"))
     build("plain", tmp_path, max_steps=2, **SAVING).train()
     assert names_in(tmp_path) == ["checkpoint-2"]
-
-
-@pytest.mark.parametrize(
-    ("kind", "options"), [("gpt_neox", {}), ("mixtral", {"num_local_experts": 2, "num_key_value_heads": 2})]
-)
-def test_weights_that_are_saved_under_other_names_resume(tmp_path, kind, options):
-    def trainer():
-        sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-        torch.manual_seed(0)
-        config = transformers.AutoConfig.for_model(kind, **sizes, **options, **tiny.SPECIAL)
-        return build("plain", tmp_path, model=AutoModelForCausalLM.from_config(config), max_steps=3, **SAVING)
-
-    (unbroken := trainer()).train()
-    (resumed := trainer()).train(str(tmp_path / "checkpoint-2"))
-    assert bits_of(resumed.model.parameters()) == bits_of(unbroken.model.parameters())
-
-
-class Judge(TrainerCallback):
-    """Finds the third step best, which lies between two saves and inside a round."""
-
-    def on_evaluate(self, args, state, control, *, metrics, model, **kwargs):
-        metrics["eval_loss"] = state.log_history[-1]["eval_loss"] = 1.0 + abs(state.global_step - 3)
-        if state.global_step == 3:
-            self.weights = bits_of(model.parameters())
-
-
-class Meddler(TrainerCallback):
-    def __init__(self, action):
-        self.action = action
-
-    def on_save(self, args, state, control, **kwargs):
-        if state.global_step == 6:
-            self.action(Path(args.output_dir, "checkpoint-3"))
-
-
-def best_of(folder, meddling, *, lora=False, **extra):
-    judge, kind = Judge(), "sft" if lora else "plain"
-    extra |= {"callbacks": [judge, Meddler(meddling)], "eval_dataset": dataset(kind).select(range(2))}
-    options = {"optim_args": "optimizer=local_sgd,sync_interval=5", "save_total_limit": 1, **BEST}
-    trainer = build(kind, folder, lora=lora, extra=extra, save_on_each_node=True, **options)
-    trainer.train()
-    assert bits_of(trainer.model.parameters()) == judge.weights
-    return judge.weights
-
-
-def on_losing_the_first_copy(rank, folder, lora):
-    return best_of(folder / str(rank), lambda best: rank or shutil.rmtree(best), lora=lora)
-
-
-@pytest.mark.parametrize("lora", [False, True])
-def test_all_end_with_the_weights_that_were_evaluated_whoever_has_them(pair, tmp_path, lora):
-    first, second = pair(on_losing_the_first_copy, tmp_path, lora)
-    assert first == second
-
-
-def on_keeping_a_part_local(rank, folder, value, checkpoint):
-    model, extra = tiny.model(), {"eval_dataset": dataset("plain").select(range(2))}
-    norm = model.transformer.ln_f.requires_grad_(False)
-    thinwire.keep_local(norm)
-    norm.weight.fill_(value + rank)
-    build("plain", folder, model=model, extra=extra, max_steps=2, **BEST).train(checkpoint)
-    return norm.weight.unique().tolist()
-
-
-def test_what_is_kept_local_survives_the_best_model_and_a_resume(pair, tmp_path):
-    assert pair(on_keeping_a_part_local, tmp_path, 1, None) == ([1], [2])
-    assert pair(on_keeping_a_part_local, tmp_path, 5, True) == ([1], [2])
-
-
-def test_a_damaged_best_model_is_named(tmp_path):
-    with pytest.raises(CheckpointError, match="checkpoint-3/model.safetensors is damaged"):
-        best_of(tmp_path, lambda best: zero_the_end(best / "model.safetensors"))
 
 
 def on_a_full_disk(folder):

@@ -1,1 +1,0 @@
-"""What the trainers do with an `ElasticGroup`. Without one, every hook here passes straight through."""
