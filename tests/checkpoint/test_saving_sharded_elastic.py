@@ -5,10 +5,10 @@ import warnings
 from torch.distributed.fsdp import fully_shard
 
 import thinwire
-from tests.optim.voting.test_sharded import SETTINGS, backward, build, grid, whole
 from tests.support.fleet import free_address
 from tests.support.pool import on_ranks
 from tests.support.ranks import clones, same_bits
+from tests.support.sharded_votes import SETTINGS, backward, build, grid, whole
 
 
 def lose_a_disk(rank, address, root):

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.kernels.test_variants import assert_same_bits, every_kind_of_slot, make_slots, random_words
+from tests.kernels.slots import assert_same_bits, every_kind_of_slot, make_slots, random_words
 from tests.support.ranks import noise
 from thinwire.kernels import Coefficients, Slot, Voter, read_momentum, reference, words_for, write_momentum
 from thinwire.kernels.codes import chances, first_draw

@@ -10,16 +10,25 @@ import pytest
 import torch
 
 from tests.kernels.interpreter import NEEDS_A_GPU, run_case, start_interpreter
-from tests.kernels.test_variants import DTYPES, assert_same_bits, make_slots, random_words
+from tests.kernels.slots import DTYPES, assert_same_bits, make_slots, random_words
+from tests.kernels.steps import (
+    BF16,
+    COMMON_KINDS,
+    FP16,
+    FP32,
+    POSITION,
+    REFERENCE,
+    VOTER,
+    compare_steps,
+    in_8_bits,
+    mapped,
+    moved,
+)
 from thinwire import FusedLion
-from thinwire.kernels import Coefficients, Kernels, Slot, TallyRule, Voter, codes, words_for
+from thinwire.kernels import Coefficients, Slot, TallyRule, codes, words_for
 
-FP32, BF16, FP16 = DTYPES
-REFERENCE = Kernels("reference")
 EVERY_KIND = [(p, g, c) for p in DTYPES for g in [*DTYPES, None] for c in {False, p != FP32}]
-COMMON_KINDS = [(FP32, FP32, False), (BF16, BF16, True)]
 AWKWARD_SIZES = [0, 1, 7, 63, 64, 65, 1023, 0, 1024, 2049, 4096, 4097]
-VOTER, POSITION = Voter(7, 2, 5), 2**33
 
 
 @pytest.fixture(scope="module")
@@ -40,47 +49,6 @@ def run(request):
         return lambda case, *arguments: run_case(case, "cuda", *arguments)
     process = request.getfixturevalue("interpreter")
     return lambda case, *arguments: process.submit(run_case, case, "cpu", *arguments).result()
-
-
-def mapped(slots, function):
-    """The slots with `function` of each tensor."""
-    return [
-        dataclasses.replace(
-            slot,
-            **{
-                field.name: function(getattr(slot, field.name))
-                for field in dataclasses.fields(slot)
-                if isinstance(getattr(slot, field.name), torch.Tensor)
-            },
-        )
-        for slot in slots
-    ]
-
-
-def moved(slots, device):
-    return mapped(slots, lambda tensor: tensor.to(device, copy=True))
-
-
-def whole_step(kernels, slots, words, device):
-    """Every kernel once. Returns all that they answered."""
-    ballots = random_words(4, words).to(device)
-    finite = [kernels.gradients_finite(slots), bool(kernels.propose(slots, ballots[1], POSITION, VOTER))]
-    levels = kernels.tally(ballots, POSITION, VOTER.step, TallyRule.MAJORITY)
-    kernels.apply(slots, levels, 1)
-    kernels.local_step(slots)
-    return finite, ballots.tolist(), levels.tolist()
-
-
-def compare_steps(kernels, device, expected, words, slots=None):
-    slots = moved(expected, device) if slots is None else slots
-    assert whole_step(kernels, slots, words, device) == whole_step(REFERENCE, expected, words, "cpu")
-    assert_same_bits(moved(slots, "cpu"), expected)
-
-
-def in_8_bits(slots, draws=(2**62 + 5, 7)):
-    for slot, draw in zip(slots, itertools.cycle(draws)):
-        (slot.exp_avg, slot.scales), slot.draw = codes.encode(slot.exp_avg, 0.5), draw
-    return slots
 
 
 def mixed(kernels, device, sizes, kinds, max_grad_norm=None):

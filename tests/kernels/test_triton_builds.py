@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from tests.kernels.interpreter import reraise
-from tests.kernels.test_triton import BF16, FP16, FP32, REFERENCE, VOTER, in_8_bits, whole_step
-from tests.kernels.test_variants import assert_same_bits, make_slots, random_words
+from tests.kernels.slots import assert_same_bits, make_slots, random_words
+from tests.kernels.steps import BF16, FP16, FP32, REFERENCE, VOTER, in_8_bits, whole_step
 from thinwire.errors import ThinwireWarning
 from thinwire.kernels import Kernels, TallyRule, dispatch
 

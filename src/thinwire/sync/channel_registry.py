@@ -3,12 +3,12 @@
 It is a registry because users build those optimizers apart, and neither is ever handed the other.
 """
 
-import gc
 import threading
 import weakref
 
 import torch
 
+from thinwire._utils.introspection import collect_garbage
 from thinwire.comm import Group
 from thinwire.errors import MismatchError
 
@@ -27,7 +27,7 @@ class Turn:
     def highest_other(self) -> int:
         """On this worker, or 0 if there is no other."""
         if self._others():
-            gc.collect()  # one that the program has dropped must not cost every step a round trip
+            collect_garbage()  # one that the program has dropped must not cost every step a round trip
         return max((other._number for other in self._others()), default=0)
 
     def register(self, highest_other: int) -> None:

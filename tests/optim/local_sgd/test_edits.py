@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import thinwire
+from tests.optim.local_sgd.elastic_worker import Worker
 from tests.optim.local_sgd.runs import (
     DILOCO,
     NESTEROV,
@@ -17,7 +18,6 @@ from tests.optim.local_sgd.runs import (
     sgd,
     train,
 )
-from tests.optim.local_sgd.test_elastic import Worker
 from tests.support import fleet as elastic
 from tests.support.ranks import clones, make_params, run_ranks, same_bits
 from thinwire.optim.local_sgd.edits import Edits

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import thinwire
+from tests.optim.voting.muon_formulas import newton_schulz
 from tests.support.ranks import clones, make_params, momenta, noise, run_ranks, same_bits, set_gradients
 from thinwire import Lion, Muon
 from thinwire.errors import MismatchError, ThinwireWarning
@@ -27,15 +28,6 @@ LR, DECAY = 0.01, 0.1
 @pytest.fixture(autouse=True)
 def in_fp32(monkeypatch):
     monkeypatch.setattr(muon, "CPU_HAS_BF16", False)
-
-
-def newton_schulz(matrix):
-    """The iteration acts on each singular value by itself."""
-    u, s, vh = torch.linalg.svd(matrix.double(), full_matrices=False)
-    s = s / s.norm()
-    for _ in range(5):
-        s = 3.4445 * s - 4.7750 * s**3 + 2.0315 * s**5
-    return u * s @ vh
 
 
 def direction(name, c):

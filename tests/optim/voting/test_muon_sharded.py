@@ -9,10 +9,10 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import thinwire
-from tests.optim.voting.test_muon import newton_schulz
-from tests.optim.voting.test_sharded import LR, backward, build, grid, train, whole
+from tests.optim.voting.muon_formulas import newton_schulz
 from tests.support.pool import on_ranks
 from tests.support.ranks import clones, noise, same_bits
+from tests.support.sharded_votes import LR, backward, build, grid, train, whole
 from thinwire.errors import ThinwireWarning
 from thinwire.exchange import layout
 from thinwire.optim.voting import muon

@@ -8,8 +8,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from tests.optim.voting import test_overlap
-from tests.optim.voting.test_overlap import Net, always, never, run, step
+from tests.optim.voting.overlapped import Net, always, never, run, step
 from tests.support.ranks import clones, make_params, noise, run_ranks, same_bits, set_gradients
 from thinwire import Lion, Muon, ThinwireError
 from thinwire.comm import FixedGroup
@@ -17,7 +16,10 @@ from thinwire.exchange import layout
 from thinwire.optim.voting import muon
 from thinwire.optim.voting.overlap import Backward
 
-small_buckets = test_overlap.small_buckets  # a fixture
+
+@pytest.fixture(autouse=True)
+def small_buckets(monkeypatch):
+    monkeypatch.setattr(layout, "STREAMED_BUCKET_WORDS", 1)
 
 
 def block(optimizer, overlaps):

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from tests.kernels.interpreter import NEEDS_A_GPU
-from tests.kernels.test_triton import BF16, COMMON_KINDS, FP32, REFERENCE, VOTER, compare_steps, moved
-from tests.kernels.test_variants import assert_same_bits, make_slots, random_words
+from tests.kernels.slots import assert_same_bits, make_slots, random_words
+from tests.kernels.steps import BF16, COMMON_KINDS, FP32, REFERENCE, VOTER, compare_steps, moved
 from thinwire import FusedLion, Lion
 from thinwire.errors import ThinwireWarning
 from thinwire.kernels import Coefficients, Kernels, Slot, TallyRule, dispatch, words_for

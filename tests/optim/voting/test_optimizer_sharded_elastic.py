@@ -11,11 +11,11 @@ import torch
 from torch.distributed.fsdp import fully_shard
 
 import thinwire
-from tests.optim.voting.test_sharded import SETTINGS, backward, build, expected, grid, whole
 from tests.support.fleet import free_address
 from tests.support.joining import hold_first_offer
 from tests.support.pool import Pool, on_ranks
 from tests.support.ranks import same_bits
+from tests.support.sharded_votes import SETTINGS, backward, build, expected, grid, whole
 from thinwire.elastic.membership import protocol as membership
 from thinwire.errors import ExchangeError
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from tests.kernels.test_variants import assert_same_bits, every_kind_of_slot
+from tests.kernels.slots import assert_same_bits, every_kind_of_slot
 from thinwire.kernels import Coefficients, Kernels, Slot, TallyRule, Voter, reference
 
 

@@ -7,27 +7,14 @@ import pytest
 import torch
 
 import thinwire
-from tests.optim.local_sgd.runs import DILOCO, NESTEROV, assert_close, backward, build, expected
+from tests.optim.local_sgd.elastic_worker import Worker
+from tests.optim.local_sgd.runs import DILOCO, NESTEROV, assert_close, build, expected
 from tests.support import fleet as elastic
 from tests.support.ranks import clones, same_bits
 from thinwire.comm.serialization import Payload
 
 STREAMING = {"sync_interval": 6, "fragments": 2, "delay": 2, **DILOCO}
 TURNS = {3: [0], 6: [1, 2, 3]}
-
-
-class Worker(elastic.Worker):
-    def __init__(self, group, seed, **options):
-        super().__init__(group, seed)
-        is_founder = group.is_member
-        self.params, self.optimizer = build(group, seed=0 if is_founder else seed, **options)
-
-    def step(self):
-        backward(self.params, self.seed, self.steps)
-        self.before_step(self.steps)
-        self.optimizer.step()
-        self.voters[self.steps - 1] = [member.number for member in self.group.members]
-        self.after_step(self.steps - 1)
 
 
 def assert_equal_after_sync(workers):

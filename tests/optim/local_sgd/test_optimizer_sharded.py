@@ -10,10 +10,10 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import thinwire
 from tests.optim.local_sgd.runs import DILOCO, adamw, assert_close
-from tests.optim.voting.test_sharded import backward, build, grid, whole
 from tests.support.fleet import free_address
 from tests.support.pool import on_ranks
 from tests.support.ranks import run_ranks, same_bits
+from tests.support.sharded_votes import backward, build, grid, whole
 
 RULES = {"clip_pseudo_grad": 0.2, "norm_temperature": 0.02, **DILOCO}
 STREAMING = {"sync_interval": 4, "warmup_steps": 1, "fragments": 2, "delay": 2}
