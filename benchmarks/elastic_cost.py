@@ -20,7 +20,7 @@ import slowlink
 import torch
 import torch.distributed as dist
 from common import paired_ratio, print_table, small_gpt2
-from crew import PORT, Log, Record, elastic_group, on_hosts, preload
+from host_workers import PORT, Log, Record, elastic_group, on_hosts, preload
 
 import thinwire
 
@@ -86,10 +86,10 @@ def work(log: Log, host: int, *, pairs: int) -> None:
 
 
 def measure(hosts: int, rate: str, pairs: int) -> list[str]:
-    with on_hosts(hosts, rate) as crew:
-        for space in crew.network.hosts:
+    with on_hosts(hosts, rate) as controller:
+        for space in controller.network.hosts:
             slowlink.nft(space, COUNT_CONTROL)
-        workers = [crew.start(host, work, pairs=pairs) for host in range(hosts)]
+        workers = [controller.start(host, work, pairs=pairs) for host in range(hosts)]
 
         def is_over() -> bool:
             codes = [worker.process.exitcode for worker in workers]
@@ -98,7 +98,7 @@ def measure(hosts: int, rate: str, pairs: int) -> list[str]:
         while not is_over():
             time.sleep(0.5)
         if any(worker.process.exitcode for worker in workers):
-            raise SystemExit(crew.report())
+            raise SystemExit(controller.report())
         turns: list[tuple[Record, ...]] = list(zip(*(worker.records for worker in workers), strict=True))
 
     def means(side: str, field: str) -> list[float]:

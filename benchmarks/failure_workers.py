@@ -13,7 +13,7 @@ from typing import Any
 import slowlink
 import torch
 from common import small_gpt2
-from crew import Log, elastic_group
+from host_workers import Log, elastic_group
 
 import thinwire
 from thinwire.train.gpt import ByteGPT

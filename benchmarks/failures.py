@@ -29,8 +29,8 @@ from pathlib import Path
 
 import slowlink
 from common import print_table
-from crew import Crew, Record, Worker, comes_true, on_hosts, preload
 from failure_workers import LIGHTHOUSE_HOST, serve_lighthouse, train_thinwire, train_torchft
+from host_workers import Controller, Record, Worker, comes_true, on_hosts, preload
 
 HOSTS = 4
 DEFAULT_HEARTBEAT = 5.0  # of both systems
@@ -70,8 +70,10 @@ def outcome_since(moment: float, workers: Sequence[Worker]) -> Outcome:
 class Trial:
     """One run of one system, which goes through all the faults."""
 
-    def __init__(self, crew: Crew, system: str, heartbeat: float | None, large: bool, seed: int) -> None:
-        self._crew, self._system, self._heartbeat, self._large = crew, system, heartbeat, large
+    def __init__(
+        self, controller: Controller, system: str, heartbeat: float | None, large: bool, seed: int
+    ) -> None:
+        self._controller, self._system, self._heartbeat, self._large = controller, system, heartbeat, large
         self._random = random.Random(seed)
         self._timeout = (heartbeat or DEFAULT_HEARTBEAT) + LARGE_TRANSFER_SECONDS * large
         self._steady_steps = 3 if large else 10
@@ -80,9 +82,9 @@ class Trial:
         self.stalled: dict[str, str] = {}  # the fault that the run did not get over, and what we saw
         self._lighthouse = None if system == "thinwire" else self._start_lighthouse()
         self._workers = [self._start(host, founders=HOSTS) for host in range(HOSTS)]
-        crew.wait_until(lambda: self._are_steady(self._workers, 0), "the run to begin")
+        controller.wait_until(lambda: self._are_steady(self._workers, 0), "the run to begin")
         began = time.monotonic()
-        crew.wait_until(lambda: self._are_steady(self._workers, began, 3), "calm steps")
+        controller.wait_until(lambda: self._are_steady(self._workers, began, 3), "calm steps")
         times = [at for at in applied_times(self._workers[0].records) if at > began]
         self.calm_step = statistics.median(new - old for old, new in itertools.pairwise(times))
 
@@ -100,7 +102,7 @@ class Trial:
         time.sleep(self._random.uniform(0, max(1.0, self.calm_step)))
         moment = time.monotonic()
         if fault == "cut":
-            self._crew.network.cut([host])
+            self._controller.network.cut([host])
         else:
             victim.signal(signal.SIGSTOP if fault == "freeze" else signal.SIGKILL)
         if fault == "first-host" and self._lighthouse:
@@ -113,14 +115,14 @@ class Trial:
             return
         self.outcomes[fault].append(outcome_since(moment, survivors))
         victim.kill()
-        self._crew.network.mend()
+        self._controller.network.mend()
         if fault != "first-host":
             self._rejoin(host, survivors)
 
     def _rejoin(self, host: int, members: Sequence[Worker]) -> None:
         moment = time.monotonic()
         joiner = self._workers[host] = self._start(host, founders=None)
-        self._crew.wait_until(lambda: self._are_steady(self._workers, moment), "a join")
+        self._controller.wait_until(lambda: self._are_steady(self._workers, moment), "a join")
         self.outcomes["join"].append(outcome_since(moment, members))
         ready = joiner.records[0]["time"]
         first = next(record["step"] for record in joiner.records if record["step"])
@@ -141,9 +143,9 @@ class Trial:
     def _start(self, host: int, founders: int | None) -> Worker:
         if self._system == "thinwire":
             options = {"founders": founders, "heartbeat": self._heartbeat}
-            return self._crew.start(host, train_thinwire, large=self._large, **options)
+            return self._controller.start(host, train_thinwire, large=self._large, **options)
         timeout = None if self._system == "torchft-stock" else self._timeout
-        return self._crew.start(host, train_torchft, large=self._large, timeout=timeout)
+        return self._controller.start(host, train_torchft, large=self._large, timeout=timeout)
 
     def _start_lighthouse(self) -> Worker:
         settings = {"join_timeout_ms": 100 if self._system == "torchft" else 60_000}
@@ -151,15 +153,15 @@ class Trial:
             settings["quorum_tick_ms"] = 10
         if self._heartbeat:
             settings["heartbeat_timeout_ms"] = round(1000 * self._heartbeat)
-        lighthouse = self._crew.start(LIGHTHOUSE_HOST, serve_lighthouse, **settings)
-        self._crew.wait_until(lambda: lighthouse.records, "the lighthouse")
+        lighthouse = self._controller.start(LIGHTHOUSE_HOST, serve_lighthouse, **settings)
+        self._controller.wait_until(lambda: lighthouse.records, "the lighthouse")
         return lighthouse
 
 
 def measure(args: argparse.Namespace, system: str, heartbeat: float | None) -> list[list[object]]:
     logs = args.logs and args.logs / f"{system}-{heartbeat or 'default'}"
-    with on_hosts(HOSTS, "100mbit" if args.large else "none", logs) as crew:
-        trial = Trial(crew, system, heartbeat, args.large, args.seed)
+    with on_hosts(HOSTS, "100mbit" if args.large else "none", logs) as controller:
+        trial = Trial(controller, system, heartbeat, args.large, args.seed)
         faults = [fault for fault in args.faults if fault != "first-host"] * args.rounds
         for fault in faults + ["first-host"] * ("first-host" in args.faults):
             for host in trial.victims(fault):

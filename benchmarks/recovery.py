@@ -18,7 +18,7 @@ import time
 import slowlink
 import torch
 from common import print_table
-from crew import PORT, Log, Worker, elastic_group, fingerprint, member_hosts, on_hosts, preload
+from host_workers import PORT, Log, Worker, elastic_group, fingerprint, member_hosts, on_hosts, preload
 
 import thinwire
 
@@ -67,37 +67,39 @@ def require_identical(workers: list[Worker]) -> None:
 
 def outages(args: argparse.Namespace) -> list[float]:
     generator, seconds = random.Random(0), []
-    with on_hosts(HOSTS, args.rate) as crew:
+    with on_hosts(HOSTS, args.rate) as controller:
         workers = [
-            crew.start(host, train, parameters=args.parameters, founders=HOSTS) for host in range(HOSTS)
+            controller.start(host, train, parameters=args.parameters, founders=HOSTS) for host in range(HOSTS)
         ]
-        crew.wait_until(lambda: all(steps_since(worker, 0) for worker in workers), "the run to begin")
+        controller.wait_until(lambda: all(steps_since(worker, 0) for worker in workers), "the run to begin")
         for _ in range(args.outages):
             time.sleep(generator.uniform(0, 1))
-            crew.network.cut_all()
+            controller.network.cut_all()
             time.sleep(args.seconds)
             ended = time.monotonic()
-            crew.network.mend(args.stagger)
+            controller.network.mend(args.stagger)
             ended += args.stagger * (HOSTS - 1)
-            crew.wait_until(lambda at=ended: all(len(steps_since(w, at)) > 1 for w in workers), "two steps")
+            controller.wait_until(
+                lambda at=ended: all(len(steps_since(w, at)) > 1 for w in workers), "two steps"
+            )
             seconds.append(max(steps_since(worker, ended)[0]["time"] for worker in workers) - ended)
             if any(r["hosts"] != list(range(HOSTS)) for worker in workers for r in steps_since(worker, 0)):
-                raise SystemExit(f"the members changed\n{crew.report()}")
+                raise SystemExit(f"the members changed\n{controller.report()}")
         require_identical(workers)
     return seconds
 
 
 def join(args: argparse.Namespace) -> tuple[float, float]:
     """The seconds of a join, and those of plain TCP."""
-    with on_hosts(2, args.rate) as crew:
-        sender = crew.start(0, copy_by_tcp, nbytes=STATE_BYTES * args.parameters)
-        crew.wait_until(lambda: sender.records, "the sender")
-        receiver = crew.start(1, copy_by_tcp, nbytes=0)
-        crew.wait_until(lambda: receiver.records, "plain TCP", 600)
-        founder = crew.start(0, train, parameters=args.parameters, founders=1)
-        crew.wait_until(lambda: len(founder.records) > 10, "the founder to step")
-        joiner = crew.start(1, train, parameters=args.parameters, founders=None)
-        crew.wait_until(lambda: len(steps_since(joiner, 0)) > 1, "the join", 600)
+    with on_hosts(2, args.rate) as controller:
+        sender = controller.start(0, copy_by_tcp, nbytes=STATE_BYTES * args.parameters)
+        controller.wait_until(lambda: sender.records, "the sender")
+        receiver = controller.start(1, copy_by_tcp, nbytes=0)
+        controller.wait_until(lambda: receiver.records, "plain TCP", 600)
+        founder = controller.start(0, train, parameters=args.parameters, founders=1)
+        controller.wait_until(lambda: len(founder.records) > 10, "the founder to step")
+        joiner = controller.start(1, train, parameters=args.parameters, founders=None)
+        controller.wait_until(lambda: len(steps_since(joiner, 0)) > 1, "the join", 600)
         require_identical([founder, joiner])
         return joiner.records[1]["time"] - joiner.records[0]["time"], receiver.last["seconds"]
 

@@ -214,7 +214,7 @@ def main() -> int:
     if not (runs := [run for run in (COMMANDS if args.resume else CASES) if re.search(args.only, str(run))]):
         parser.error(f"no run matches {args.only!r}")
     if args.work_in:
-        assert Path(thinwire.__file__).is_relative_to(args.against), thinwire.__file__
+        revisions.require_source(Path(args.against))
         gc.freeze()  # optimizers search all objects for their model, and most are torch's
         if args.resume:
             resume_all(runs, args.work_in)

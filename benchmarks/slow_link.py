@@ -1,13 +1,18 @@
 """Step time and traffic of a 10M-parameter GPT-2 on rate-limited test hosts. Needs root.
 
 Methods take turns in one run. Traffic is what the busiest host's interface sent, by the kernel's count.
+With --against, the vote takes turns with that of another revision instead.
 """
 
 import argparse
+import os
 import statistics
+import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 
+import revisions
 import slowlink
 import torch
 import torch.distributed as dist
@@ -57,6 +62,30 @@ def build(method: str, bucket_mb: float) -> tuple[Callable[[], None], int]:
     return step, sum(param.numel() for param in model.parameters())
 
 
+def seconds_a_step(step: Callable[[], None], count: int) -> float:
+    """Every host begins and ends with a barrier, so this is the time of the slowest."""
+    dist.barrier()
+    began = time.perf_counter()
+    for _ in range(count):
+        step()
+    dist.barrier()
+    return (time.perf_counter() - began) / count
+
+
+def vote_timer(side: int) -> revisions.Timers:
+    os.environ["MASTER_PORT"] = str(int(os.environ["MASTER_PORT"]) + side)
+    dist.init_process_group("gloo")
+    step, _ = build(VOTE, bucket_mb=0)
+    return {VOTE: lambda: seconds_a_step(step, METHODS[VOTE])}
+
+
+def compare(args: argparse.Namespace) -> None:
+    rows = revisions.interleave(Path(args.against), vote_timer, args.rounds)
+    if os.environ["RANK"] == "0":
+        print(f"\n{args.hosts} hosts, {args.rate}")
+        print_table(revisions.HEADER, rows)
+
+
 def work(args: argparse.Namespace) -> None:
     dist.init_process_group("gloo")
     methods = {VOTE: METHODS[VOTE]} if args.vote_only else METHODS
@@ -70,11 +99,8 @@ def work(args: argparse.Namespace) -> None:
     for number in range(args.rounds):
         for method in list(methods)[:: 1 if number % 2 else -1]:
             dist.barrier()
-            began, before = time.perf_counter(), slowlink.own_sent_bytes()
-            for _ in range(methods[method]):
-                steps[method]()
-            dist.barrier()
-            seconds[method].append((time.perf_counter() - began) / methods[method])
+            before = slowlink.own_sent_bytes()
+            seconds[method].append(seconds_a_step(steps[method], methods[method]))
             sent[method] += slowlink.own_sent_bytes() - before
     busiest = torch.tensor(list(sent.values()))
     dist.all_reduce(busiest, dist.ReduceOp.MAX)
@@ -100,5 +126,11 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--bucket-mb", type=float, default=25, help="of DDP")
     parser.add_argument("--vote-only", action="store_true")
+    revisions.add_against(parser)
     args = parser.parse_args()
-    slowlink.run_script(args.hosts, args.rate, lambda: work(args))
+    if args.against is None:
+        slowlink.run_script(args.hosts, args.rate, lambda: work(args))
+    else:
+        with revisions.checkout(args.against) as other:
+            sys.argv += ["--against", str(other)]  # so the hosts build nothing
+            slowlink.run_script(args.hosts, args.rate, lambda: compare(args))

@@ -27,7 +27,7 @@ from pathlib import Path
 import slowlink
 import soak_checks as checks
 from common import print_table
-from crew import Crew, Record, Worker, on_hosts, preload
+from host_workers import Controller, Record, Worker, on_hosts, preload
 from soak_worker import BATCH_SIZE, CONTEXT, Job, train
 
 from thinwire.data.corpus import write_tokens
@@ -47,9 +47,11 @@ class Fault:
 class Run:
     """A run of `founders` workers, and what the controller knows of it from their logs."""
 
-    def __init__(self, crew: Crew, job: Job, founders: int) -> None:
-        self._crew, self._job = crew, job
-        self.running = {host: crew.start(host, train, job=job, founders=founders) for host in range(founders)}
+    def __init__(self, controller: Controller, job: Job, founders: int) -> None:
+        self._controller, self._job = controller, job
+        self.running = {
+            host: controller.start(host, train, job=job, founders=founders) for host in range(founders)
+        }
         self.front: Record = {"step": 0, "dealt": 0, "hosts": [], "time": time.monotonic()}
         self.events: Counter[str] = Counter()
         self._unsettled: list[Fault] = []  # whose victims may still be in the list of members
@@ -62,14 +64,14 @@ class Run:
                 return
             codes = [worker.process.exitcode for worker in self.running.values()]
             if any(codes):
-                raise SystemExit(f"a worker crashed\n{self._crew.report()}")
+                raise SystemExit(f"a worker crashed\n{self._controller.report()}")
             if time.monotonic() - self.front["time"] > HANG_SECONDS:
-                raise SystemExit(f"a hang: no step for {HANG_SECONDS} s\n{self._crew.report()}")
+                raise SystemExit(f"a hang: no step for {HANG_SECONDS} s\n{self._controller.report()}")
             time.sleep(0.02)
 
     def join(self, host: int) -> None:
         self._await_event(lambda: all(fault.victim.host != host for fault in self._unsettled))
-        self.running[host] = self._crew.start(host, train, job=self._job, founders=None)
+        self.running[host] = self._controller.start(host, train, job=self._job, founders=None)
         self.events["joins"] += 1
 
     def strike(self, host: int, frozen_for: float | None) -> None:
@@ -96,7 +98,7 @@ class Run:
     def _await_event(self, is_allowed: Callable[[], bool]) -> None:
         self.wait_until(lambda: is_allowed() or self.front["dealt"] >= self._job.windows)
         if self.front["dealt"] >= self._job.windows:
-            raise SystemExit(f"the tokens ran out before the events did\n{self._crew.report()}")
+            raise SystemExit(f"the tokens ran out before the events did\n{self._controller.report()}")
 
     def _can_spare(self, host: int) -> bool:
         """Whether the members that are well would outnumber all that may be listed and are not."""
@@ -138,24 +140,24 @@ def disturb(run: Run, job: Job, events: int) -> list[Worker]:
 
 
 def soak(job: Job, events: int, logs: Path | None) -> list[checks.Check]:
-    with on_hosts(HOSTS, logs=logs and logs / "soak") as crew:
-        run = Run(crew, job, FOUNDERS)
+    with on_hosts(HOSTS, logs=logs and logs / "soak") as controller:
+        run = Run(controller, job, FOUNDERS)
         veterans = disturb(run, job, events)
         survivors = run.finish()
-        steps = {r["step"]: r for worker in crew.workers for r in checks.steps_of(worker)}
+        steps = {r["step"]: r for worker in controller.workers for r in checks.steps_of(worker)}
         size = statistics.mean(len(record["hosts"]) for record in steps.values())
         gap = max(steps[step]["time"] - steps[step - 1]["time"] for step in steps if step - 1 in steps)
         found = [
             checks.Check("no hang or crash", f"at most {gap:.2f} s between steps", gap <= HANG_SECONDS),
-            *checks.check_steps(crew.workers),
+            *checks.check_steps(controller.workers),
             checks.check_survivors(survivors),
             *checks.check_resources(veterans, round(size)),
         ]
         loss = survivors[0].last["validation_loss"]
     print(f"\nseed {job.seed}: " + ", ".join(f"{count} {kind}" for kind, count in sorted(run.events.items())))
     print(f"{job.windows * CONTEXT:,} tokens, {size:.2f} members on average, {round(size)} in the calm run")
-    with on_hosts(HOSTS, logs=logs and logs / "calm") as crew:
-        calm_loss = Run(crew, job, round(size)).finish()[0].last["validation_loss"]
+    with on_hosts(HOSTS, logs=logs and logs / "calm") as controller:
+        calm_loss = Run(controller, job, round(size)).finish()[0].last["validation_loss"]
     return [*found, checks.check_loss(loss, calm_loss)]
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from crew import Log, elastic_group, fingerprint, member_hosts
+from host_workers import Log, elastic_group, fingerprint, member_hosts
 from torch import Tensor
 
 import thinwire

@@ -16,7 +16,7 @@ from thinwire.errors import ThinwireError
 
 sys.path.append(str(ROOT / "benchmarks"))
 import slowlink
-from crew import elastic_group, fingerprint, member_hosts, on_hosts, preload
+from host_workers import elastic_group, fingerprint, member_hosts, on_hosts, preload
 
 HOSTS = 4
 

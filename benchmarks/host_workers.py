@@ -75,7 +75,9 @@ class Worker:
         self.process.join()
 
 
-class Crew:
+class Controller:
+    """Starts workers on the hosts of a network, and waits for what they log."""
+
     def __init__(self, network: slowlink.Network, folder: Path) -> None:
         self.network, self._folder = network, folder
         self.workers: list[Worker] = []  # those that have ended too
@@ -99,16 +101,16 @@ class Crew:
 
 
 @contextlib.contextmanager
-def on_hosts(count: int, rate: str = "none", logs: Path | None = None) -> Iterator[Crew]:
+def on_hosts(count: int, rate: str = "none", logs: Path | None = None) -> Iterator[Controller]:
     """Leaves no process and no namespace behind, and no logs unless they are given a folder."""
     with slowlink.Network(count, rate) as network, tempfile.TemporaryDirectory() as scratch:
         folder = logs or Path(scratch)
         folder.mkdir(parents=True, exist_ok=True)
-        crew = Crew(network, folder)
+        controller = Controller(network, folder)
         try:
-            yield crew
+            yield controller
         finally:
-            for worker in crew.workers:
+            for worker in controller.workers:
                 worker.kill()
 
 
