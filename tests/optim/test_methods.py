@@ -14,8 +14,8 @@ from thinwire.cli import main as cli
 from thinwire.errors import InputError
 from thinwire.optim.methods import METHODS, Method
 from thinwire.recipes import flags
-from thinwire.train.optimizers import build_optimizer
-from thinwire.train.options import TrainOptions
+from thinwire.train.lm.optimizers import build_optimizer
+from thinwire.train.lm.options import TrainOptions
 
 
 class SignSGD:

@@ -48,8 +48,11 @@ def run_local_workers(
     }
     with contextlib.ExitStack() as stack:
         if options.is_elastic and not options.join:
-            stack.enter_context(local_witness(launcher.address, count, options.limits))
-        workers = []
+            stack.enter_context(
+                local_witness(launcher.address, count, options.limits, (scratch / HAS_GROUP).exists)
+            )
+        workers: list[subprocess.Popen[bytes]] = []
+        stack.callback(_kill, workers)
         for rank in map(str, range(count)):
             # -P keeps files in the current folder from shadowing modules. In its own session, a worker
             # does not get the terminal's Ctrl-C halfway through starting.
@@ -59,10 +62,16 @@ def run_local_workers(
                 stdin=subprocess.PIPE,
                 start_new_session=True,
             )
-            workers.append(stack.enter_context(worker))
-            stack.callback(worker.kill)
+            workers.append(worker)
         with StopSignal(always=[signal.SIGINT]) as stop:
             return _supervise(dict(enumerate(workers)), stop, scratch, options)
+
+
+def _kill(workers: list[subprocess.Popen[bytes]]) -> None:
+    for worker in workers:
+        worker.kill()
+    for worker in workers:
+        worker.wait()
 
 
 def _check_machine(options: LaunchOptions) -> None:
@@ -133,7 +142,8 @@ def _supervise(
 
         is_over = bool(statuses & {0, INTERRUPTED})
         if not options.is_elastic:
-            is_needed, patience = statuses <= {0, INTERRUPTED}, _SECONDS_TO_REPORT
+            is_needed = not statuses
+            patience = _SECONDS_TO_REPORT if statuses - {0, INTERRUPTED} else options.timeout
         else:  # workers that are all frozen may yet wake and go on, but nothing waits for ever
             is_needed = not is_over and not all(map(_is_frozen, running.values()))
             patience = _SECONDS_TO_LEAVE if is_over or has_asked or FAILED in statuses else options.timeout

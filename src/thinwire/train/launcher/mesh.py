@@ -26,6 +26,7 @@ def naming_lost_workers() -> Iterator[None]:
         raise ExchangeError(f"a worker was lost: {first_line(error)}") from error
 
 
+@naming_lost_workers()
 def form_mesh(options: LaunchOptions, device: torch.device) -> DeviceMesh | None:
     """Each run of `--shard` ranks is one replica. None if nothing is sharded."""
     require_equal(resolve_group(None), "forming the mesh", {"--shard": options.shard})

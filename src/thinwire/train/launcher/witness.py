@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from thinwire._utils.console import complain, say
 from thinwire.comm.transport.addresses import split_address
@@ -14,13 +14,18 @@ _POLL_SECONDS = 0.05
 
 
 @contextlib.contextmanager
-def local_witness(address: str, workers: int, limits: Limits) -> Iterator[None]:
+def local_witness(
+    address: str, workers: int, limits: Limits, has_begun: Callable[[], bool]
+) -> Iterator[None]:
     """Votes in a thread, for the run that `workers` local workers begin at `address`."""
     done, host = threading.Event(), address.rpartition(":")[0]
     has_found_run = threading.Event()
     heartbeat_timeout, timeout = limits.heartbeat_timeout, limits.timeout
 
     def serve() -> None:
+        while not has_begun():  # the time that the workers take to start is not part of `timeout`
+            if done.wait(_POLL_SECONDS):
+                return
         try:
             with Witness(address, listen=host, heartbeat_timeout=heartbeat_timeout, timeout=timeout) as voter:
                 has_found_run.set()

@@ -1,12 +1,13 @@
 """One worker process: it takes its device, finds its group, works, and leaves."""
 
+import contextlib
 import json
 import os
 import secrets
 import signal
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from enum import IntEnum
 from pathlib import Path
@@ -86,6 +87,7 @@ class Worker:
         self.mesh: DeviceMesh | None = None
         self.stop = StopSignal(self._leave_unless_member)
         self._has_group = self._is_leaving = False
+        self._ending: Ending | None = None  # None while it works, and after an error
         # Under torchrun every worker shows its error, since the rest are ended as soon as one exits.
         self._errors = Notices(scratch if launcher else None)
 
@@ -97,45 +99,27 @@ class Worker:
         return int(status if self._launcher else for_users.get(status, status))
 
     def _run(self, work: Callable[["Worker"], Ending], prepare: Callable[[Path], None]) -> Ending:
-        asked = f"{'it' if self.options.shard == 1 else 'its replica'} was asked to stop"
-        reason, has_lost_a_shard = "it met an error", False
-        if self._launcher:  # whose request may come as this worker exits
-            signal.signal(signal.SIGTERM, lambda *_: None)
         try:
-            with self.stop, job_scope():  # which must see an error, to abort the process group
-                try:
-                    with naming_lost_workers():
-                        self._join(prepare)
-                        ending = work(self)
-                    reason = asked if ending is Ending.LEFT else ""
-                    return ending
-                except _LeaveNow:
-                    reason = asked
-                    raise
-                except ExchangeError:
-                    if has_lost_a_shard := self._has_lost_a_shard():
-                        reason = "its replica has lost a shard"
-                    raise
-                finally:
-                    self._is_leaving = True
-                    if self._has_group and isinstance(self.group, ElasticGroup):
-                        self.group.close(reason)
+            with job_scope():  # which must see an error, to abort the process group
+                self._start_process_group()  # a handler could not run while torch waits for the others
+                with self._heeding_signals(), self._leaving_the_group():
+                    self._join(prepare)
+                    self._ending = work(self)
         except _LeaveNow:
-            return Ending.LEFT
+            pass
         except ExchangeError:
-            if not has_lost_a_shard:
+            if self._ending is not Ending.LOST_A_SHARD:
                 raise
-        self._errors.complain(
-            f"process {os.getpid()} ends, since {reason}. Any other replicas go on, and --join adds one. "
-            "If none is left, --elastic resumes from the last checkpoint"
-        )
-        return Ending.LOST_A_SHARD
+            self._errors.complain(
+                f"process {os.getpid()} ends, since its replica has lost a shard. Any other replicas go "
+                "on, and --join adds one. If none is left, --elastic resumes from the last checkpoint"
+            )
+        assert self._ending is not None
+        return self._ending
 
-    def _join(self, prepare: Callable[[Path], None]) -> None:
+    def _start_process_group(self) -> None:
         options, size = self.options, int(os.environ.get("WORLD_SIZE") or 1)
-        if self._launcher:
-            threading.Thread(target=self._stop_at_end_of_input, daemon=True).start()
-        else:  # what the launcher does for its own workers
+        if not self._launcher:  # what the launcher does for its own workers
             options.check_shards(size, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
             if options.shards_on_cpu:
                 tune_allocator()
@@ -149,6 +133,37 @@ class Worker:
                 store = local_store(self.scratch) if self._launcher else None
                 start_default_group(options.backend, options.timeout, store, device_id=self.device)
             self.mesh = form_mesh(options, self.device)
+
+    @contextlib.contextmanager
+    def _heeding_signals(self) -> Iterator[None]:
+        if self._launcher:  # whose request may also come as this worker exits
+            signal.signal(signal.SIGTERM, lambda *_: None)
+        with self.stop:
+            if self._launcher:
+                threading.Thread(target=self._stop_at_end_of_input, daemon=True).start()
+            yield
+
+    @contextlib.contextmanager
+    def _leaving_the_group(self) -> Iterator[None]:
+        """Tells the other members of an elastic run why this worker goes."""
+        try:
+            with naming_lost_workers():
+                yield
+        except ExchangeError:
+            self._ending = Ending.LOST_A_SHARD if self._has_lost_a_shard() else None
+            raise
+        finally:
+            self._is_leaving = True
+            if self._has_group and isinstance(self.group, ElasticGroup):
+                reasons = {
+                    None: "it met an error",
+                    Ending.LEFT: f"{'it' if self.options.shard == 1 else 'its replica'} was asked to stop",
+                    Ending.LOST_A_SHARD: "its replica has lost a shard",
+                }
+                self.group.close(reasons.get(self._ending, ""))
+
+    def _join(self, prepare: Callable[[Path], None]) -> None:
+        options = self.options
         if options.is_elastic:
             prepare(self.scratch)
             self.group = self._find_elastic_run()
@@ -190,7 +205,7 @@ class Worker:
     def _leave_unless_member(self) -> None:
         """Runs in a signal's handler. A worker that is not a member has no step to finish."""
         if not self._is_leaving and not (self._has_group and self.group.is_member):
-            self._is_leaving = True
+            self._is_leaving, self._ending = True, Ending.LEFT
             raise _LeaveNow
 
     def _stop_at_end_of_input(self) -> None:

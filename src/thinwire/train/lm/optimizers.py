@@ -21,12 +21,13 @@ def methods_that_take(field: str) -> list[str]:
 
 
 def _fields_of(method: Method) -> list[str]:
-    return [_FIELD_OF_OPTION.get(name, name) for name in method.options] + ["overlap"] * method.votes
+    implied = ["overlap"] * method.votes + ["betas"] * (method.beta2 is not None)
+    return [_FIELD_OF_OPTION.get(name, name) for name in method.options] + implied
 
 
 def build_optimizer(options: "TrainOptions", model: nn.Module, voters: GroupLike) -> Optimizer:
     """The model may be sharded. `voters` hold the same part of it, and None is the default process group."""
-    method = METHODS[options.optimizer]
+    method = options.method
     named = list(model.named_parameters())
     parts = [[(name, p) for name, p in named if (p.dim() >= 2) == decays] for decays in (True, False)]
     # Names become part of a checkpoint, so only a method that reads them gets them.
@@ -41,8 +42,10 @@ def build_optimizer(options: "TrainOptions", model: nn.Module, voters: GroupLike
 
 def set_hyperparameters(optimizer: Optimizer, options: "TrainOptions") -> None:
     """Call it before each step, so that the command's options win over those in a checkpoint."""
+    method = options.method
+    betas = {} if method.beta2 is None else {"betas": options.betas}
     for group, decay in zip(optimizer.param_groups, (options.weight_decay, 0.0), strict=True):
-        group.update(betas=options.betas, weight_decay=decay)
-    if "outer_lr" in METHODS[options.optimizer].options:
+        group.update(betas, weight_decay=decay)
+    if "outer_lr" in method.options:
         for group in optimizer.outer.param_groups:  # type: ignore[attr-defined]
             group.update(outer_sgd_settings(options.outer_lr, options.outer_momentum))
