@@ -1,5 +1,6 @@
 """A recipe's stop on a signal, its metrics and its initial loss. `on_...` functions run in workers."""
 
+import functools
 import itertools
 import json
 import os
@@ -16,6 +17,7 @@ from transformers import AutoModelForCausalLM, DefaultFlowCallback
 from tests.support.fleet import wait_until
 from tests.support.ranks import same_bits
 from tests.support.recipes import QUICK, blocks_of, on_pair, on_running, results, run_recipe
+from thinwire import ElasticGroup
 from thinwire.recipes.callbacks import MetricsCallback, Stopped
 
 
@@ -112,6 +114,27 @@ def test_elastic_workers_leave_one_by_one_and_stop_together(crowd, flags, tmp_pa
     assert endings("all", []) == ("finished", "finished")
     assert (
         summary_of(tmp_path / "all")["initial_val_loss"] == summary_of(tmp_path / "one")["initial_val_loss"]
+    )
+
+
+def on_waiting_for_two(flags):
+    from_env = functools.partial(ElasticGroup.from_env, min_workers=2)
+    with mock.patch.object(ElasticGroup, "from_env", from_env):
+        trainer, _ = run_recipe("run_clm", flags)
+    trainer.group.close()
+    return trainer.state.global_step
+
+
+@pytest.mark.slow
+def test_a_joiner_gets_the_initial_loss_from_the_run(crowd, flags, tmp_path):
+    command = f"{flags} --lion --async_grad --elastic --output_dir {tmp_path}"
+    crowd.found(1, on_waiting_for_two, f"{command}/first")
+    wait_until((tmp_path / "first/run.json").exists, 120)
+    crowd.join(on_waiting_for_two, f"{command}/joiner")
+    assert crowd.results() == (8, 8)
+    assert (
+        summary_of(tmp_path / "joiner")["initial_val_loss"]
+        == results(tmp_path / "first")["eval_loss_before_training"]
     )
 
 

@@ -210,7 +210,8 @@ class TrainerRun(Generic[Flags]):
             folder.outdate_results()
             if not self.checkpoint:
                 folder.metrics.unlink(missing_ok=True)
-            folder.write_record(replace(self._record, initial_loss=self._saved and self._saved.initial_loss))
+            initial_loss = self._saved.initial_loss if self._saved else None
+            folder.write_record(replace(self._record, initial_loss=initial_loss))
 
         self.on_each_disk(write)
         return self._first_step()

@@ -125,7 +125,8 @@ def _trainers_rows(folder: Path, state: dict[str, Any]) -> list[dict[str, Any]]:
     if _trainer_has_ended(folder, state):
         logs.append({"step": state["global_step"], **read_json(folder / "eval_results.json")})
     rows: dict[int, dict[str, Any]] = {}
-    totals, counted = {}, 0
+    totals: dict[str, int] = {}
+    counted = 0
     for log in logs:
         if (sent := log.get("bytes_sent")) is not None:
             added, counted = sent if sent < counted else sent - counted, sent
