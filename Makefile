@@ -9,17 +9,20 @@ LOWEST ?= .venv-lowest
 NEWER ?= .venv-newer
 NEWER_PYTHON ?= >=3.13
 UV := .venv-uv/bin/uv
-# The tests of a file share processes and finished runs, so each file stays on one worker.
+# The tests of a file share finished runs, so each file stays on one worker.
 TESTS ?= -n 2 --dist loadfile -m "not slow and not install"
 # Without cached bytecode, every process that a test starts compiles the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-install test-lowest test-newer-python lint format install install-peers
+.PHONY: demo test-quick test test-slow test-install test-lowest test-newer-python lint format install install-peers
 
 demo: $(BUILT)
 	rm -rf runs/demo
 	$(BIN)/thinwire train --out runs/demo
 	$(BIN)/thinwire sample runs/demo --prompt "The class"
+
+test-quick: $(INSTALLED)
+	$(BIN)/pytest $(TESTS) --quick
 
 test: $(INSTALLED)
 	$(BIN)/pytest $(TESTS)

@@ -1,10 +1,9 @@
 import os
 import tempfile
 
-import pytest
 from hypothesis import HealthCheck, settings
 
-pytest_plugins = ["tests.support.fixtures", "tests.support.isolation"]
+pytest_plugins = ["tests.support.fixtures", "tests.support.isolation", "tests.support.quick"]
 
 # The suite needs no network, and leaves the user's caches alone. TRL would also send telemetry.
 _cache = tempfile.TemporaryDirectory(prefix="thinwire-tests-")
@@ -20,17 +19,3 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
-
-
-def pytest_configure(config):
-    config.addinivalue_line("markers", "quick: the first test of each file; `make test-quick` runs it")
-
-
-@pytest.hookimpl(tryfirst=True)  # so that -m sees the marks
-def pytest_collection_modifyitems(items):
-    firsts = {}
-    for item in items:
-        if not any(map(item.get_closest_marker, ["slow", "install", "gpu", "triton"])):
-            firsts.setdefault(item.path, item)
-    for item in firsts.values():
-        item.add_marker("quick")
