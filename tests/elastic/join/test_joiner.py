@@ -25,6 +25,7 @@ from tests.support.fleet import (
 from tests.support.joining import Counter, has_members, hold_first_offer, pace, record_offers
 from tests.support.ranks import clones, momenta, same_bits, set_gradients
 from thinwire import ElasticGroup, Lion
+from thinwire.comm.serialization import Payload
 from thinwire.errors import MismatchError
 
 
@@ -79,11 +80,11 @@ def test_a_momentum_of_zeros_is_not_sent_and_still_replaces_the_joiners(fleet, b
     train([first], 2)
     joiner, sent = fleet.add(first, worker=make), []
     tracked, plain = joiner.group._tracked, joiner.group._tracked.load
-    tracked.load = lambda tensors, rest: (sent.extend(rest[0][-1]), plain(tensors, rest))
+    tracked.load = lambda tensors, rest: (sent.append(Payload.of(rest).nbytes), plain(tensors, rest))
     [state] = first.optimizer.state.values()
     joiner.optimizer.state[joiner.params[0]].update({k: torch.ones_like(v) for k, v in state.items()})
     train_until(fleet.workers, has_members(2), more=0)
-    assert [momentum.numel() for momentum in sent] == [1]
+    assert sum(sent) == 2  # one bf16 zero
     assert not joiner.optimizer.state[joiner.params[0]]["exp_avg" if bits == 32 else "exp_avg_codes"].any()
     assert_identical(fleet.workers)
 

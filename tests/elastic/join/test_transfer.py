@@ -20,6 +20,7 @@ from tests.support.fleet import (
 )
 from tests.support.joining import Counter, has_members, hold_first_offer, pace, record_offers
 from tests.support.ranks import set_gradients
+from thinwire.comm.serialization import Payload
 from thinwire.elastic.join import transfer
 from thinwire.errors import ExchangeError
 
@@ -128,10 +129,7 @@ def test_members_slow_down_for_a_joiner_and_both_sides_say_so(fleet, caplog, siz
     joiner, replayed = fleet.add(members[0], worker=large_worker), []
     hold_first_offer(joiner, lambda: wait_until(lambda: "steps slow down until the worker at" in caplog.text))
     tracked, plain = joiner.group._tracked, joiner.group._tracked.replay
-    tracked.replay = lambda record: (
-        replayed.append(sum(t.nbytes for t in record[1]["levels"])),
-        plain(record),
-    )
+    tracked.replay = lambda record: (replayed.append(Payload.of(record).nbytes), plain(record))
     train_until(fleet.workers, has_members(size + 1))
     assert_identical(fleet.workers)
     state = 6 * 2**20  # fp32 weights and bf16 momentum
