@@ -22,7 +22,11 @@ from thinwire.errors import ExchangeError
 
 TIMEOUT, RATE = 2.0, 10**6  # seconds, and bytes a second
 FLOATS = int(2 * TIMEOUT * RATE / 4)  # so many take twice the timeout
-SHAPE = "ip link set lo mtu 1500 up && tc qdisc add dev lo root tbf rate 8mbit burst 30k latency 50ms"
+# The small window keeps the queue from dropping packets, after which TCP could fall silent for seconds.
+SHAPE = (
+    "ip link set lo mtu 1500 up && ip route replace local 127.0.0.1 dev lo table local window 16384 && "
+    "tc qdisc add dev lo root tbf rate 8mbit burst 30k limit 1m"
+)
 
 
 def exchange(rank, gloo):
