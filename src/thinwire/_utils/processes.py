@@ -4,7 +4,6 @@ import ctypes
 import os
 import platform
 import signal
-import sys
 from collections.abc import Callable
 
 from thinwire._utils.console import complain
@@ -12,7 +11,6 @@ from thinwire.errors import InputError, ThinwireError
 
 FAILED, REFUSED, INTERRUPTED = 1, 2, 130  # exit statuses
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 # By default glibc keeps the memory that gathered weights leave behind, and shards on a CPU would save none.
 MMAP_VARIABLE, MMAP_BYTES = "MALLOC_MMAP_THRESHOLD_", 2**20

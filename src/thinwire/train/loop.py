@@ -30,7 +30,7 @@ class TrainingLoop:
     def __init__(self, job: Job, worker: Worker) -> None:
         self._job, self._worker, self._group = job, worker, worker.group
         self._coordinator = Coordinator(worker)
-        self._storage = job.folder and Storage(job, job.folder, self._coordinator)
+        self._storage = None if job.folder is None else Storage(job, job.folder, self._coordinator)
         self._progress: Progress | None = None
         self._val_loss, self._step_seconds = math.nan, math.inf
 

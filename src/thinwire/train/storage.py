@@ -1,18 +1,23 @@
 """Resumes a job from its run folder, and writes its checkpoints, metrics and results there."""
 
 import contextlib
-from collections.abc import Iterator
+import shutil
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 from thinwire._utils.hashing import hash_json
 from thinwire.checkpoint import DiskError, load, save
-from thinwire.errors import CheckpointError, InputError, NoCheckpointError, warn
+from thinwire.checkpoint import folder as checkpoints
+from thinwire.comm import run_on_all
+from thinwire.comm.shards import local
+from thinwire.errors import CheckpointError, ExchangeError, InputError, NoCheckpointError, warn
 from thinwire.train.coordinator import Coordinator
-from thinwire.train.folder import RunFolder
+from thinwire.train.folder import RESCUE_PREFIX, RunFolder
 from thinwire.train.job import Job
 from thinwire.train.launcher.mesh import naming_lost_workers
 from thinwire.train.metrics import MetricsLog
-from thinwire.train.rescue import rescue
 from thinwire.train.run_record import RunRecord
 
 
@@ -91,8 +96,47 @@ class Storage:
         job.after_save()
 
     def rescue(self) -> str:
-        """Saves without the other replicas, and says how that went."""
-        return rescue(self.folder, self._job, {**self._extra(), "rows": list(self._metrics.recent)})
+        """Saves a replica that has lost its quorum or too many of the others, and says how that went.
+
+        It adds a snapshot and removes none, since others may be saving to the same folder.
+        """
+        job, checkpoint = self._job, self.folder.checkpoint
+
+        def on_shards(action: Callable[[], Any]) -> list[Any]:
+            return run_on_all(job.replica, "the last checkpoint", action, CheckpointError)
+
+        def publish(staging: Path, name: str) -> None:
+            self.folder.outdate_results()
+            for snapshot in checkpoints.snapshots(staging):
+                with contextlib.suppress(FileNotFoundError):  # another shard on this disk was first
+                    snapshot.rename(checkpoint / name)
+
+        try:
+            if not all(on_shards(lambda: all(local(p).isfinite().all() for p in job.model.parameters()))):
+                return "The model has diverged, so the last checkpoint stands"
+            if any(on_shards(self._is_ahead_of_the_folder)):
+                staging = checkpoint / on_shards(lambda: RESCUE_PREFIX + uuid.uuid4().hex[:8])[0]
+                extra = {**self._extra(), "rows": list(self._metrics.recent)}
+                try:
+                    save(staging, job.model, job.optimizer, extra=extra, group=job.replica)
+                    if any(on_shards(self._is_ahead_of_the_folder)):  # still
+                        names = on_shards(
+                            lambda: checkpoints.new_snapshot_name(checkpoints.next_serial(checkpoint))
+                        )
+                        on_shards(lambda: publish(staging, max(names)))
+                finally:
+                    shutil.rmtree(staging, ignore_errors=True)
+        except (CheckpointError, ExchangeError) as error:
+            return f"It could not be saved ({error}), so the last checkpoint stands"
+        return f"{checkpoint} holds that state or a later one"
+
+    def _is_ahead_of_the_folder(self) -> bool:
+        """Not if another survivor has saved this step, or a majority has gone further without us."""
+        saved = 0
+        for snapshot in checkpoints.snapshots(self.folder.checkpoint):
+            with contextlib.suppress(OSError, ValueError):  # it is being written, or removed
+                saved = max(saved, checkpoints.Manifest.read(snapshot).step or 0)
+        return (self._job.applied_steps or 0) > saved
 
     def write_results(self, summary: dict[str, Any]) -> None:
         job = self._job
