@@ -7,7 +7,7 @@ from html import escape
 from itertools import groupby
 
 from thinwire._utils.console import printable
-from thinwire.train.history import RunHistory, Point
+from thinwire.train.history import Point, RunHistory
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers, and then three more.
 COLORS = (
