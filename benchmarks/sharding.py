@@ -30,7 +30,7 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from transformers import AutoConfig, GPTNeoXConfig, GPTNeoXForCausalLM
 from transformers.utils import logging
 
-from thinwire.comm.shards import local
+from thinwire._utils.shards import local
 from thinwire.sharding import shard
 from thinwire.sharding.schedule import CAREFUL_PASSES
 

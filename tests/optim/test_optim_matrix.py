@@ -16,7 +16,7 @@ from tests.support.fleet import free_address
 from tests.support.pool import on_ranks
 from tests.support.ranks import noise, raw_bytes
 from tests.support.sharded_votes import grid
-from thinwire.comm.shards import local
+from thinwire._utils.shards import local
 
 RANKS, STEPS, SAVED_AT, POISONED_AT, LR = 4, 10, 3, 5, 4e-4
 OPTIMIZERS = {

@@ -5,7 +5,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from tests.support.toy import Toy, assert_close, batch, sgd, train_alone, weights
-from thinwire.comm.shards import is_sharded
+from thinwire._utils.shards import is_sharded
 from thinwire.sharding import accumulating
 
 

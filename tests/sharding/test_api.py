@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from tests.sharding.models import assert_like_one_process, split_blocks, square, train
 from tests.support.pool import on_ranks
 from tests.support.toy import Block, Toy, assert_close, batch, sgd, weights
-from thinwire.comm.shards import is_sharded, local
+from thinwire._utils.shards import is_sharded, local
 from thinwire.errors import MismatchError, ThinwireError, ThinwireWarning
 from thinwire.sharding import accumulating, shard
 from thinwire.sharding.blocks import find_blocks

@@ -6,7 +6,7 @@ import torch
 from tests.sharding.models import split_blocks, square
 from tests.support.pool import on_ranks
 from tests.support.toy import Toy, assert_close, batch, sgd, weights
-from thinwire.comm.shards import local
+from thinwire._utils.shards import local
 from thinwire.sharding import ShardedGradScaler, clip_grad_norm_, shard
 
 

@@ -15,12 +15,12 @@ from torch.optim import Optimizer
 
 from thinwire._utils.hashing import hash_json, hash_tensors
 from thinwire._utils.optimizers import unwrap_optimizer
+from thinwire._utils.shards import is_sharded, local
 from thinwire._utils.tree import Encoder
 from thinwire.checkpoint import durable, state
 from thinwire.checkpoint.format import blocks, folder
 from thinwire.checkpoint.participants import Participants, run_together
 from thinwire.comm import Group, GroupLike, describe_tensor, describe_workers
-from thinwire.comm.shards import is_sharded, local
 from thinwire.errors import CheckpointError, warn
 from thinwire.exchange import Activity
 

@@ -11,8 +11,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from thinwire._utils.optimizers import parameters_by_key, parameters_of, unwrap_optimizer
+from thinwire._utils.shards import is_sharded, local
 from thinwire.comm.agreement import kept_local
-from thinwire.comm.shards import is_sharded, local
 from thinwire.errors import warn
 from thinwire.optim import ReplicatedOptimizer
 from thinwire.optim.ownership import unmarked

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from thinwire._utils.hashing import bytes_of, hash_json, hash_tensors
+from thinwire._utils.shards import is_sharded, local
+from thinwire._utils.tensors import can_overwrite, parts_of
 from thinwire.comm.groups import Group, GroupLike, resolve_group
-from thinwire.comm.parts import can_overwrite, parts_of
-from thinwire.comm.shards import is_sharded, local
 from thinwire.comm.site import Site, replicas_of
 from thinwire.errors import MismatchError
 

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from thinwire._utils.shards import REPLICA, is_sharded, local
 from thinwire.comm.groups import FixedGroup
-from thinwire.comm.shards import REPLICA, is_sharded, local
 from thinwire.errors import MismatchError
 
 FORWARD = "a forward pass"

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from thinwire._utils.shards import REPLICA, TENSOR, is_sharded
 from thinwire.comm.groups import FixedGroup, Group, GroupLike, SoloGroup, resolve_group
-from thinwire.comm.shards import REPLICA, TENSOR, is_sharded
 from thinwire.errors import ExchangeError, MismatchError, ThinwireError
 
 logger = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass, fields
 from typing import Any
 
-from thinwire.comm.shards import REPLICA
+from thinwire._utils.shards import REPLICA
 from thinwire.comm.transport.addresses import (  # noqa: F401 (until their callers have moved)
     SECRET_VARIABLE,
     Endpoint,

@@ -8,8 +8,8 @@ from enum import IntEnum, StrEnum
 import torch
 from torch import Tensor
 
+from thinwire._utils.tensors import upload
 from thinwire.comm import require_same_activity
-from thinwire.comm.staging import upload
 from thinwire.kernels import WORD_BITS, words_for
 
 WIRE_VERSION = 3

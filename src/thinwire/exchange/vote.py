@@ -15,8 +15,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from thinwire._utils.tensors import Download
 from thinwire.comm import Group, Pending, has_arrived
-from thinwire.comm.staging import Download
 from thinwire.errors import ExchangeError
 from thinwire.exchange.header import Flag, Header, Standing
 from thinwire.exchange.layout import Bucket, Layout

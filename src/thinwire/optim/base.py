@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from thinwire.comm.shards import is_sharded
+from thinwire._utils.shards import is_sharded
 
 
 @dataclass(frozen=True)

@@ -23,10 +23,10 @@ from transformers import AutoModelForCausalLM
 from thinwire._utils.console import route_notices, say
 from thinwire._utils.hashing import hash_json
 from thinwire._utils.processes import exit_status, is_first_on_host
+from thinwire._utils.shards import local
 from thinwire._utils.weight_files import find_files, read_regions, shapes_in
 from thinwire.checkpoint import export
 from thinwire.comm import run_on_all
-from thinwire.comm.shards import local
 from thinwire.data import Corpus, write_tokens
 from thinwire.errors import CheckpointError, InputError, NonFiniteError, ThinwireError, first_line
 from thinwire.optim import AdamFP16

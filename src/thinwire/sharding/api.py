@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from thinwire.comm.shards import REPLICA, TENSOR, is_sharded
+from thinwire._utils.shards import REPLICA, TENSOR, is_sharded
 from thinwire.comm.site import Site
 from thinwire.errors import warn
 from thinwire.sharding.blocks import BlockChoice, checkpoint_blocks, find_blocks, tied_across

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from thinwire._utils.optimizers import parameters_of
-from thinwire.comm.shards import is_sharded, local
+from thinwire._utils.shards import is_sharded, local
 from thinwire.sharding.mesh import all_reduce, device_of
 
 

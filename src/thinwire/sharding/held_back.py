@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from thinwire.comm.shards import local
+from thinwire._utils.shards import local
 from thinwire.sharding.mesh import device_of
 
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from thinwire._utils.hashing import hash_json
+from thinwire._utils.shards import REPLICA, SHARD, TENSOR, is_sharded, local
 from thinwire.comm import FixedGroup, equalize
 from thinwire.comm.job import (
     backend_on,
@@ -23,7 +24,6 @@ from thinwire.comm.job import (
     start_default_group,
     timeout_of_job,
 )
-from thinwire.comm.shards import REPLICA, SHARD, TENSOR, is_sharded, local
 from thinwire.errors import MismatchError, warn
 
 AXES = (REPLICA, SHARD, TENSOR)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from thinwire._utils.shards import Box, box_of, local
 from thinwire._utils.weight_files import (
     Region,
     UnknownFileError,
@@ -19,8 +20,6 @@ from thinwire._utils.weight_files import (
     read_regions,
     shapes_in,
 )
-from thinwire.comm.regions import Box, box_of
-from thinwire.comm.shards import local
 from thinwire.errors import CheckpointError, warn
 
 # Tables that older checkpoints stored, and that models now compute.

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from thinwire.comm.shards import is_sharded
+from thinwire._utils.shards import is_sharded
 from thinwire.sharding.api import check_model
 from thinwire.sharding.casts import cast_weights
 from thinwire.sharding.mesh import default_mesh, make_equal

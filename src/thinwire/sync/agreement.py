@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from thinwire._utils.hashing import hash_tensors
+from thinwire._utils.shards import local
 from thinwire.comm import Group, describe_tensor, equalize, require_equal
-from thinwire.comm.shards import local
 from thinwire.errors import warn
 from thinwire.exchange import WIRE_VERSION, Activity
 from thinwire.sync.replica import Replica

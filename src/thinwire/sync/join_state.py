@@ -11,8 +11,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from thinwire._utils.introspection import calling_scaler, schedulers_of
-from thinwire.comm.parts import named_parts
-from thinwire.comm.shards import is_sharded, local
+from thinwire._utils.shards import is_sharded, local
+from thinwire._utils.tensors import named_parts
 from thinwire.elastic import uninterrupted
 from thinwire.sync.agreement import lasting_facts
 from thinwire.sync.replica import Replica

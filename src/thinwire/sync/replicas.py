@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from thinwire._utils.hashing import hash_json, hash_tensors
+from thinwire._utils.shards import is_sharded
 from thinwire.comm import Group, GroupLike, describe_workers, first_difference, resolve_group
-from thinwire.comm.shards import is_sharded
 from thinwire.comm.site import Site, replicas_of
 from thinwire.elastic import DroppedError, ElasticGroup, Replicated
 from thinwire.errors import MismatchError

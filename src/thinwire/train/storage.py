@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from thinwire._utils.hashing import hash_json
+from thinwire._utils.shards import local
 from thinwire.checkpoint import DiskError, load, save
 from thinwire.checkpoint import folder as checkpoints
 from thinwire.comm import run_on_all
-from thinwire.comm.shards import local
 from thinwire.errors import CheckpointError, ExchangeError, InputError, NoCheckpointError, warn
 from thinwire.train.coordinator import Coordinator
 from thinwire.train.folder import RESCUE_PREFIX, RunFolder

@@ -11,7 +11,7 @@ import thinwire
 from tests.checkpoint.sharded_runs import assert_same, build, mesh_of, on, train, whole, wholes
 from tests.support.pool import on_ranks
 from tests.support.ranks import noise
-from thinwire.comm.shards import local
+from thinwire._utils.shards import local
 from thinwire.errors import CheckpointError, ThinwireWarning
 
 

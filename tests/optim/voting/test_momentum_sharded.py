@@ -8,7 +8,7 @@ import torch
 import thinwire
 from tests.checkpoint.sharded_runs import build, on, train, whole
 from tests.support.ranks import clones, same_bits
-from thinwire.comm.shards import local
+from thinwire._utils.shards import local
 
 
 def build_lion(layout, bits=8, seed=0):

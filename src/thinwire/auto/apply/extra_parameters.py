@@ -14,13 +14,13 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from thinwire._utils.hashing import hash_tensors
 from thinwire._utils.optimizers import parameters_of
+from thinwire._utils.shards import is_sharded
 from thinwire._utils.step_hooks import call_before_steps
 from thinwire.auto.apply.gradients import leaves_of, on_each_gradient
 from thinwire.auto.apply.process_groups import ProcessGroups
 from thinwire.auto.task import LossFunc, Task
 from thinwire.comm import describe_tensor, resolve_group, sync_tensors
 from thinwire.comm.agreement import is_local, kept_local
-from thinwire.comm.shards import is_sharded
 from thinwire.errors import MismatchError
 from thinwire.optim import ReplicatedOptimizer
 

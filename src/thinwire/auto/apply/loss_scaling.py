@@ -10,10 +10,10 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from thinwire._utils.optimizers import parameters_of
+from thinwire._utils.shards import local
 from thinwire.auto.apply.gradients import leaves_of, on_each_gradient
 from thinwire.auto.batches import map_tensors
 from thinwire.auto.task import LossFunc, Task
-from thinwire.comm.shards import local
 from thinwire.errors import ThinwireError
 from thinwire.sharding import ShardedGradScaler
 from thinwire.sharding.api import gathered_parameters

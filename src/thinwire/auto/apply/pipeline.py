@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from thinwire._utils.shards import TENSOR
 from thinwire.auto.apply import precision
 from thinwire.auto.apply.extra_parameters import ExtraParameters
 from thinwire.auto.apply.loss_scaling import LossScaling
@@ -21,7 +22,6 @@ from thinwire.auto.settings import DTYPES, INEXACT, STAGES
 from thinwire.auto.strategy import Strategy
 from thinwire.auto.task import LossFunc, Task
 from thinwire.comm import SoloGroup, sync_model
-from thinwire.comm.shards import TENSOR
 from thinwire.errors import warn
 from thinwire.optim.local_sgd.inner import compensates, gets_masters
 from thinwire.sharding import shard

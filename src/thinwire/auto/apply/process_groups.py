@@ -6,10 +6,10 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from thinwire._utils.shards import REPLICA, SHARD, TENSOR
 from thinwire.auto.settings import INEXACT
 from thinwire.auto.strategy import Strategy
 from thinwire.comm.job import backend_on, break_off, timeout_of_job
-from thinwire.comm.shards import REPLICA, SHARD, TENSOR
 
 _AXES = {"data": REPLICA, "zero": SHARD, "tensor": TENSOR}
 

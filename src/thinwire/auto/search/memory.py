@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from thinwire.comm.shards import local
+from thinwire._utils.shards import local
 
 
 @contextlib.contextmanager

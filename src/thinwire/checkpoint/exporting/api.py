@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from thinwire._utils.shards import is_sharded
 from thinwire._utils.weight_files import WeightWriter
 from thinwire.checkpoint import state
 from thinwire.checkpoint.exporting.conventions import conventions_of
 from thinwire.checkpoint.exporting.publishing import replacing_model
 from thinwire.comm.same_call import MeshWorkers
-from thinwire.comm.shards import is_sharded
 from thinwire.errors import CheckpointError
 
 _EXPORT = "thinwire.export()"

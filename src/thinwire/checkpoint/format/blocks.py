@@ -10,12 +10,11 @@ import torch
 from torch import Tensor
 
 from thinwire._utils.hashing import hash_tensors
+from thinwire._utils.shards import Box, box_of, is_sharded, local
 from thinwire._utils.tree import Encoder
 from thinwire.checkpoint import durable
 from thinwire.checkpoint.format import folder
 from thinwire.comm import describe_workers
-from thinwire.comm.regions import Box, box_of
-from thinwire.comm.shards import is_sharded, local
 
 
 @dataclass

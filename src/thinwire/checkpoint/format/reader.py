@@ -10,12 +10,12 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from thinwire._utils.shards import Box
 from thinwire._utils.tree import decode
 from thinwire.checkpoint import durable
 from thinwire.checkpoint.format import folder
 from thinwire.checkpoint.format.blocks import Index, StoredBlock, hash_block
 from thinwire.checkpoint.format.verification import PendingChecksums
-from thinwire.comm.regions import Box
 
 
 class _StoredPart(NamedTuple):

@@ -9,6 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from thinwire._utils.hashing import hash_json
+from thinwire._utils.shards import box_of, is_sharded
 from thinwire._utils.tree import decode, entries
 from thinwire.checkpoint import state
 from thinwire.checkpoint.format import blocks, folder
@@ -19,8 +20,6 @@ from thinwire.checkpoint.loading.optimizer_state import read_optimizer_state
 from thinwire.checkpoint.loading.sending import send_state
 from thinwire.checkpoint.participants import Participants, run_together
 from thinwire.comm import Group, GroupLike, describe_workers
-from thinwire.comm.regions import box_of
-from thinwire.comm.shards import is_sharded
 from thinwire.errors import warn
 from thinwire.exchange import Activity
 

@@ -18,11 +18,10 @@ from torch.optim import Optimizer
 
 from thinwire._utils.hashing import hash_tensors
 from thinwire._utils.optimizers import parameters_by_key, parameters_of, unwrap_optimizer
+from thinwire._utils.shards import Box, box_of, is_sharded
 from thinwire._utils.tree import decode, entries
 from thinwire.checkpoint.format.reader import SnapshotReader
 from thinwire.checkpoint.state import shard_like
-from thinwire.comm.regions import Box, box_of
-from thinwire.comm.shards import is_sharded
 from thinwire.kernels.codes import dequantize
 from thinwire.optim import ReplicatedOptimizer
 from thinwire.optim.voting.momentum import CODES, SCALES

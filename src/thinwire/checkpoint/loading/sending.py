@@ -5,10 +5,10 @@ from typing import Any
 from torch.optim import Optimizer
 
 from thinwire._utils.optimizers import parameters_by_key
+from thinwire._utils.shards import is_sharded, local
 from thinwire.checkpoint.state import shard_like
 from thinwire.comm import Group
 from thinwire.comm.serialization import Payload
-from thinwire.comm.shards import is_sharded, local
 
 
 def send_state(

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from thinwire._utils.hashing import hash_json, hash_tensors
+from thinwire._utils.shards import local
 from thinwire.comm.agreement import describe_tensor, kept_local
-from thinwire.comm.shards import local
 
 
 class Replicated(Protocol):

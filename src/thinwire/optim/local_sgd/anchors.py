@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import SGD, Optimizer
 
-from thinwire.comm.shards import local
+from thinwire._utils.shards import local
 from thinwire.errors import warn
 
 _FACTORS = ("lr", "momentum", "dampening", "weight_decay")

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from thinwire.comm.shards import local
+from thinwire._utils.shards import local
 
 _UNUSUAL = 10  # times the usual change
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thinwire.comm.shards import largest_part, local
+from thinwire._utils.shards import largest_part, local
 from thinwire.comm.site import Site
 
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from thinwire._utils.optimizers import parameters_of, unwrap_optimizer
+from thinwire._utils.shards import local
 from thinwire.comm import SoloGroup
-from thinwire.comm.shards import local
 from thinwire.optim.base import place_gradients
 from thinwire.optim.counting import CountingOptimizer
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from thinwire._utils.optimizers import parameters_by_key
-from thinwire.comm.shards import local
+from thinwire._utils.shards import local
 from thinwire.errors import warn
 from thinwire.optim.local_sgd.edits import Changes
 from thinwire.optim.local_sgd.weighing import History

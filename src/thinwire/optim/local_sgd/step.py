@@ -20,7 +20,7 @@ from typing import Any
 from torch import Tensor
 
 from thinwire._utils.hashing import hash_json, hash_tensors
-from thinwire.comm.shards import local
+from thinwire._utils.shards import local
 from thinwire.exchange import Activity, Header, Standing
 from thinwire.exchange.codec import Dense
 from thinwire.optim.local_sgd import warmup

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from thinwire._utils.hashing import hash_json
-from thinwire.comm.shards import local
+from thinwire._utils.shards import local
 from thinwire.comm.site import Site
 from thinwire.exchange import Activity, Header, Standing
 from thinwire.exchange.codec import Dense

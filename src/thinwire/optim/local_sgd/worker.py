@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from thinwire._utils.hashing import bytes_of, hash_tensors
-from thinwire.comm.shards import local
+from thinwire._utils.shards import local
 from thinwire.exchange.mean import Mean
 from thinwire.optim.local_sgd.anchors import Anchors
 from thinwire.optim.local_sgd.edits import Edits

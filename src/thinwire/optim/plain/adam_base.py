@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from thinwire._utils.shards import is_sharded, local
 from thinwire.comm import FixedGroup
-from thinwire.comm.shards import is_sharded, local
 from thinwire.errors import NonFiniteError
 from thinwire.kernels import momentum_dtype
 from thinwire.optim.base import Stats, check_factor, evaluate

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thinwire.comm.shards import is_sharded, local
+from thinwire._utils.shards import is_sharded, local
 from thinwire.kernels import momentum_dtype
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
+from thinwire._utils.shards import is_sharded, local
 from thinwire.comm import FixedGroup
-from thinwire.comm.shards import is_sharded, local
 from thinwire.errors import MismatchError
 from thinwire.optim.base import Stats
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from thinwire._utils.optimizers import parameters_of
-from thinwire.comm.shards import local
+from thinwire._utils.shards import local
 from thinwire.errors import warn
 from thinwire.kernels import Kernels
 from thinwire.kernels.codes import first_draw

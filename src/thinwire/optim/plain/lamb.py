@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from thinwire._utils.optimizers import parameters_of
+from thinwire._utils.shards import is_sharded
 from thinwire.comm import FixedGroup
-from thinwire.comm.shards import is_sharded
 from thinwire.errors import ThinwireError, warn
 from thinwire.kernels import lamb as kernel
 from thinwire.optim.plain.adam_base import AdamBase, Apply, bias_corrections

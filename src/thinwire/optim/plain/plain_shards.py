@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 import torch.distributed as dist
 from torch import Tensor
 
+from thinwire._utils.shards import is_sharded, local
 from thinwire.comm import FixedGroup, TorchGroup
-from thinwire.comm.shards import is_sharded, local
 from thinwire.errors import warn
 
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from thinwire._utils.shards import largest_part, local
+from thinwire._utils.tensors import upload
 from thinwire.comm import Group
-from thinwire.comm.shards import largest_part, local
-from thinwire.comm.staging import upload
 from thinwire.exchange import Bucket, Flag, Layout, Poll, Proposer, Vote
 from thinwire.kernels import Kernels, Slot, TallyRule, Voter
 from thinwire.optim.signature import matches, signature_of

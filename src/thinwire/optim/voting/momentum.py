@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from thinwire.comm.shards import is_sharded, local
+from thinwire._utils.shards import is_sharded, local
 from thinwire.kernels import momentum_dtype, words_for
 from thinwire.kernels.codes import dequantize, quantize
 

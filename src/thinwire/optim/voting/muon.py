@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
+from thinwire._utils.shards import is_sharded, on_whole
 from thinwire.comm import GroupLike
-from thinwire.comm.shards import is_sharded, on_whole
 from thinwire.errors import warn
 from thinwire.kernels import Kernels, Slot
 from thinwire.kernels.codes import read_momentum

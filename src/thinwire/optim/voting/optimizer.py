@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from thinwire._utils.optimizers import parameters_of
+from thinwire._utils.shards import local
 from thinwire.comm import GroupLike, resolve_group
-from thinwire.comm.shards import local
 from thinwire.errors import ExchangeError, warn
 from thinwire.kernels import Kernels
 from thinwire.optim.base import evaluate, place_gradients

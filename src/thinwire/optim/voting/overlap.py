@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 from torch import Tensor
 
-from thinwire.comm.shards import is_sharded, local
+from thinwire._utils.shards import is_sharded, local
 from thinwire.exchange import Flag
 
 OUTDATED = (

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from thinwire.comm.shards import local
+from thinwire._utils.shards import local
 from thinwire.errors import warn
 from thinwire.kernels import Coefficients, Kernels, Slot
 from thinwire.kernels.codes import first_draw

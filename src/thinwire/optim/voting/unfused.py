@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from thinwire.comm.shards import is_sharded, local
+from thinwire._utils.shards import is_sharded, local
 from thinwire.errors import warn
 from thinwire.kernels import Coefficients, Kernels, Slot, momentum_dtype
 from thinwire.optim.voting import momentum

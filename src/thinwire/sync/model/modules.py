@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from thinwire._utils.introspection import models_around, optimized_parameters
+from thinwire._utils.shards import is_sharded
 from thinwire.comm.same_call import check_bare_fsdp
-from thinwire.comm.shards import is_sharded
 from thinwire.errors import ThinwireError, warn
 from thinwire.sync.model.buffer_backup import BufferBackup
 

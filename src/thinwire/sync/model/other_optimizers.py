@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from thinwire._utils.hashing import hash_tensors
-from thinwire.comm.parts import parts_of
+from thinwire._utils.tensors import parts_of
 from thinwire.errors import MismatchError
 
 _DOUBTS = 3  # steps after which a loop is taken to even out the weights by itself

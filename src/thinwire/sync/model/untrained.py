@@ -12,11 +12,11 @@ from torch.optim import Optimizer
 from thinwire._utils.hashing import hash_tensors
 from thinwire._utils.introspection import collect_garbage
 from thinwire._utils.optimizers import parameters_of
+from thinwire._utils.shards import is_sharded
 from thinwire._utils.step_hooks import call_before_steps, listeners_of
+from thinwire._utils.tensors import named_parts, parts_of
 from thinwire.comm import Group, SoloGroup, describe_tensor, equalize
 from thinwire.comm.agreement import is_local, kept_local
-from thinwire.comm.parts import named_parts, parts_of
-from thinwire.comm.shards import is_sharded
 from thinwire.errors import warn
 from thinwire.sync.model.locations import TensorLocation, find_weight_copies, locate_untrained
 from thinwire.sync.model.modules import ModelWatcher

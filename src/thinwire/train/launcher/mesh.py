@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from thinwire._utils.shards import REPLICA, SHARD
 from thinwire.comm import FixedGroup, Group, SoloGroup, require_equal, resolve_group
 from thinwire.comm.job import backends_for, is_backend_error
-from thinwire.comm.shards import REPLICA, SHARD
 from thinwire.errors import ExchangeError, first_line
 from thinwire.train.launcher.options import LaunchOptions
 

@@ -14,8 +14,8 @@ from tqdm import tqdm
 
 from thinwire._utils.console import quantity
 from thinwire._utils.hashing import hash_json, hash_tensors
+from thinwire._utils.shards import local
 from thinwire.comm import GroupLike
-from thinwire.comm.shards import local
 from thinwire.optim import Stats
 from thinwire.train.flags import flag
 from thinwire.train.job import Job

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from thinwire._utils.shards import REPLICA, SHARD
 from thinwire.comm import GroupLike
-from thinwire.comm.shards import REPLICA, SHARD
 from thinwire.sharding import ShardedGradScaler, accumulating, clip_grad_norm_, shard
 from thinwire.train.launcher import Worker
 from thinwire.train.lm.job import LanguageModelJob

@@ -1,4 +1,4 @@
-"""The plain tensors that hold a weight's values, also where it is quantised or sparse."""
+"""Gets at a tensor's values: inside a quantised or sparse weight, or between a GPU and the host."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from thinwire.comm.shards import local
+from thinwire._utils.shards import local
 
 
 def parts_of(tensor: Tensor) -> list[Tensor]:
@@ -42,3 +42,28 @@ def _scales_of(state: Any) -> list[Tensor]:
     if state is None:
         return []
     return [*filter(torch.is_tensor, (state.absmax, state.code, state.offset)), *_scales_of(state.state2)]
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """`tensor` on `device`, without making the host wait. The original may be overwritten at once."""
+    if tensor.is_cpu and device.type == "cuda":
+        # torch's cache of pinned memory reuses a block only once its copy has ended.
+        pinned = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+        return pinned.to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+class Download:
+    """A GPU tensor on its way to the host, behind the work that is queued on its stream."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._copy = tensor.to("cpu", non_blocking=True)
+        self._event = torch.cuda.current_stream(tensor.device).record_event()
+
+    def is_done(self) -> bool:
+        return bool(self._event.query())
+
+    def __call__(self) -> Tensor:
+        if not self.is_done():
+            self._event.synchronize()
+        return self._copy
