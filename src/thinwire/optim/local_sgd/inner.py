@@ -11,8 +11,7 @@ from torch.optim import Optimizer
 from thinwire._utils.optimizers import parameters_of, unwrap_optimizer
 from thinwire._utils.shards import local
 from thinwire.comm import SoloGroup
-from thinwire.optim.base import place_gradients
-from thinwire.optim.counting import CountingOptimizer
+from thinwire.optim.base import BaseOptimizer, place_gradients
 
 
 class Inner:
@@ -126,7 +125,7 @@ class Inner:
 
 def compensates(optimizer: Optimizer) -> bool:
     """Whether it keeps by itself what rounding takes from 16-bit weights, as thinwire's do."""
-    return isinstance(optimizer, CountingOptimizer)
+    return isinstance(optimizer, BaseOptimizer)
 
 
 def gets_masters(optimizer: Optimizer) -> bool:

@@ -3,7 +3,6 @@
 import logging
 import math
 from collections.abc import Callable, Sequence
-from numbers import Real
 from typing import Any, Self
 
 import numpy as np
@@ -15,10 +14,9 @@ from thinwire._utils.shards import is_sharded, local
 from thinwire.comm import FixedGroup
 from thinwire.errors import NonFiniteError
 from thinwire.kernels import momentum_dtype
-from thinwire.optim.base import Stats, check_factor, evaluate
-from thinwire.optim.counting import CountingOptimizer
+from thinwire.optim.base import BaseOptimizer, Stats, check_parameter, evaluate
 from thinwire.optim.loss_scale import Scaling, report_skip, scaling_of
-from thinwire.optim.plain.adam_state import adopt_state, check_dtype, fill_state, state_names
+from thinwire.optim.plain.adam_state import AdamFormat, fill_state, state_names
 from thinwire.optim.plain.axes import Axes, Table, mesh_axes
 from thinwire.optim.plain.pieces import Batch, Piece, make_batches
 
@@ -33,10 +31,12 @@ Apply = Callable[[list[Batch], Table, dict[int, int]], None]
 """Takes a proposed step, given the batches, the whole tensors' sums, and each moving row's step number."""
 
 
-class AdamBase(CountingOptimizer):
+class AdamBase(BaseOptimizer):
     """A step measures the local shards, adds the sums up across workers, and only then changes state."""
 
     _step_supports_amp_scaling = True
+    _format = AdamFormat()
+    _COPIED: tuple[str, ...] = ("max_skips", "_skipped", "_skipped_in_a_row")
 
     def __new__(cls, *_: Any, **options: Any) -> Self:
         if "group" in options:
@@ -143,7 +143,7 @@ class AdamBase(CountingOptimizer):
         grad: Any = param.grad
         if grad is None:
             return None
-        check_dtype(param)
+        check_parameter(param)
         if grad.layout != torch.strided:
             raise RuntimeError(
                 f"{type(self).__name__} does not take sparse gradients: build the layer with sparse=False"
@@ -174,27 +174,6 @@ class AdamBase(CountingOptimizer):
                 f"step {self.steps + 1} was skipped {self._skipped_in_a_row} times in a row for an inf or "
                 "NaN in the gradients or weights. Lower lr, or check the data and the loss."
             )
-
-    def _check_settings(self, group: dict[str, Any]) -> None:
-        for name in ("lr", "eps", "weight_decay"):
-            if not isinstance(group[name], Real | Tensor):
-                raise TypeError(f"{name} must be a number, not a {type(group[name]).__name__}")
-            check_factor(name, group[name])
-        betas, bound = group["betas"], group.get("clip_norm")
-        if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
-            raise ValueError(f"betas must be two numbers, at least 0 and below 1, not {betas}")
-        if bound is not None and not bound > 0:
-            raise ValueError(f"clip_norm must be positive, or None for no clipping, not {bound}")
-
-    def _check_parameter(self, param: Tensor) -> None:
-        check_dtype(param)
-
-    def _adopt(self, saved: dict[str, Any], param: Tensor, group: dict[str, Any], key: Any) -> dict[str, Any]:
-        return adopt_state(saved, param, key)
-
-    def __getstate__(self) -> dict[str, Any]:
-        kept = {name: getattr(self, name) for name in ("max_skips", "_skipped", "_skipped_in_a_row")}
-        return {**super().__getstate__(), **kept}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

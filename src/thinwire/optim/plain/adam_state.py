@@ -1,5 +1,6 @@
 """One parameter's state under LAMB and AdamFP16. Its tensors are sharded as the parameter is."""
 
+from numbers import Real
 from typing import Any
 
 import torch
@@ -7,14 +8,11 @@ from torch import Tensor
 
 from thinwire._utils.shards import is_sharded, local
 from thinwire.kernels import momentum_dtype
+from thinwire.optim.base import StateFormat, check_factor
+from thinwire.optim.voting import momentum
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _16_BIT = (torch.bfloat16, torch.float16)
-
-
-def check_dtype(param: Tensor) -> None:
-    if param.dtype not in (torch.float32, *_16_BIT, torch.float64):
-        raise ValueError(f"this optimizer takes fp32, bf16, fp16 and fp64 parameters, not {param.dtype}")
 
 
 def state_names(param: Tensor) -> tuple[str, ...]:
@@ -31,20 +29,35 @@ def fill_state(state: dict[str, Any], param: Tensor) -> bool:
     return bool(missing)
 
 
-def adopt_state(saved: dict[str, Any], param: Tensor, key: Any) -> dict[str, Any]:
-    """A copy of saved state, with the parameter's device, strides and placements."""
-    required = {"step", *_MOMENTS}
-    if not required <= set(saved) <= {*required, "fp32_copy"}:
-        raise ValueError(f"this is not the state of LAMB or Adam: parameter {key} has {sorted(saved)}")
-    state: dict[str, Any] = {"step": int(saved["step"])}
-    for name in filter(saved.__contains__, state_names(param)):
-        if (theirs := _describe(saved[name])) != (ours := _describe(param)):
-            raise ValueError(
-                f"the saved {name} of parameter {key} has {theirs}, but the parameter has {ours}"
-            )
-        state[name] = torch.empty_like(param, dtype=momentum_dtype(param.dtype))
-        local(state[name]).copy_(local(saved[name]).detach())
-    return state
+class AdamFormat(StateFormat):
+    misfit = staticmethod(momentum.misfit)
+
+    def check(self, settings: dict[str, Any]) -> None:
+        for name in ("lr", "eps", "weight_decay"):
+            if not isinstance(settings[name], Real | Tensor):
+                raise TypeError(f"{name} must be a number, not a {type(settings[name]).__name__}")
+            check_factor(name, settings[name])
+        betas, bound = settings["betas"], settings.get("clip_norm")
+        if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
+            raise ValueError(f"betas must be two numbers, at least 0 and below 1, not {betas}")
+        if bound is not None and not bound > 0:
+            raise ValueError(f"clip_norm must be positive, or None for no clipping, not {bound}")
+
+    def load(
+        self, saved: dict[str, Any], param: Tensor, settings: dict[str, Any], key: Any
+    ) -> dict[str, Any]:
+        required = {"step", *_MOMENTS}
+        if not required <= set(saved) <= {*required, "fp32_copy"}:
+            raise ValueError(f"this is not the state of LAMB or Adam: parameter {key} has {sorted(saved)}")
+        state: dict[str, Any] = {"step": int(saved["step"])}
+        for name in filter(saved.__contains__, state_names(param)):
+            if (theirs := _describe(saved[name])) != (ours := _describe(param)):
+                raise ValueError(
+                    f"the saved {name} of parameter {key} has {theirs}, but the parameter has {ours}"
+                )
+            state[name] = torch.empty_like(param, dtype=momentum_dtype(param.dtype))
+            local(state[name]).copy_(local(saved[name]).detach())
+        return state
 
 
 def _describe(tensor: Any) -> str:

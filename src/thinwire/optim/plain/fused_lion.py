@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from thinwire._utils.optimizers import parameters_of
@@ -12,16 +11,15 @@ from thinwire._utils.shards import local
 from thinwire.errors import warn
 from thinwire.kernels import Kernels
 from thinwire.kernels.codes import first_draw
-from thinwire.optim.base import Stats, evaluate, place_gradients
-from thinwire.optim.counting import CountingOptimizer
+from thinwire.optim.base import BaseOptimizer, Stats, evaluate, place_gradients
 from thinwire.optim.plain.launch_cache import LaunchCache, Moving
 from thinwire.optim.voting.lion import LionDirection
-from thinwire.optim.voting.slots import Slots, check_parameter
+from thinwire.optim.voting.slots import Slots
 
 _LION = LionDirection()
 
 
-class FusedLion(CountingOptimizer):
+class FusedLion(BaseOptimizer):
     """Plain Lion with the arguments of DeepSpeed's FusedLion. It never communicates.
 
     Use it alone, or under DDP or `shard`. With gradient g and momentum m::
@@ -55,7 +53,8 @@ class FusedLion(CountingOptimizer):
     """
 
     state_kind, stats = _LION.state_kind, Stats()
-    _KEPT_ON_LOAD = ("momentum_bits",)
+    _format = _LION
+    _COPIED = ("set_grad_none", "_kernels")
 
     def __init__(
         self,
@@ -135,21 +134,6 @@ class FusedLion(CountingOptimizer):
             self._launches.add(current, repeat)
         return [self.state[param] for param in by_param]
 
-    def _check_settings(self, group: dict[str, Any]) -> None:
-        _LION.check(group)
-
-    def _check_parameter(self, param: Tensor) -> None:
-        check_parameter(param)
-
-    def _adopt(self, saved: dict[str, Any], param: Tensor, group: dict[str, Any], key: Any) -> dict[str, Any]:
-        return _LION.load(saved, param, group, key)
-
-    def _for_saving(self, state: dict[str, Any], param: Tensor) -> dict[str, Any]:
-        return _LION.for_saving(state, param)
-
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._launches = LaunchCache()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "set_grad_none": self.set_grad_none, "_kernels": self._kernels}

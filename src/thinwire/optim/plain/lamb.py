@@ -182,6 +182,7 @@ class DistributedLamb(Lamb):
 
     _shards: PlainShards | None = None
     _needs_setup = False
+    _COPIED = (*Lamb._COPIED, "_needs_setup")
 
     def __init__(
         self,
@@ -240,6 +241,3 @@ class DistributedLamb(Lamb):
     def _own_entries(self, param: Tensor, piece: Piece) -> Piece:
         length = None if self._shards is None else self._shards.unpadded_length(param)
         return piece if length is None else Piece(piece.row, *(tensor[:length] for tensor in piece[1:]))
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_needs_setup": self._needs_setup}

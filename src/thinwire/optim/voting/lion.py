@@ -33,6 +33,7 @@ class LionDirection(FusedDirection):
         state["exp_avg"].mul_(beta2).add_((1 - beta2) * grad)
 
     compared = ("betas", "max_grad_norm")
+    kept_on_load = ("momentum_bits",)
     state_kind = "Lion"
 
     def check(self, settings: Settings) -> None:

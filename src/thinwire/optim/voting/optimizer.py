@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from typing import Any, Literal, cast
 
 import torch
-from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from thinwire._utils.optimizers import parameters_of
@@ -13,14 +12,13 @@ from thinwire._utils.shards import local
 from thinwire.comm import GroupLike, resolve_group
 from thinwire.errors import ExchangeError, warn
 from thinwire.kernels import Kernels
-from thinwire.optim.base import evaluate, place_gradients
-from thinwire.optim.counting import CountingOptimizer
+from thinwire.optim.base import BaseOptimizer, evaluate, place_gradients
 from thinwire.optim.loss_scale import report_skip, scaling_of
 from thinwire.optim.ownership import for_loading, for_saving
 from thinwire.optim.replicated import ReplicatedOptimizer
 from thinwire.optim.voting.direction import Direction
 from thinwire.optim.voting.replica import VotingReplica
-from thinwire.optim.voting.slots import FusedDirection, check_parameter
+from thinwire.optim.voting.slots import FusedDirection
 from thinwire.optim.voting.unfused import Unfused
 from thinwire.sync import Replicas, Skips
 from thinwire.sync.model.untrained import UntrainedTensors
@@ -28,7 +26,7 @@ from thinwire.sync.model.untrained import UntrainedTensors
 _OPTIONS = ("aggregate", "ties", "rounds", "check_every", "max_skips")
 
 
-class VotingOptimizer(CountingOptimizer, ReplicatedOptimizer):
+class VotingOptimizer(BaseOptimizer, ReplicatedOptimizer):
     """Each worker proposes a direction from its own gradient and state, and only the signs are sent.
 
     Give it the bare model's parameters, with no DDP. A step is::
@@ -76,7 +74,8 @@ class VotingOptimizer(CountingOptimizer, ReplicatedOptimizer):
     Paper: Bernstein et al., signSGD with Majority Vote, arXiv 1810.05291.
     """
 
-    _KEPT_ON_LOAD = ("momentum_bits",)
+    _format: FusedDirection
+    _COPIED = (*_OPTIONS, "group_argument", "direction", "_format", "_kernels", "_skips")
 
     def __init__(
         self,
@@ -115,7 +114,7 @@ class VotingOptimizer(CountingOptimizer, ReplicatedOptimizer):
         self.aggregate, self.ties, self.rounds = aggregate, ties, rounds
         self.check_every, self.max_skips, self.group_argument = check_every, max_skips, group
         self.direction, self._kernels, self._skips = direction, Kernels(kernel), Skips()
-        self._fused = direction if isinstance(direction, FusedDirection) else Unfused(direction, [*settings])
+        self._format = direction if isinstance(direction, FusedDirection) else Unfused(direction, [*settings])
         super().__init__(
             params, {"lr": lr, "weight_decay": weight_decay, "compensate": compensate, **settings}
         )
@@ -133,7 +132,7 @@ class VotingOptimizer(CountingOptimizer, ReplicatedOptimizer):
 
     @property
     def state_kind(self) -> str:
-        return self._fused.state_kind
+        return self._format.state_kind
 
     @property
     def skips(self) -> Skips:
@@ -190,26 +189,7 @@ class VotingOptimizer(CountingOptimizer, ReplicatedOptimizer):
         return replica
 
     def _make_replica(self, replicas: Replicas) -> VotingReplica:
-        return VotingReplica(self, replicas, self._untrained, self._fused, self._kernels)
-
-    def _check_settings(self, group: dict[str, Any]) -> None:
-        self._fused.check(group)
-
-    def _check_parameter(self, param: Tensor) -> None:
-        check_parameter(param)
-
-    def _adopt(self, saved: dict[str, Any], param: Tensor, group: dict[str, Any], key: Any) -> dict[str, Any]:
-        return self._fused.load(saved, param, group, key)
-
-    def _for_saving(self, state: dict[str, Any], param: Tensor) -> dict[str, Any]:
-        return self._fused.for_saving(state, param)
-
-    def _misfit(self, state: dict[str, Any], param: Tensor) -> str | None:
-        return self._fused.misfit(state, param)
-
-    def __getstate__(self) -> dict[str, Any]:
-        kept = (*_OPTIONS, "group_argument", "direction", "_fused", "_kernels", "_skips")
-        return {**super().__getstate__(), **{name: getattr(self, name) for name in kept}}
+        return VotingReplica(self, replicas, self._untrained, self._format, self._kernels)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

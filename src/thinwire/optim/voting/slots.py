@@ -1,8 +1,8 @@
 """Parameters in the form that the kernels take, and a direction in those terms."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from thinwire._utils.shards import local
 from thinwire.errors import warn
 from thinwire.kernels import Coefficients, Kernels, Slot
 from thinwire.kernels.codes import first_draw
-from thinwire.optim.base import check_factor
+from thinwire.optim.base import StateFormat, check_factor, check_parameter
 from thinwire.optim.voting import momentum
 from thinwire.optim.voting.direction import Settings
 
@@ -70,7 +70,7 @@ class Slots:
         return {param: self.of(param) for param in self.params if param.grad is not None}
 
 
-class FusedDirection(ABC):
+class FusedDirection(StateFormat):
     """The faster hook of a direction, for kernels that move a weight and its momentum in one pass.
 
     Lion and Muon have it. Any other direction is wrapped in `Unfused`, which calls its three methods.
@@ -109,7 +109,7 @@ class FusedDirection(ABC):
     def apply(self, kernels: Kernels, slots: list[Slot], levels: Tensor, top_level: int) -> None:
         kernels.apply(slots, levels, top_level)
 
-    def finish(self, slots: Slots, moved: Callable[[], dict[Tensor, Slot]]) -> None:  # noqa: B027
+    def finish(self, slots: Slots, moved: Callable[[], dict[Tensor, Slot]]) -> None:
         """Updates whatever state the kernels have not."""
 
     @abstractmethod
@@ -143,20 +143,8 @@ class FusedDirection(ABC):
     def load_own(self, saved: dict[str, Any], param: Tensor, settings: Settings, key: Any) -> dict[str, Any]:
         """The same, without the residual."""
 
-    def for_saving(self, state: dict[str, Any], param: Tensor) -> dict[str, Any]:
-        return state
-
-    @abstractmethod
-    def misfit(self, state: dict[str, Any], param: Tensor) -> Literal["resized", "moved"] | None:
-        """What has happened to the parameter since its state was made."""
-
     @abstractmethod
     def for_joiner(self, slots: Slots, param: Tensor) -> Any: ...
 
     @abstractmethod
     def from_donor(self, slots: Slots, param: Tensor, sent: Any) -> None: ...
-
-
-def check_parameter(param: Tensor) -> None:
-    if param.dtype not in (torch.float32, *_16_BIT, torch.float64):
-        raise ValueError(f"this optimizer takes fp32, bf16, fp16 and fp64 parameters, not {param.dtype}")
