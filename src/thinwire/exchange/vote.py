@@ -91,7 +91,7 @@ class Vote:
         if poll.staged_from:
             outbox, scratch = torch.zeros(2, *shape, dtype=torch.int64, device=poll.staged_from)
         else:
-            outbox, scratch = self._boxes(index, shape)
+            outbox, scratch = self._out_and_in(index, shape)
         is_ready_to_send = poll.shares > 1 and not header
         ballots = (outbox if is_ready_to_send else scratch).view(-1)[: poll.shares * share]
         ballots[bucket.words if propose else 0 :].zero_()
@@ -100,9 +100,8 @@ class Vote:
         if not is_ready_to_send:
             outbox[:, :share] = ballots.view(poll.shares, share)
         if header:  # only now is it known whether everything was finite
-            unless = [(flag, Standing.NON_FINITE) for flag in self._finite] + [
-                (is_current, Standing.OUTDATED)
-            ]
+            unless = [(flag, Standing.NON_FINITE) for flag in self._finite]
+            unless.append((is_current, Standing.OUTDATED))
             outbox[:, share:] = header.encode(outbox.device, poll.layout.parameters, unless)
         self._packed.append(Download(outbox) if poll.staged_from else lambda: outbox)
 
@@ -168,13 +167,13 @@ class Vote:
                     self._reply()
             elif sent < len(self._packed) and (wait or has_arrived(self._packed[sent])):
                 rows = self._packed[sent]()
-                self._ballots.append(self._group.all_to_all(rows, out=self._boxes(sent, rows.shape)[1]))
+                self._ballots.append(self._group.all_to_all(rows, out=self._out_and_in(sent, rows.shape)[1]))
             else:
                 return
 
     def _reply(self) -> None:
         levels = self._tally(index := len(self._replies))
-        outbox, inbox = self._boxes(index, (self._group.size, *levels.shape))
+        outbox, inbox = self._out_and_in(index, (self._group.size, *levels.shape))
         self._replies.append(self._group.all_to_all(outbox.copy_(levels), out=inbox))
 
     def _tally(self, index: int) -> Tensor:
@@ -185,7 +184,7 @@ class Vote:
         position = bucket.position + self._group.rank % poll.shares * share
         return self._kernels.tally(self._ballots[index]()[:, :share], position, self.step, poll.rule)
 
-    def _boxes(self, index: int, shape: tuple[int, ...]) -> list[Tensor]:
+    def _out_and_in(self, index: int, shape: tuple[int, ...]) -> list[Tensor]:
         return [row[: torch.Size(shape).numel()].view(shape) for row in self._buffers[index]]
 
 

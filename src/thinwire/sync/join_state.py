@@ -64,7 +64,7 @@ class JoinState:
             "settings": settings_of(replica.optimizer),
             "schedulers": [scheduler.state_dict() for scheduler in self._schedulers()],
             "scaler": scaler.state_dict() if scaler else {},
-            "skips": [replica.skips.skipped, replica.skips.skipped_in_a_row],
+            "skips": [replica.optimizer.skips.skipped, replica.optimizer.skips.skipped_in_a_row],
             "requires_grad": [param.requires_grad for param in replica.params()],
             "shared": [index for index, param in enumerate(replica.params()) if param in shared],
             "watched": replica.untrained.watched,
@@ -86,7 +86,7 @@ class JoinState:
             load_settings(replica.optimizer, rest["settings"])
             if rest["scaler"] and (scaler := calling_scaler()):
                 scaler.load_state_dict(rest["scaler"])
-            replica.skips.skipped, replica.skips.skipped_in_a_row = rest["skips"]
+            replica.optimizer.skips.skipped, replica.optimizer.skips.skipped_in_a_row = rest["skips"]
             for param, requires_grad in zip(replica.params(), rest["requires_grad"], strict=True):
                 param.requires_grad_(requires_grad)
             replica.load_from_donor(rest["shared"], rest["replica"], fill)
@@ -100,14 +100,11 @@ class JoinState:
         return [scheduler for reference in self._found if (scheduler := reference())]
 
     def _tell_of_other_settings(self, defaults: dict[str, Any]) -> None:
-        for name, theirs in defaults.items():
-            if not self._has_warned and str(ours := self._replica.optimizer.defaults.get(name)) != str(
-                theirs
-            ):
-                self._has_warned = True
-                logger.warning(
-                    "this worker was given %s=%s, and takes the run's settings instead", name, ours
-                )
+        ours = self._replica.optimizer.defaults
+        name = next((name for name, theirs in defaults.items() if str(ours.get(name)) != str(theirs)), None)
+        if name and not self._has_warned:
+            self._has_warned, given = True, f"{name}={ours.get(name)}"
+            logger.warning("this worker was given %s, and takes the run's settings instead", given)
 
 
 def settings_of(optimizer: Optimizer) -> list[dict[str, Any]]:

@@ -128,10 +128,6 @@ class Replica(ABC):
     def shared(self) -> list[Tensor]:
         """The parameters that any worker trains, as of the last agreement."""
 
-    @property
-    @abstractmethod
-    def skips(self) -> Skips: ...
-
     @abstractmethod
     def meet(self, activity: Activity) -> None:
         """Sends a header that fits whatever the others are sending, and raises unless all came for this."""

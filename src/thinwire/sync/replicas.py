@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 Attempt = Callable[[Group], Outcome]
 
-_GRAVITY = ("result", "standings", "state_hashes", "facts", "agree_again")
+_SEVERITY = ("result", "standings", "state_hashes", "facts", "agree_again")
 
 
 class Replicas:
@@ -68,7 +68,7 @@ class Replicas:
 
     def exchange(self, proposal: Proposal, attempt: Attempt, state: Replicated) -> Outcome:
         outcome = attempt(self.group)
-        return outcome if self.site.size == 1 else _concur(outcome, self.site)[0] or outcome
+        return outcome if self.site.size == 1 else _agree_among_shards(outcome, self.site)[0] or outcome
 
     def journal(self, record: Any) -> None:
         """Passes what was applied on to any joiners."""
@@ -89,7 +89,7 @@ class Replicas:
         """What users know these replicas by."""
         return ranks
 
-    def outlasts(self, ranks: list[int]) -> bool:
+    def survives_skips(self, ranks: list[int]) -> bool:
         """Whether this worker goes on when these replicas have caused too many skips in a row."""
         return False
 
@@ -133,7 +133,11 @@ class ElasticReplicas(Replicas):
                 roll_call(everyone, proposal.activity)
             own[:] = [attempt(holders)]
             # With shards, a round completes only once all hold their own result, which needs no hand-over.
-            return (own[0], []) if everyone is holders else _concur(own[0], Site([everyone]), with_hash=True)
+            return (
+                (own[0], [])
+                if everyone is holders
+                else _agree_among_shards(own[0], Site([everyone]), with_hash=True)
+            )
 
         for_joiners = state if proposal.admits_joiners else None
         outcome: Outcome | None = self.group.step(
@@ -145,13 +149,13 @@ class ElasticReplicas(Replicas):
         self.group.journal(record)
 
     def settle_mismatch(self, facts: list[dict[str, Any]]) -> None:
-        pair = [facts[_prevailing(facts)], facts[self._rank]]
+        pair = [facts[_majority(facts)], facts[self._rank]]
         if difference := first_difference(pair, ["the others", "this one"]):
             self.group.close(difference)
             raise MismatchError(f"this worker has left the run: {difference}")
 
     def settle_drift(self, hashes: list[int], replica: Replica) -> None:
-        if hashes[self._rank] != hashes[_prevailing(hashes)]:
+        if hashes[self._rank] != hashes[_majority(hashes)]:
             name, causes = replica.state_name, replica.causes_of_drift
             logger.warning("this worker's %s have drifted, so it takes those of the others. %s", name, causes)
             self.group.step_out(f"its {name} had drifted")
@@ -160,7 +164,7 @@ class ElasticReplicas(Replicas):
     def numbers_of(self, ranks: list[int]) -> list[int]:
         return [self.group.members[rank * self.group.shards].number for rank in ranks]
 
-    def outlasts(self, ranks: list[int]) -> bool:
+    def survives_skips(self, ranks: list[int]) -> bool:
         if not ranks or 2 * len(ranks) * self.group.shards > self.group.size:
             return False
         if is_at_fault := self._rank in ranks:
@@ -190,24 +194,26 @@ def find_replicas(params: Sequence[Tensor], argument: GroupLike, known: Replicas
     return (ElasticReplicas if isinstance(group, ElasticGroup) else Replicas)(group, site)
 
 
-def _concur(outcome: Outcome, shards: Site, *, with_hash: bool = False) -> tuple[Outcome | None, list[int]]:
+def _agree_among_shards(
+    outcome: Outcome, shards: Site, *, with_hash: bool = False
+) -> tuple[Outcome | None, list[int]]:
     """Each shard has an exchange of its own, but all apply theirs or none does.
 
     Returns the outcome that overrules theirs, if any, and a hash of each one's result.
     """
-    gravity = next((index for index, part in enumerate(_GRAVITY) if part in outcome), 0)
+    severity = next((index for index, part in enumerate(_SEVERITY) if part in outcome), 0)
     tensors = outcome["result"]["tensors"] if with_hash and "result" in outcome else []
-    gravities, hashes = zip(*shards.gather([gravity, hash_tensors(tensors) >> 1]), strict=True)
-    if not any(gravities):
+    severities, hashes = zip(*shards.gather([severity, hash_tensors(tensors) >> 1]), strict=True)
+    if not any(severities):
         return None, list(hashes)
-    gravest = list(filter(None, shards.share(Activity.STEP, outcome if gravity == max(gravities) else None)))
-    if "standings" in gravest[0]:
-        by_replica = zip(*(theirs["standings"] for theirs in gravest), strict=True)
+    worst = list(filter(None, shards.share(Activity.STEP, outcome if severity == max(severities) else None)))
+    if "standings" in worst[0]:
+        by_replica = zip(*(theirs["standings"] for theirs in worst), strict=True)
         return Outcome(standings=list(map(max, by_replica))), list(hashes)
-    return gravest[0], list(hashes)
+    return worst[0], list(hashes)
 
 
-def _prevailing(values: Sequence[Any]) -> int:
+def _majority(values: Sequence[Any]) -> int:
     """The first rank that has the most common value. In a tie, the oldest member's wins."""
     hashes = [hash_json(value) for value in values]
     return hashes.index(Counter(hashes).most_common(1)[0][0])

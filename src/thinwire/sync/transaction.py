@@ -94,7 +94,8 @@ class Transaction:
 
     def count(self, name: str, outcome: Outcome, *, is_news: bool) -> None:
         """Logs whose values did not count, and raises after too many skipped steps in a row."""
-        replicas, skips, is_skipped = self._replicas, self._replica.skips, "result" not in outcome
+        replicas, skips = self._replicas, self._replica.optimizer.skips
+        is_skipped = "result" not in outcome
         ranks = {
             kind: [rank for rank, standing in enumerate(outcome["standings"]) if standing == kind]
             for kind in _CAUSES
@@ -113,7 +114,7 @@ class Transaction:
             skips.skipped_in_a_row += 1
             if skips.skipped_in_a_row < self._replica.options()["max_skips"]:
                 return
-            if not replicas.outlasts(ranks[Standing.NON_FINITE]):
+            if not replicas.survives_skips(ranks[Standing.NON_FINITE]):
                 raise NonFiniteError(
                     f"{name} was skipped, which makes {skips.skipped_in_a_row} times in a row, for {causes}. "
                     "The weights are intact: check the data, lower lr, or train in bf16 or fp32."

@@ -80,10 +80,10 @@ def test_a_transfer_is_in_flight_while_steps_are_taken():
         optimizer.sync()
         return [flight for flight in group.flights if 1 < flight[0] < 12]  # the first step compares workers
 
-    reports, first, second = 3 * 80, 231 * 4, 138 * 4
+    headers, first, second = 3 * 56, 231 * 4, 138 * 4
     assert run_ranks(3, worker)[0] == [
-        *[(4, 6, reports), (4, 6, first), (6, 8, first)],
-        *[(8, 10, reports), (8, 10, second), (10, 12, second)],
+        *[(4, 6, headers), (4, 6, first), (6, 8, first)],
+        *[(8, 10, headers), (8, 10, second), (10, 12, second)],
     ]
 
 

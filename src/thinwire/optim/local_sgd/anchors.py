@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import SGD, Optimizer
 
-from thinwire._utils.shards import local
+from thinwire._utils.shards import copy_like, local
 from thinwire.errors import warn
 
 _FACTORS = ("lr", "momentum", "dampening", "weight_decay")
@@ -47,8 +47,7 @@ class Anchors:
         self.outer.state.update({anchors[param]: state for param, state in outer_state.items() if state})
 
     def add(self, param: Tensor, weight: Tensor) -> None:
-        self.of[param] = torch.empty_like(param, dtype=torch.promote_types(param.dtype, torch.float32))
-        local(self.of[param]).copy_(weight)
+        self.of[param] = copy_like(param, weight, torch.promote_types(param.dtype, torch.float32))
         self.outer.param_groups[0]["params"].append(self.of[param])
 
     def reset(self, params: Sequence[Tensor], weights: Sequence[Tensor]) -> None:
@@ -78,8 +77,7 @@ class Anchors:
         """Moves only the anchors of `params`."""
         anchors = [self.of[param] for param in params]
         for anchor, pseudo_gradient in zip(anchors, pseudo_gradients, strict=True):
-            anchor.grad = torch.empty_like(anchor)
-            local(anchor.grad).copy_(pseudo_gradient)
+            anchor.grad = copy_like(anchor, pseudo_gradient, anchor.dtype)
         try:
             if type(self.outer) is SGD:
                 self._step_in_fixed_order(anchors)

@@ -14,7 +14,7 @@ from thinwire.exchange.mean import roll_call
 from thinwire.optim.local_sgd.flat import split_evenly
 from thinwire.optim.local_sgd.proposal import Contribution, MeanProposal
 from thinwire.optim.local_sgd.worker import Progress, Worker
-from thinwire.sync import Replica, Replicas, Skips, Transaction
+from thinwire.sync import Replica, Replicas, Transaction
 from thinwire.sync.join_state import describe_state, rebuild_state
 from thinwire.sync.model.untrained import UntrainedTensors
 
@@ -47,10 +47,6 @@ class LocalReplica(Replica):
     @property
     def shared(self) -> list[Tensor]:
         return self.worker.synced
-
-    @property
-    def skips(self) -> Skips:
-        return self.worker.progress
 
     def meet(self, activity: Activity) -> None:
         # The second hop of a mean in flight would cross with what follows. It is not applied before its time.
@@ -139,10 +135,8 @@ class LocalReplica(Replica):
         worker, anchors = self.worker, self.worker.anchors
         for param in self.params():
             param.grad = None
-        worker.progress, anchors.settings = (
-            Progress(**copy.deepcopy(state["progress"])),
-            state["outer settings"],
-        )
+        worker.progress = Progress(**copy.deepcopy(state["progress"]))
+        anchors.settings = state["outer settings"]
         worker.errors, worker.unsent, worker.sent, worker.is_absent = {}, {}, {}, True
         worker.adopt(indices, with_anchors="outer" in state)
         outer = {

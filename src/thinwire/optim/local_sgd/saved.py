@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from thinwire._utils.optimizers import parameters_by_key
-from thinwire._utils.shards import local
+from thinwire._utils.shards import copy_like, local
 from thinwire.errors import warn
 from thinwire.optim.local_sgd.edits import Changes
 from thinwire.optim.local_sgd.weighing import History
@@ -77,7 +77,7 @@ def load_into(worker: Worker, saved: dict[str, Any]) -> None:
             if name.startswith(_OUTER):
                 outer_state.setdefault(param, {})[name.removeprefix(_OUTER)] = _copy_outer(name, value, param)
             else:
-                kinds[name][param] = _copy_like(param, value, f"{name} of parameter {key}")
+                kinds[name][param] = _checked_copy(param, value, f"{name} of parameter {key}")
     worker.follow_parameters()  # so that the indices of the saved flight are not taken for old ones
     inner = {**saved, "state": inner_state, "param_groups": [first, *others]}
     worker.inner.load_state_dict(
@@ -119,18 +119,18 @@ def _check(rest: dict[str, Any], worker: Worker) -> None:
         )
 
 
-def _copy_like(param: Tensor, value: Tensor, what: str) -> Tensor:
+def _checked_copy(param: Tensor, value: Tensor, what: str) -> Tensor:
     if (value.shape, local(value).shape) != (param.shape, local(param).shape):
         raise ValueError(
             f"the saved {what} has shape {tuple(local(value).shape)} on this worker, and the parameter has "
             f"{tuple(local(param).shape)}. If it is only sharded anew, use thinwire.load()"
         )
-    result = torch.empty_like(param, dtype=value.dtype)
-    local(result).copy_(local(value).detach())
-    return result
+    return copy_like(param, value)
 
 
 def _copy_outer(name: str, value: Any, param: Tensor) -> Any:
     if not torch.is_tensor(value) or name == f"{_OUTER}step":  # torch counts on the host
         return copy.deepcopy(value)
-    return _copy_like(param, value, name) if value.shape == param.shape else value.to(param.device, copy=True)
+    return (
+        _checked_copy(param, value, name) if value.shape == param.shape else value.to(param.device, copy=True)
+    )

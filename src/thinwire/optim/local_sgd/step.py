@@ -1,6 +1,6 @@
 """What a step of LocalSGD does, and when.
 
-A call writes its tasks on an agenda, and strikes each out once it is done. So a call that failed can be
+A call writes its tasks on an agenda, and removes each once it is done. So a call that failed can be
 finished by the next, and a joiner, who is given the agenda, enters the very call that the members are in.
 
     average    in the warm-up: take the mean of the gradients, and step
@@ -126,16 +126,16 @@ class Step:
                 case ["land"]:
                     self._commit("land", self._contribute_fragment, self._land)
                 case ["send" | "relay" as stage]:
-                    self._commit(stage, self._contribute_fragment, lambda _: self._strike_out())
+                    self._commit(stage, self._contribute_fragment, lambda _: self._finish_task())
                 case ["take", fragment, step, is_regular]:
                     self._take(fragment, step, is_regular)
                     # With no steps of its own to show, it would only water the mean down.
                     self.worker.is_absent = replica.has_just_joined or fragment in self._undone
-                    self._strike_out()
+                    self._finish_task()
                 case _:
                     progress.steps, progress.agenda, replica.has_just_joined = progress.steps + 1, [], False
 
-    def _strike_out(self) -> None:
+    def _finish_task(self) -> None:
         del self.worker.progress.agenda[0]
 
     def _commit(
@@ -157,7 +157,7 @@ class Step:
         if "result" in outcome:
             warmup.take_gradients(worker, outcome["result"]["tensors"][0], scaling)
             worker.inner.step(scaling.factor)
-            self._strike_out()
+            self._finish_task()
         else:
             worker.progress.agenda, self._replica.has_just_joined = [], False
             self._skip()
@@ -250,7 +250,7 @@ class Step:
             progress.flight = {**flight, "params": worker.overwritten, "is_regular": False}
             progress.flight["is_reset"], worker.overwritten = True, []
         else:
-            self._strike_out()
+            self._finish_task()
         return outer_step
 
     def _return_to_anchors(self, params: list[Tensor], fragment: int, standing: Standing) -> None:

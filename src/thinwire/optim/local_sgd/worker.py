@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from thinwire._utils.hashing import bytes_of, hash_tensors
-from thinwire._utils.shards import local
+from thinwire._utils.shards import copy_like, local
 from thinwire.exchange.mean import Mean
 from thinwire.optim.local_sgd.anchors import Anchors
 from thinwire.optim.local_sgd.edits import Edits
@@ -145,10 +145,7 @@ class Worker:
         return hash_tensors([torch.cat([bytes_of(t).to(device, non_blocking=True) for t in tensors])])
 
     def remember_weights(self, flat: Flat) -> None:
-        for param in flat.params:
-            weight = self.inner.weight(param)
-            self.sent[param] = torch.empty_like(param, dtype=weight.dtype)
-            local(self.sent[param]).copy_(weight)
+        self.sent |= {param: copy_like(param, self.inner.weight(param)) for param in flat.params}
 
     def pseudo_gradient(self, flat: Flat) -> Tensor:
         """anchor - weights. A 16-bit weight set out from the rounded anchor, and that is not progress."""
@@ -186,8 +183,7 @@ class Worker:
                 kept.pop(param, None)
             if lost is not None:
                 for param, view in zip(flat.params, flat.views(lost), strict=True):
-                    kept[param] = torch.empty_like(param, dtype=torch.float32)
-                    local(kept[param]).copy_(view)
+                    kept[param] = copy_like(param, view)
 
     def take_back_unsent(self, params: list[Tensor]) -> None:
         """Not when a round lands, so that all workers then hold the same weights."""

@@ -1,5 +1,5 @@
 """Optimizers whose workers vote on signs.
 
-`optimizer.py` is torch's side, `replica.py` takes a step through the transaction, and `ballots.py` packs and
-applies. A direction, such as `lion.py` or `muon.py`, says only what to vote for.
+A step goes from `optimizer.py`, which is torch's side, to `replica.py`, which hands the transaction a
+`proposal.py`. That has `ballots.py` pack the signs of a direction, such as `lion.py`, and apply the result.
 """

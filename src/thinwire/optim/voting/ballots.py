@@ -21,7 +21,7 @@ BallotSource = Callable[[int], Slot]
 
 
 @dataclass(frozen=True)
-class _HeadStart:
+class _EarlyVote:
     vote: Vote
     backward: Backward | None
 
@@ -53,7 +53,7 @@ class Ballots:
         devices = {local(param).device for param in voting}
         self._device = devices.pop() if len(devices) == 1 else torch.device("cpu")
         self._poll: Poll | None = None
-        self._head_start: _HeadStart | None = None
+        self._early: _EarlyVote | None = None
 
     def expire(self) -> None:
         """For good: the next header asks for a new agreement, so no ballot before it counts."""
@@ -74,9 +74,9 @@ class Ballots:
 
     def vote_among(self, group: Group, step: int, backward: Backward | None = None) -> tuple[Vote, bool]:
         """The vote to go on with, and whether its ballots so far, if any, came from `backward`."""
-        head_start, self._head_start = self._head_start, None
-        if head_start and head_start.vote.poll.group is group:
-            return head_start.vote, head_start.backward is backward and head_start.vote.step == step
+        early, self._early = self._early, None
+        if early and early.vote.poll.group is group:
+            return early.vote, early.backward is backward and early.vote.step == step
         if self._poll is None or self._poll.group is not group:
             self._poll = Poll(group, self._layout, self._rules[0], self._device, self._rules[1])
         return Vote(self._poll, self._kernels, step), True
@@ -90,7 +90,7 @@ class Ballots:
                 return self._kernels.propose(slots, ballots, bucket.position, voter)
             except BaseException:
                 # Muon may run out of memory. The others are in this vote, so the next step must end it.
-                self._head_start = _HeadStart(vote, None)
+                self._early = _EarlyVote(vote, None)
                 self.expire()
                 raise
 
@@ -125,16 +125,16 @@ class Ballots:
 
     def begin_early(self, view: Slots, rules: tuple[TallyRule, int], backward: Backward) -> bool:
         """Among the members of the last vote, since others may not be connected yet on all workers."""
-        if self._poll is None or self._head_start or not self._layout.is_streamed:
+        if self._poll is None or self._early or not self._layout.is_streamed:
             return False
         if not self.fits(view.params, rules, backward):  # the others may not know, and wait for our ballots
             self.expire()
-        self._head_start = _HeadStart(Vote(self._poll, self._kernels, view.step), backward)
+        self._early = _EarlyVote(Vote(self._poll, self._kernels, view.step), backward)
         return True
 
     def continue_early(self, view: Slots, backward: Backward, *, wait: bool) -> None:
-        assert self._head_start is not None
-        vote = self._head_start.vote
+        assert self._early is not None
+        vote = self._early.vote
         if backward.is_void or self._signature is None:
             self.expire()
             vote.abandon()
@@ -154,9 +154,9 @@ class Ballots:
         """Sends all of a streamed layout but its last bucket, however much had gone early."""
         if not self._layout.is_streamed:
             return
-        if not (self._head_start and self._head_start.vote.poll.group is group):
-            self._head_start = _HeadStart(self.vote_among(group, step)[0], backward)
-        vote = self._head_start.vote
+        if not (self._early and self._early.vote.poll.group is group):
+            self._early = _EarlyVote(self.vote_among(group, step)[0], backward)
+        vote = self._early.vote
         while vote.next_early_bucket:
             vote.pack(source and self.proposer(vote, source))
             vote.send_early(wait=False)

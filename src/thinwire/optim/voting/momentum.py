@@ -74,13 +74,6 @@ def misfit(state: dict[str, Any], param: Tensor) -> Literal["resized", "moved"] 
     return "moved" if (values.device, values.dtype) != (param.device, dtype) else None
 
 
-def copy_like(param: Tensor, saved: Tensor) -> Tensor:
-    """A copy with the device, strides and shards of the parameter, and its own dtype."""
-    result = torch.empty_like(param, dtype=saved.dtype)
-    local(result).copy_(local(saved.detach()))
-    return result
-
-
 def check_fits(name: str, saved: Tensor, param: Tensor, key: Any) -> None:
     if saved.shape != param.shape:
         raise ValueError(

@@ -1,28 +1,26 @@
-"""A voting step, as the transaction sees it: one worker's `Replica`, and its `Proposal` for each vote."""
+"""A voting optimizer's `Replica`: it takes each step through the transaction, and serves joins."""
 
 import contextlib
 import functools
-import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from thinwire._utils.hashing import hash_json, hash_tensors
-from thinwire.comm import Group, describe_workers
-from thinwire.errors import ThinwireError, warn
-from thinwire.exchange import Activity, Flag, Header, Standing, Vote
+from thinwire.errors import warn
+from thinwire.exchange import Activity, Header, Standing
 from thinwire.exchange.header import require_one_activity
-from thinwire.kernels import Kernels, Slot, TallyRule
+from thinwire.kernels import Kernels, TallyRule
 from thinwire.optim.base import place_gradients
 from thinwire.optim.loss_scale import Scaling
-from thinwire.optim.voting.ballots import Ballots, BallotSource
-from thinwire.optim.voting.overlap import OUTDATED, Backward
+from thinwire.optim.voting.ballots import Ballots
+from thinwire.optim.voting.overlap import Backward
+from thinwire.optim.voting.proposal import VoteProposal, shared_in
 from thinwire.optim.voting.slots import FusedDirection, Slots
-from thinwire.sync import Outcome, Proposal, Replica, Replicas, Result, Skips, Transaction, in_fp32
+from thinwire.sync import Outcome, Replica, Replicas, Result, Transaction, in_fp32
 from thinwire.sync.channel_registry import Turn
-from thinwire.sync.join_state import load_settings, settings_of
+from thinwire.sync.join_state import load_settings
 from thinwire.sync.model.untrained import UntrainedTensors
 
 
@@ -58,9 +56,8 @@ class VotingReplica(Replica):
             if self.replicas.is_alone:
                 self._step_alone(scaling, on_end)
             else:
-                self.transaction.run(
-                    lambda: self.transaction.commit(lambda: VoteProposal(self, scaling, on_end))
-                )
+                propose = functools.partial(VoteProposal, self, scaling, on_end)
+                self.transaction.run(lambda: self.transaction.commit(propose))
         finally:
             self.backward, self.has_just_joined = None, False
 
@@ -136,11 +133,6 @@ class VotingReplica(Replica):
     @property
     def shared(self) -> list[Tensor]:
         return self.ballots.voting if self.ballots else []
-
-    @property
-    def skips(self) -> Skips:
-        skips: Skips = self.optimizer.skips
-        return skips
 
     def meet(self, activity: Activity) -> None:
         if self.ballots is not None:
@@ -218,95 +210,3 @@ class VotingReplica(Replica):
     def note_joined(self) -> None:
         """For this one step, the direction votes from its state alone."""
         self.backward, self.has_just_joined = None, True
-
-
-class VoteProposal(Proposal):
-    """One worker's part in one vote."""
-
-    def __init__(self, replica: VotingReplica, scaling: Scaling, on_end: Callable[[bool], None]) -> None:
-        assert replica.ballots is not None
-        self._replica, self._ballots, self._on_end = replica, replica.ballots, on_end
-        self._view = view = replica.slots(scaling.factor, with_gradients=not replica.has_just_joined)
-        self._factor, self._overflowed = scaling.factor, scaling.overflowed and not replica.has_just_joined
-        self.name, self.expects_overflows = f"step {view.step + 1}", scaling.is_active
-        self.admits_joiners = fits = self._ballots.fits(view.params, replica.rules, replica.backward)
-        self._slots = list(map(view.of, replica.shared)) if fits else []
-        self._source: BallotSource | None = self._ballots.source(view, self._slots) if fits else None
-        if self._source and replica.replicas.site.size > 1:
-            # A ballot may take a collective among the shards, and they do not all retry equally often.
-            self._source = list(map(self._source, range(len(self._slots)))).__getitem__
-        self._decide: Callable[[], tuple[list[Tensor], int]]
-
-    def catch_up(self, group: Group) -> None:
-        if group.size > 1:
-            self._ballots.catch_up(group, self._view.step, self._replica.backward, self._source)
-
-    def send(self, group: Group) -> list[Header]:
-        replica, ballots = self._replica, self._ballots
-        if group.size == 1 and self._source and not self._overflowed:
-            levels, is_finite = ballots.tally_alone(self._source)
-            self._decide = lambda: (levels, 2)
-            standing = Standing.SOUND if is_finite else Standing.NON_FINITE
-            return [Header(Activity.STEP, standing=standing, has_gradient=self._has_gradient())]
-        vote, is_ours = ballots.vote_among(group, self._view.step, replica.backward)
-        self._decide = lambda: (vote.decide(), vote.poll.rule.top_level(group.size))
-        replica.turn.check()
-        if self._source is None or not is_ours:
-            return vote.collect(Header(Activity.STEP, standing=Standing.CHANGED))
-        return vote.collect(self._header(vote), ballots.proposer(vote, self._source), self._is_current())
-
-    def receive(self, headers: list[Header]) -> Outcome:
-        outcome = Outcome(standings=[int(header.standing) for header in headers])
-        if not any(outcome["standings"]):
-            # Applying a bucket while the next is on the wire would leave half a step if that one failed.
-            levels, top_level = self._decide()
-            has_gradient = functools.reduce(operator.or_, (header.has_gradient for header in headers))
-            bitmap = has_gradient.to_bytes(len(self._slots) // 8 + 1, "little")
-            outcome["result"] = Result(tensors=levels, details=[top_level, bitmap])
-        return outcome
-
-    def apply(self, outcome: Outcome) -> Any:
-        replica, optimizer = self._replica, self._replica.optimizer
-        if outdated := [rank for rank, s in enumerate(outcome["standings"]) if s == Standing.OUTDATED]:
-            raise ThinwireError(
-                OUTDATED.format(workers=describe_workers(replica.replicas.numbers_of(outdated)))
-            )
-        if "result" not in outcome:
-            self._on_end(True)
-            return None
-        record = [settings_of(optimizer), outcome["result"]]
-        moved = self._ballots.apply(self._slots, outcome["result"])
-        optimizer.steps += 1
-        replica.direction.finish(self._view, lambda: {replica.shared[i]: self._slots[i] for i in moved})
-        self._on_end(False)
-        return record
-
-    def facts(self) -> dict[str, Any]:
-        return {**self._replica.options(), **self._replica.progress()}
-
-    def _header(self, vote: Vote) -> Header:
-        check, steps_since = divmod(vote.step + 1, self._replica.optimizer.check_every)
-        state_hash = 0
-        if not steps_since:
-            tensors = [tensor for slot in self._slots for tensor in shared_in(slot).values()]
-            state_hash = hash_tensors(tensors) ^ self._replica.untrained.fingerprint(check)
-        return Header(
-            Activity.STEP,
-            step=vote.step,
-            settings_hash=hash_json(self.facts()) ^ vote.poll.layout.fingerprint,
-            state_hash=state_hash,
-            standing=Standing.NON_FINITE if self._overflowed else Standing.SOUND,
-            has_gradient=self._has_gradient(),
-        )
-
-    def _has_gradient(self) -> int:
-        return sum(1 << index for index, slot in enumerate(self._slots) if slot.grad is not None)
-
-    def _is_current(self) -> Flag:
-        """Whether the gradients are still those that an overlapped backward pass left."""
-        backward = self._replica.backward
-        return backward is None or backward.is_current(self._replica.ballot_inputs(self._factor))
-
-
-def shared_in(slot: Slot) -> dict[str, Tensor]:
-    return {"": slot.param} if slot.residual is None else {"": slot.param, "residual": slot.residual}

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from thinwire._utils.shards import local
+from thinwire._utils.shards import copy_like, local
 from thinwire.errors import warn
 from thinwire.kernels import Coefficients, Kernels, Slot
 from thinwire.kernels.codes import first_draw
@@ -137,7 +137,7 @@ class FusedDirection(StateFormat):
         if residual.dtype != torch.int16:
             warn(f"dropped residuals that something cast to {residual.dtype}: the weights keep only 16 bits")
             return state
-        return {**state, RESIDUAL: momentum.copy_like(param, residual)}
+        return {**state, RESIDUAL: copy_like(param, residual)}
 
     @abstractmethod
     def load_own(self, saved: dict[str, Any], param: Tensor, settings: Settings, key: Any) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from thinwire._utils.shards import is_sharded, local
+from thinwire._utils.shards import copy_like, is_sharded, local
 from thinwire.errors import warn
 from thinwire.kernels import Coefficients, Kernels, Slot, momentum_dtype
 from thinwire.optim.voting import momentum
@@ -135,7 +135,7 @@ class Unfused(FusedDirection):
                 torch.is_tensor(like) and like.shape == param.shape and is_sharded(like) == is_sharded(param)
             ):
                 momentum.check_fits(name, value, param, key)
-                state[name] = momentum.copy_like(param, value)
+                state[name] = copy_like(param, value)
             else:
                 state[name] = value.to(getattr(initial.get(name), "device", param.device), copy=True)
         self._note_origin(param, state)
