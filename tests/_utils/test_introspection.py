@@ -1,5 +1,6 @@
-"""The searches of the heap and the call stack."""
+"""The searches of the heap and the call stack, and the registry."""
 
+import ast
 import gc
 import re
 from pathlib import Path
@@ -14,7 +15,7 @@ from thinwire._utils import introspection
 
 TRICKS = re.compile(
     r"gc\.get_(objects|referrers)|from gc import|_getframe|currentframe|inspect\.stack|walk_stack"
-    r"|\.f_(back|locals|globals)\b"
+    r"|\.f_(back|locals|globals)\b|__subclasses__|_global_optimizer_"
 )
 
 
@@ -33,6 +34,39 @@ def drop_in_a_cycle(thing):
 def test_no_other_module_searches_the_heap_or_the_stack():
     files = Path(thinwire.__file__).parent.rglob("*.py")
     assert [file for file in files if TRICKS.search(file.read_text())] == [Path(introspection.__file__)]
+
+
+def has_a_registry(source):
+    """A module or class that holds objects weakly, which is how one keeps track of all of their kind."""
+    scopes = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Module | ast.ClassDef)]
+    variables = [
+        node for scope in scopes for node in scope.body if isinstance(node, ast.Assign | ast.AnnAssign)
+    ]
+    containers = [node for node in variables if isinstance(node.value, ast.Call | ast.List | ast.Dict)]
+    return any(re.search(r"Weak[A-Z]|weakref", ast.unparse(node)) for node in containers)
+
+
+def test_no_other_module_keeps_a_registry():
+    root = Path(thinwire.__file__).parent
+    found = {
+        file.relative_to(root).as_posix() for file in root.rglob("*.py") if has_a_registry(file.read_text())
+    }
+    # The step hooks hold only those that call them, and a transport only its own sockets and buffers.
+    assert {name for name in found if not name.startswith("comm/")} == {
+        "_utils/introspection.py",
+        "_utils/step_hooks.py",
+    }
+
+
+def test_the_registry_gives_the_live_parts_that_are_asked_for():
+    class Part:
+        def __init__(self, number):
+            self.number = number
+            introspection.register(self)
+
+    parts = [Part(number) for number in range(4)]
+    del parts[2]
+    assert introspection.registered(Part, lambda part: part.number % 2 == 0) == [parts[0]]
 
 
 def test_only_the_outermost_live_schedulers_of_that_optimizer_are_found(no_automatic_collection):

@@ -1,5 +1,6 @@
 """64-bit fingerprints that are equal on every device. They catch accidents, not attacks."""
 
+import hashlib
 import json
 from collections.abc import Iterable
 from pathlib import Path
@@ -32,8 +33,5 @@ def hash_json(value: Any) -> int:
 
 
 def hash_file(path: Path) -> str:
-    digest = xxhash.xxh3_64()
     with path.open("rb") as file:
-        while chunk := file.read(_CHUNK_BYTES):
-            digest.update(chunk)
-    return digest.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()

@@ -1,7 +1,7 @@
 """Finds the objects around an optimizer that neither torch nor Accelerate hands over.
 
-Only this module searches the heap or the call stack. Each function names the documented behaviour that needs
-it, and why no public hook serves.
+Only this module searches the heap or the call stack, or keeps a registry in which optimizers find each other.
+Each function names the documented behaviour that needs it, and why no public hook serves.
 """
 
 import contextlib
@@ -10,7 +10,7 @@ import inspect
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, compress, starmap
 from pathlib import Path
 from types import FrameType
@@ -26,6 +26,7 @@ from thinwire._utils.optimizers import parameters_of, unwrap_optimizer
 T = TypeVar("T")
 
 _lock = threading.RLock()
+_registry: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 @contextlib.contextmanager
@@ -86,6 +87,21 @@ def optimized_parameters() -> set[int]:
     collect_garbage()
     built = [optimizer for optimizer in _instances_of(Optimizer) if hasattr(optimizer, "param_groups")]
     return {id(param) for optimizer in built for param in parameters_of(optimizer)}
+
+
+@_one_thread_at_a_time()
+def register(part: object) -> None:
+    """Lets other optimizers find this part of an optimizer, for as long as it lives.
+
+    Two may share a model or a process group, as a GAN's do. Users build them apart, and neither is handed the
+    other. torch's step hooks would show one only at its first step, which may come after the other's.
+    """
+    _registry.add(part)
+
+
+@_one_thread_at_a_time()
+def registered(kind: type[T], where: Callable[[T], bool]) -> list[T]:
+    return [part for part in _registry if isinstance(part, kind) and where(part)]
 
 
 @_one_thread_at_a_time()

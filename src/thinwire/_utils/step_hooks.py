@@ -4,13 +4,11 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-
-T = TypeVar("T")
 
 _methods: list["weakref.WeakMethod[Callable[[Optimizer], None]]"] = []
 _lock = threading.Lock()  # workers may be threads of one process
@@ -22,12 +20,6 @@ def call_before_steps(method: Callable[[Optimizer], None]) -> None:
     with _lock:
         _register()
         _methods = [*(known for known in _methods if known() is not None), weakref.WeakMethod(method)]
-
-
-def listeners_of(kind: type[T]) -> list[T]:
-    """The objects of this class that listen."""
-    owners = (getattr(known(), "__self__", None) for known in _methods)
-    return [owner for owner in owners if isinstance(owner, kind)]
 
 
 @functools.cache

@@ -1,20 +1,12 @@
-"""Knows which optimizers vote on one process group, as a GAN's two do. Their ballots must never meet.
-
-It is a registry because users build those optimizers apart, and neither is ever handed the other.
-"""
-
-import threading
-import weakref
+"""Knows which optimizers vote on one process group, as a GAN's two do. Their ballots must never meet."""
 
 import torch
 
-from thinwire._utils.introspection import collect_garbage
+from thinwire._utils.introspection import collect_garbage, register, registered
 from thinwire.comm import Group
 from thinwire.errors import MismatchError
 
 OUT_OF_ORDER = "are stepping different optimizers: step them in the same order on all"
-_known: "weakref.WeakSet[Turn]" = weakref.WeakSet()
-_lock = threading.Lock()  # workers may be threads of one process
 
 
 class Turn:
@@ -35,8 +27,7 @@ class Turn:
         self._number, self.is_shared = highest_other + 1, highest_other > 0
         for other in self._others():
             other.is_shared = True
-        with _lock:
-            _known.add(self)
+        register(self)
 
     def check(self) -> None:
         """Worth a round trip, since another optimizer's ballots have another size."""
@@ -46,5 +37,4 @@ class Turn:
                 raise MismatchError(f"workers {OUT_OF_ORDER}")
 
     def _others(self) -> list["Turn"]:
-        with _lock:
-            return [other for other in _known if other is not self and other._group.is_same(self._group)]
+        return registered(Turn, lambda other: other is not self and other._group.is_same(self._group))

@@ -22,9 +22,7 @@ _NORMS = 0  # the owner that stands for all norm layers
 class _Buffer(NamedTuple):
     table: Any  # its module's buffers, where `to()` or the forward pass may put another tensor
     name: str
-    owner: (
-        int  # its buffers are put back together. All norm layers count as one, and so does each other module
-    )
+    owner: int  # whose buffers are put back together: all norm layers as one, or any other module
 
     @property
     def key(self) -> tuple[int, str]:

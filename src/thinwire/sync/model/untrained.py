@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from thinwire._utils.hashing import hash_tensors
-from thinwire._utils.introspection import collect_garbage
+from thinwire._utils.introspection import collect_garbage, register, registered
 from thinwire._utils.optimizers import parameters_of
 from thinwire._utils.shards import is_sharded
-from thinwire._utils.step_hooks import call_before_steps, listeners_of
+from thinwire._utils.step_hooks import call_before_steps
 from thinwire._utils.tensors import named_parts, parts_of
 from thinwire.comm import Group, SoloGroup, describe_tensor, equalize
 from thinwire.comm.agreement import is_local, kept_local
@@ -49,11 +49,8 @@ class UntrainedTensors:
 
     def __init__(self, optimizer: Optimizer, model: ModelWatcher) -> None:
         self.watched: list[str] = []
-        self._optimizer, self._model, self._other_optimizers = (
-            weakref.ref(optimizer),
-            model,
-            OtherOptimizers(),
-        )
+        self._optimizer, self._model = weakref.ref(optimizer), model
+        self._other_optimizers = OtherOptimizers()
         self._agreed_at: int | None = None  # the model's count of changes
         self._has_exchanged = False
         self._locations: dict[str, TensorLocation] = {}
@@ -61,9 +58,9 @@ class UntrainedTensors:
         self._began_empty: set[str] = set()
         self._weight_copies: set[str] = set()
         own = set(map(id, model.params))
-        for other in listeners_of(UntrainedTensors):
-            if any(id(at.tensor) in own for at in other._locations.values()):
-                other._agreed_at = None
+        for other in registered(UntrainedTensors, lambda other: other._has_any_of(own)):
+            other._agreed_at = None  # this optimizer looks after them from now on
+        register(self)
         call_before_steps(self._before_step_of)
         self.note_buffers()
 
@@ -89,12 +86,10 @@ class UntrainedTensors:
         """Makes them equal, or raises on all members. `frozen` are the optimizer's that no member trains."""
         self._prepare_first_exchange()
         self._locations, frozen_ids = self._locate(), set(map(id, frozen))
-        tensors = self._frozen_parameters(frozen_ids) | {
-            key: at.tensor for key, at in self._locations.items()
-        }
-        copies = find_weight_copies(
-            self._model.roots, [p for p in self._model.params if id(p) not in frozen_ids]
-        )
+        tensors = self._frozen_parameters(frozen_ids)
+        tensors |= {key: at.tensor for key, at in self._locations.items()}
+        trained = [param for param in self._model.params if id(param) not in frozen_ids]
+        copies = find_weight_copies(self._model.roots, trained)
         hashes = {key: _hash(at.tensor) for key, at in self._locations.items() if at.is_buffer}
         own = {key: self._report(key, tensor, hashes.get(key), copies) for key, tensor in tensors.items()}
         everyone = group.share(topic, own)
@@ -161,6 +156,9 @@ class UntrainedTensors:
         """False for an optimizer that is alone only because nobody gave it a group."""
         return self._group_argument is not None or torch.distributed.is_initialized()
 
+    def _has_any_of(self, ids: set[int]) -> bool:
+        return any(id(at.tensor) in ids for at in self._locations.values())
+
     def _prepare_first_exchange(self) -> None:
         """A wrapper may have been built since the optimizer was, or been dropped and not yet freed."""
         if self._has_exchanged:
@@ -172,8 +170,8 @@ class UntrainedTensors:
             self._model.follow(self._model.params)
 
     def _locate(self) -> dict[str, TensorLocation]:
-        others = [other._optimizer() for other in listeners_of(UntrainedTensors) if other._is_in_charge]
-        looked_after = {id(param) for optimizer in others for param in parameters_of(optimizer)}
+        others = registered(UntrainedTensors, lambda other: other._is_in_charge)
+        looked_after = {id(param) for other in others for param in parameters_of(other._optimizer())}
         return locate_untrained(self._model, looked_after | self._kept_local())
 
     def _for_joiners(self) -> dict[str, TensorLocation]:
@@ -264,11 +262,8 @@ class UntrainedTensors:
         return [keys[index] for index in copied]
 
     def _before_step_of(self, optimizer: Optimizer) -> None:
-        if (
-            optimizer is self._optimizer()
-            or not self._is_in_charge
-            or isinstance(self._group_argument, SoloGroup)
-        ):
+        is_alone = not self._is_in_charge or isinstance(self._group_argument, SoloGroup)
+        if is_alone or optimizer is self._optimizer():
             return
         if self._other_optimizers.note_step(optimizer, self._names_by_id):
             self._agreed_at = None
