@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 from thinwire._utils import console
 from thinwire.auto.apply import precision
-from thinwire.auto.apply.pipeline import apply
+from thinwire.auto.apply.api import apply
 from thinwire.auto.apply.process_groups import ProcessGroups
 from thinwire.auto.apply.resolve import resolve
 from thinwire.auto.apply.scheduler import build_scheduler

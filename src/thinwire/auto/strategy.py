@@ -17,7 +17,7 @@ MAX_FILE_BYTES = 2**20
 
 
 @dataclass(frozen=True)
-class Layout:
+class RankGrid:
     """How the ranks are divided among the dimensions. The first of `order` has adjacent ranks."""
 
     data: int = 1
@@ -97,9 +97,9 @@ class Strategy:
         return "\n".join([*lines, *([""] if self.notes else []), *map(printable, self.notes)])
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> RankGrid:
         dims = dict(self._methods.get("parallel_mode", {}).get("dims", []))
-        return Layout(**dims, order=tuple(dict.fromkeys([*dims, *DIMENSIONS])))
+        return RankGrid(**dims, order=tuple(dict.fromkeys([*dims, *DIMENSIONS])))
 
     def one_of(self, rivals: Iterable[str]) -> str | None:
         """Which of these methods it has, if any."""

@@ -1,1 +1,1 @@
-"""Applies a strategy. `resolve` fits it to the model and ranks, and `pipeline` runs its methods."""
+"""Applies a strategy. `resolve` fits it to the model and ranks, and `api` runs its methods."""

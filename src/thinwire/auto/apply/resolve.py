@@ -8,7 +8,7 @@ from torch import nn
 from thinwire.auto.apply.precision import obstacle_to_fp8
 from thinwire.auto.apply.tensor_parallel import find_plan
 from thinwire.auto.settings import INEXACT, STAGES, require_compatible
-from thinwire.auto.strategy import Layout, Strategy
+from thinwire.auto.strategy import RankGrid, Strategy
 from thinwire.auto.task import Task
 from thinwire.sharding.blocks import find_blocks
 
@@ -47,7 +47,7 @@ def _fit_layout(strategy: Strategy, world_size: int) -> None:
             raise ValueError(
                 f'{sharding} with tensor_parallel needs parallel_mode sizes for "zero" and "tensor"'
             )
-        layout = Layout(tensor=world_size) if "tensor_parallel" in strategy else Layout(data=world_size)
+        layout = RankGrid(tensor=world_size) if "tensor_parallel" in strategy else RankGrid(data=world_size)
     elif layout.world_size != world_size:
         if strategy.world_size is None:
             raise ValueError(
@@ -59,7 +59,7 @@ def _fit_layout(strategy: Strategy, world_size: int) -> None:
     names_zero = is_explicit and "zero" in dict(strategy["parallel_mode"]["dims"])
     if sharding and not names_zero:
         order = tuple({"data": "zero", "zero": "data"}.get(name, name) for name in layout.order)
-        layout = Layout(1, layout.data, layout.tensor, order)
+        layout = RankGrid(1, layout.data, layout.tensor, order)
     if layout.zero > 1 and not sharding:
         raise ValueError('the "zero" dimension needs a stage: add zero1, zero2 or fsdp')
     if layout.tensor > 1 and "tensor_parallel" not in strategy:
@@ -81,9 +81,9 @@ def _fit_layout(strategy: Strategy, world_size: int) -> None:
     strategy.world_size = world_size
 
 
-def _resized(layout: Layout, world_size: int) -> Layout:
+def _resized(layout: RankGrid, world_size: int) -> RankGrid:
     """Shard and tensor groups were sized for a memory and a fast link, so it is the replicas that vary."""
     tensor = math.gcd(layout.tensor, world_size)
     rest = world_size // tensor
     zero = rest if layout.data == 1 < layout.zero else math.gcd(layout.zero, rest)
-    return Layout(rest // zero, zero, tensor, layout.order)
+    return RankGrid(rest // zero, zero, tensor, layout.order)

@@ -8,7 +8,7 @@ import torch
 from thinwire.auto.cost.cluster import Cluster, LinkSpeed
 from thinwire.auto.cost.workload import TensorSplit, Workload
 from thinwire.auto.settings import INEXACT, STAGES, Config
-from thinwire.auto.strategy import Layout, Strategy
+from thinwire.auto.strategy import RankGrid, Strategy
 from thinwire.optim.local_sgd.options import codec_for
 from thinwire.optim.methods import voting_methods
 
@@ -32,7 +32,7 @@ class Prediction:
 class _Collectives:
     """One dimension's collectives. Each returns its seconds, and counts its bytes."""
 
-    def __init__(self, cluster: Cluster, layout: Layout, dimension: str) -> None:
+    def __init__(self, cluster: Cluster, layout: RankGrid, dimension: str) -> None:
         self.sent = self.sent_by_host = 0.0
         self.size, stride = getattr(layout, dimension), layout.stride(dimension)
         self._cluster = cluster

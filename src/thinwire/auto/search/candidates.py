@@ -9,7 +9,7 @@ from thinwire.auto.cost.cluster import Cluster
 from thinwire.auto.cost.model import Prediction, predict
 from thinwire.auto.cost.workload import Workload
 from thinwire.auto.settings import INEXACT, STAGES, Config, method_name, read_methods, require_compatible
-from thinwire.auto.strategy import Layout, Strategy
+from thinwire.auto.strategy import RankGrid, Strategy
 
 WORTH_ADVISING = 1.5  # times faster
 Ranked = list[tuple[Strategy, Prediction]]
@@ -51,12 +51,12 @@ def candidates(space: SearchSpace, workload: Workload, workers: int) -> Iterator
     """Plainer ones first, so that they win a tie."""
     forced = space.forced
     if workers == 1:
-        layouts = [Layout()]
+        layouts = [RankGrid()]
     elif "dims" in forced.get("parallel_mode", {}):
         layouts = [Strategy([("parallel_mode", forced["parallel_mode"])]).layout]
     else:
         tensors = [1] * ("tensor_parallel" not in forced) + list(workload.splits)
-        layouts = [Layout(workers // t // z, z, t) for t in tensors for z in divisors(workers // t)]
+        layouts = [RankGrid(workers // t // z, z, t) for t in tensors for z in divisors(workers // t)]
     recomputing = space.choices(["checkpoint"] if workload.blocks or "checkpoint" in forced else [])
     for layout, checkpoint, stage in itertools.product(layouts, recomputing, space.choices(STAGES)):
         if (stage is None) != (layout.zero == 1) and not (workers == 1 and stage in forced):

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from thinwire.auto.apply.api import apply
 from thinwire.auto.apply.gradients import leaves_of
-from thinwire.auto.apply.pipeline import apply
 from thinwire.auto.apply.process_groups import ProcessGroups
 from thinwire.auto.batches import map_tensors
 from thinwire.auto.strategy import Strategy
