@@ -54,6 +54,12 @@ def test_a_saved_strategy_loads_at_other_world_sizes(tmp_path):
         assert loading(0, path) == [checkpoint]
 
 
+def test_a_strategy_that_is_applied_again_tells_only_of_the_new_model():
+    strategy = accelerate(Net(depth=3), load_strategy=["checkpoint"])[2]
+    again = accelerate(Net(depth=5), load_strategy=strategy)[2]
+    assert again.reasons == {"checkpoint": "asked for; recomputes 5 blocks"}
+
+
 def test_the_released_format_opens_whole():
     strategy = Strategy.load(RELEASED)
     assert json.loads(strategy.to_json()) == json.loads(RELEASED.read_text())

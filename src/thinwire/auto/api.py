@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -16,11 +16,10 @@ from torch.optim import Optimizer
 
 from thinwire._utils import console
 from thinwire.auto.apply import precision
-from thinwire.auto.apply.api import apply
+from thinwire.auto.apply.api import Result, apply
 from thinwire.auto.apply.process_groups import ProcessGroups
 from thinwire.auto.apply.resolve import resolve
-from thinwire.auto.apply.scheduler import build_scheduler
-from thinwire.auto.batches import Batches, Loader, to_device
+from thinwire.auto.batches import Batches, to_device
 from thinwire.auto.search.candidates import SearchSpace
 from thinwire.auto.search.dry_run import dry_run
 from thinwire.auto.search.selection import Search
@@ -35,19 +34,8 @@ from thinwire.sharding.api import check_model
 logger = logging.getLogger(__name__)
 
 DEFAULT_TIME_LIMIT = 60.0
-_LASTING = ("half", "fp8", "checkpoint", "amp_native", "native_dynamo")  # a sharded model is refused
-
-
-class Result(NamedTuple):
-    """What the loop needs. `args` has "device", "grad_scaler", "data_rank" and "data_size"."""
-
-    model: nn.Module
-    optim: Optimizer | None
-    dataloader: Loader | None
-    loss_func: Callable[[Any, Any], Any] | None
-    prepare_input: Callable[[Any, torch.device], Any]
-    lr_scheduler: Any
-    args: dict[str, Any]
+# These stay on a model, and would surprise in a second call. Sharding stays too, but that is refused.
+_LASTING = ("half", "fp8", "checkpoint", "amp_native", "native_dynamo")
 
 
 def auto_accelerate(
@@ -148,7 +136,7 @@ def auto_accelerate(
         prepare_input or to_device,
         model_input_format,
         find_unused_parameters,
-        has_scheduler=lr_scheduler_cls is not None,
+        partial(lr_scheduler_cls, **(lr_scheduler_args or {})) if lr_scheduler_cls else None,
     )
     if earlier := vars(model).get("_applied_methods", []):
         warn(f"the model keeps {', '.join(earlier)} from an earlier auto_accelerate(): pass a new one")
@@ -180,7 +168,10 @@ def auto_accelerate(
         works, strategy = search.run()
     else:
         strategy = resolve(strategy, model, task, world.size)
-        strategy.reasons = {name: strategy.reasons.get(name) or "asked for" for name, _ in strategy}
+        # What follows a semicolon was found when the strategy was last applied, perhaps to another model.
+        strategy.reasons = {
+            m: strategy.reasons.get(m, "").partition("; ")[0] or "asked for" for m, _ in strategy
+        }
         works = not checks or _passes_dry_run(strategy, model, task, world, time_limit, memory_limit)
     if not works:
         causes = " ".join(strategy.notes)
@@ -191,7 +182,8 @@ def auto_accelerate(
 
     readers, reader = strategy.layout.readers, strategy.layout.reader_of(world.rank)
     loader = task.batches.loader(readers, reader)
-    applied = apply(strategy, model, task, ProcessGroups(strategy, task.device))
+    result = apply(strategy, model, task, ProcessGroups(strategy, task.device))
+    result.args.update(data_rank=reader, data_size=readers)
     if lasting := [name for name in _LASTING if name in strategy or name in earlier]:
         vars(model)["_applied_methods"] = lasting
     for name, reason in strategy.dropped.items() if world.rank == 0 else []:
@@ -199,13 +191,7 @@ def auto_accelerate(
     if save_strategy_to_file:
         _save(strategy, save_strategy_to_file, world)
     say(str(strategy))
-    scheduler = None
-    if lr_scheduler_cls is not None and applied.optimizer is not None:
-        build = partial(lr_scheduler_cls, **(lr_scheduler_args or {}))
-        scheduler = build_scheduler(build, applied.optimizer, applied.rate_share)
-    args = {"device": task.device, "grad_scaler": applied.scaler, "data_rank": reader, "data_size": readers}
-    parts = applied.model, applied.optimizer, loader, applied.loss_func, applied.prepare_input
-    return True, Result(*parts, scheduler, args), strategy
+    return True, result._replace(dataloader=loader), strategy
 
 
 _KEYWORDS = [name for name in auto_accelerate.__annotations__ if name not in ("unknown", "return")]

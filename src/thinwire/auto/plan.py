@@ -14,9 +14,9 @@ from thinwire.auto.search.candidates import SearchSpace, candidates, ranked
 from thinwire.auto.settings import DTYPES, STAGES, read_methods
 from thinwire.auto.strategy import Strategy
 from thinwire.comm import Group
-from thinwire.optim.methods import voting_methods
+from thinwire.optim.methods import DEFAULT_VOTE, voting_methods
 
-# What a described cluster is taken to be, short of figures: GPUs on PCIe 4.
+# Unless flags say otherwise, a described cluster is GPUs on PCIe 4.
 _LOCAL_LINK, _LATENCY, _COPY_RATE = LinkSpeed(16e9, 1e-5), 1e-4, 5e11
 
 
@@ -33,15 +33,14 @@ def typical_cluster(workers: int) -> Cluster:
 
 
 def with_links(
-    cluster: Cluster, rate: float | None, latency: float | None, local_rate: float | None, is_measured: bool
+    cluster: Cluster, rate: float | None, latency: float | None, local_rate: float | None
 ) -> Cluster:
-    """Each figure that is given takes the place of the cluster's own."""
-    link = LinkSpeed(rate or cluster.link.rate, cluster.link.latency if latency is None else latency)
+    """Each figure that is given takes the place of the cluster's own. A single host has only one link."""
+    is_one_host = cluster.per_host == cluster.workers
     local = replace(cluster.local_link, rate=local_rate or cluster.local_link.rate)
-    if cluster.per_host == cluster.workers:  # there is one link
-        only = link if rate or (is_measured and not local_rate) else local
-        link = local = only if latency is None else replace(only, latency=latency)
-    return replace(cluster, link=link, local_link=local)
+    link = local if is_one_host and not rate else cluster.link
+    link = LinkSpeed(rate or link.rate, link.latency if latency is None else latency)
+    return replace(cluster, link=link, local_link=link if is_one_host else local)
 
 
 def estimate_step_seconds(world: Group, device: torch.device, parameters: float, tokens: float) -> float:
@@ -61,12 +60,11 @@ def best_of_each(workload: Workload, cluster: Cluster, sync_interval: int) -> li
 
     rows, exact = [], best_first([])
     for stage in (None, *STAGES):
-        rows += [PlanRow(stage or "data parallel", *one) for one in exact if one[0].one_of(STAGES) == stage][
-            :1
-        ]
+        if best := next((one for one in exact if one[0].one_of(STAGES) == stage), None):
+            rows.append(PlanRow(stage or "data parallel", *best))
     inexact: dict[str, object] = {}
     for name in voting_methods():
-        inexact["vote" if name == "lion" else f"vote, {name}"] = ("vote", {"optimizer": name})
+        inexact["vote" if name == DEFAULT_VOTE else f"vote, {name}"] = ("vote", {"optimizer": name})
     for compress in (None, "int4", "sparse"):
         config = {"sync_interval": sync_interval, "compress": compress}
         inexact[f"local SGD, {compress}" if compress else "local SGD"] = ("local_sgd", config)

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from thinwire.comm import GroupLike
 from thinwire.errors import warn
+from thinwire.optim import LocalSGD
 from thinwire.optim.methods import METHODS, voting_methods
 
 Config = dict[str, Any]
@@ -49,7 +50,9 @@ _KEYS = {
     "vote": ["optimizer", "lr", "betas", "weight_decay"],
     "local_sgd": ["outer_optim_class", "outer_optim_kwargs"],
 }
-_NOT_OFFERED = ("max_grad_norm", "outer_lr", "outer_momentum")  # of the options in the table of methods
+# "vote" and "local_sgd" also take their options in the table of methods, except these.
+_NOT_OFFERED = ("max_grad_norm", "outer_lr", "outer_momentum")
+# The setting that is meant by a config that is not a dict, as in ("half", "fp16").
 _BARE_VALUE = {"half": "dtype", "amp_native": "dtype", "checkpoint": "wrap_class", "parallel_mode": "dims"}
 
 
@@ -94,9 +97,7 @@ def require_compatible(names: Container[str]) -> None:
 def wrap_in_local_sgd(inner: Optimizer, config: Config, group: GroupLike = None) -> Optimizer:
     if isinstance(outer := config.get("outer_optim_class"), str):
         config = {**config, "outer_optim_class": getattr(torch.optim, outer)}
-    wrap = METHODS["local"].wrap
-    assert wrap is not None
-    return wrap(inner, **config, group=group)
+    return LocalSGD(inner, **config, group=group)
 
 
 def _keys_of(name: str) -> list[str]:

@@ -114,8 +114,7 @@ class Strategy:
             self.reasons[name] = reason
 
     def add_reason(self, name: str, fact: str) -> None:
-        reasons = [reason for reason in self.reasons.get(name, "").split("; ") if reason and reason != fact]
-        self.reasons[name] = "; ".join([*reasons, fact])
+        self.reasons[name] = f"{self.reasons.get(name, '')}; {fact}"
 
     def drop(self, name: str, reason: str) -> None:
         del self._methods[name]

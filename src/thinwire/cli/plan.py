@@ -107,7 +107,7 @@ def _with_flags(cluster: Cluster, args: argparse.Namespace) -> Cluster:
     if args.local_link and per_host == 1:
         raise InputError("--local-link needs --per-host, since each worker is taken to be alone on its host")
     cluster = replace(cluster, per_host=per_host, memory=args.memory or cluster.memory)
-    return with_links(cluster, args.link, args.latency, args.local_link, is_measured=not args.workers)
+    return with_links(cluster, args.link, args.latency, args.local_link)
 
 
 def _report(entries: list[PlanRow], cluster: Cluster) -> Iterator[str]:

@@ -19,6 +19,7 @@ from thinwire.optim.voting.hidden import hidden_in_model
 
 GroupSettings = Callable[[nn.Module, list[str]], dict[str, Any]]
 
+DEFAULT_VOTE = "lion"  # by its alias
 VOTE_OPTIONS = ("aggregate", "ties", "rounds", "compensate", "check_every", "max_skips", "kernel")
 LION_OPTIONS = (*VOTE_OPTIONS, "momentum_bits")
 ROUND_OPTIONS = (
@@ -46,7 +47,6 @@ class Method:
         rate_share: its best rate in the race of docs/benchmarks.md, as a share of AdamW's.
         beta2: what the trainers use where `adam_beta2` is left at AdamW's default. None if it has no betas.
         state_bytes: of a voting method's state, for a parameter.
-        ballot_bits: of a voting method's ballot, for a parameter. A round's bytes follow from its options.
     """
 
     name: str
@@ -62,7 +62,6 @@ class Method:
     rate_share: float = 0.25
     beta2: float | None = None
     state_bytes: float = 4.0
-    ballot_bits: float = 1.0
 
     @property
     def votes(self) -> bool:
@@ -156,7 +155,7 @@ def methods_by_alias() -> dict[str, Method]:
 
 
 def voting_methods() -> dict[str, Method]:
-    """Those of `methods_by_alias` that vote. The first is the default."""
+    """Those of `methods_by_alias` that vote."""
     return {alias: method for alias, method in methods_by_alias().items() if method.votes}
 
 

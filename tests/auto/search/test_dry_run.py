@@ -40,6 +40,20 @@ def test_every_kind_of_method_can_be_dry_run(methods):
     assert "a step" in note
 
 
+def with_a_learnt_scale(rank, methods):
+    scale = torch.nn.Parameter(torch.ones(()))
+    scale.grad = torch.tensor(3.0)
+    options = {"load_strategy": methods, "ignore_dryrun_on_load_strategy": False}
+    return accelerate(loss_func=lambda b, output: loss_func(b, scale * output), **options)[
+        0
+    ], scale.grad.item()
+
+
+@pytest.mark.parametrize("methods", [[], ["fsdp", ("amp_native", "fp16")]], ids=str)
+def test_a_tensor_outside_the_model_keeps_its_gradient(methods):
+    assert on_ranks(2, with_a_learnt_scale, methods) == [(True, 3.0)] * 2
+
+
 class Stalls(Net):
     """Under DDP, one rank waits inside a collective for another that is busy until the first has given up."""
 

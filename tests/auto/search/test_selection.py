@@ -150,6 +150,17 @@ def test_without_data_or_a_copy_it_goes_by_prediction():
         assert hurried(model=model)[1].model is model
 
 
+def uncopiable_on_one_rank(rank):
+    model = Net()
+    model.lock = None if rank else threading.Lock()
+    with pytest.warns(ThinwireWarning, match="prediction alone.*cannot be copied"):
+        return train(hurried(model=model)[1])
+
+
+def test_a_model_that_one_rank_cannot_copy_goes_by_prediction_on_all():
+    assert mean_over_ranks(on_ranks(2, uncopiable_on_one_rank)) == pytest.approx(train_plainly(), rel=1e-5)
+
+
 def limited(rank, share):
     model = Net(width=128, depth=8)
     whole = 16 * held(model)  # weights, gradients and AdamW's state

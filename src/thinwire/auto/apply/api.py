@@ -1,8 +1,7 @@
 """Applies a strategy's methods to a model, always in the same order."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -14,14 +13,15 @@ from thinwire.auto.apply import precision
 from thinwire.auto.apply.extra_parameters import ExtraParameters
 from thinwire.auto.apply.loss_scaling import LossScaling
 from thinwire.auto.apply.module_replace import replace_modules
-from thinwire.auto.apply.optimizer import adapt_optimizer
+from thinwire.auto.apply.optimizer import build_optimizer
 from thinwire.auto.apply.process_groups import ProcessGroups
+from thinwire.auto.apply.scheduler import build_scheduler
 from thinwire.auto.apply.tensor_parallel import find_plan, share_random_state, split_layers
-from thinwire.auto.batches import map_tensors
+from thinwire.auto.batches import Loader
 from thinwire.auto.settings import DTYPES, INEXACT, STAGES
 from thinwire.auto.strategy import Strategy
 from thinwire.auto.task import LossFunc, Task
-from thinwire.comm import SoloGroup, sync_model
+from thinwire.comm import sync_model
 from thinwire.errors import warn
 from thinwire.optim.local_sgd.inner import compensates, gets_masters
 from thinwire.sharding import shard
@@ -29,39 +29,57 @@ from thinwire.sharding.blocks import checkpoint_blocks, find_blocks, recompute
 from thinwire.sharding.casts import cast_weights
 
 
-@dataclass
-class Applied:
-    """The model, optimizer and functions that a loop uses under a strategy."""
+class Result(NamedTuple):
+    """What the loop needs. `args` has "device", "grad_scaler", "data_rank" and "data_size"."""
 
     model: nn.Module
-    optimizer: Optimizer | None
+    optim: Optimizer | None
+    dataloader: Loader | None
     loss_func: LossFunc | None
     prepare_input: Callable[[Any, torch.device], Any]
-    rate_share: float = 1.0  # of the rate of `optim_func`
-    scaler: torch.amp.GradScaler | None = None
+    lr_scheduler: Any
+    args: dict[str, Any]
 
 
-def apply(strategy: Strategy, model: nn.Module, task: Task, groups: ProcessGroups) -> Applied:
-    """Changes `model` in place, and adds what it found to the reasons of `strategy`, which is resolved."""
-    _change_layers(strategy, model)
-    outer = _distribute(strategy, model, task, groups)
+def apply(strategy: Strategy, model: nn.Module, task: Task, groups: ProcessGroups) -> Result:
+    """Changes `model` in place, and adds what it found to the reasons of `strategy`, which is resolved.
+
+    The result has no loader yet.
+    """
+    half, amp = (DTYPES[strategy[m]["dtype"]] if m in strategy else None for m in ("half", "amp_native"))
+    _change_layers(strategy, model, half)
+    outer = _distribute(strategy, model, task, groups, amp)
     if "native_dynamo" in strategy:
         outer.compile(**strategy["native_dynamo"])
-    applied = Applied(outer, task.build_optimizer(model), task.loss_func, task.prepare_input)
-    if applied.optimizer is not None:
-        replicas = groups.by_dimension.get("data") or SoloGroup()
-        applied.optimizer, applied.rate_share = adapt_optimizer(
-            applied.optimizer, model, strategy, replicas, has_scheduler=task.has_scheduler
-        )
+    optimizer, rate_share = build_optimizer(strategy, model, task, groups.by_dimension.get("data"))
+
+    loss_func, scaler, scheduler = task.loss_func, None, None
     if groups.by_dimension and not task.is_dry_run:
-        extra = ExtraParameters(outer, applied.optimizer, task, groups, averages=not strategy.one_of(INEXACT))
-        applied.loss_func = None if task.loss_func is None else extra.around(task.loss_func)
-    if name := strategy.one_of(["half", "amp_native"]):
-        _use_16_bits(applied, model, task, DTYPES[strategy[name]["dtype"]], is_half=name == "half")
-    return applied
+        extra = ExtraParameters(outer, optimizer, task, groups, averages=not strategy.one_of(INEXACT))
+        loss_func = None if loss_func is None else extra.around(loss_func)
+    if amp is not None and loss_func is not None:
+        loss_func = precision.autocast(loss_func, task.device, amp)
+    if half is not None and optimizer is not None and (rounding := _rounding_optimizer(optimizer)):
+        warn(
+            f"under half, {type(rounding).__name__} steps in 16 bits with no loss scaling, so small updates "
+            "are lost. thinwire's optimizers, such as AdamFP16, keep them"
+        )
+    elif torch.float16 in (half, amp) and optimizer is not None and loss_func is not None:
+        scaling = LossScaling(model, optimizer, task, unscales=half is None)
+        loss_func, scaler = scaling.around(loss_func), scaling.scaler
+    elif torch.float16 in (half, amp):
+        warn("fp16 losses are not scaled, since that needs both optim_func and loss_func")
+
+    if task.scheduler_func is not None and optimizer is not None:
+        scheduler = build_scheduler(task.scheduler_func, optimizer, rate_share)
+    prepare_input = task.prepare_input if half is None else precision.casting(task.prepare_input, half)
+    args = {"device": task.device, "grad_scaler": scaler}
+    return Result(outer, optimizer, None, loss_func, prepare_input, scheduler, args)
 
 
-def _distribute(strategy: Strategy, model: nn.Module, task: Task, groups: ProcessGroups) -> nn.Module:
+def _distribute(
+    strategy: Strategy, model: nn.Module, task: Task, groups: ProcessGroups, amp: torch.dtype | None
+) -> nn.Module:
     """Returns the model, or DDP around it. Checkpointing and autocast go between splitting and sharding."""
     layout, replicas = strategy.layout, groups.by_dimension.get("data")
     mesh = groups.mesh() if layout.zero * layout.tensor > 1 else None
@@ -72,7 +90,6 @@ def _distribute(strategy: Strategy, model: nn.Module, task: Task, groups: Proces
         strategy.add_reason("tensor_parallel", f"split {len(plan)} layers")
     if "checkpoint" in strategy:
         _checkpoint(strategy, model)
-    amp = DTYPES[strategy["amp_native"]["dtype"]] if "amp_native" in strategy else None
     if amp is not None:
         precision.autocast_forward(model, task.device, amp)
 
@@ -95,7 +112,7 @@ def _distribute(strategy: Strategy, model: nn.Module, task: Task, groups: Proces
     )
 
 
-def _change_layers(strategy: Strategy, model: nn.Module) -> None:
+def _change_layers(strategy: Strategy, model: nn.Module, half: torch.dtype | None) -> None:
     if "module_replace" in strategy:
         if done := replace_modules(model):
             listed = ", ".join(what + f" ({count})" * (count > 1) for what, count in done.items())
@@ -104,8 +121,8 @@ def _change_layers(strategy: Strategy, model: nn.Module) -> None:
             strategy.drop(
                 "module_replace", "the model has no plain attention or norm, nor a registered class"
             )
-    if "half" in strategy:
-        cast_weights(model, DTYPES[strategy["half"]["dtype"]])
+    if half is not None:
+        cast_weights(model, half)
     if "fp8" in strategy:
         strategy.add_reason("fp8", f"converted {precision.convert_to_fp8(model, strategy['fp8'])} layers")
 
@@ -127,23 +144,7 @@ def _checkpoint(strategy: Strategy, model: nn.Module) -> None:
     strategy.add_reason("checkpoint", f"recomputes {len(blocks)} blocks")
 
 
-def _use_16_bits(applied: Applied, model: nn.Module, task: Task, dtype: torch.dtype, is_half: bool) -> None:
-    """Casts the inputs under `half`, or autocasts the loss under `amp_native`. Scales an fp16 loss."""
-    optimizer = applied.optimizer
-    if is_half:
-        applied.prepare_input = lambda batch, device: map_tensors(
-            lambda t: t.to(dtype) if t.is_floating_point() else t, task.prepare_input(batch, device)
-        )
-    elif applied.loss_func is not None:
-        applied.loss_func = precision.autocast(applied.loss_func, task.device, dtype)
-    inner = getattr(optimizer, "inner", optimizer)  # local SGD keeps fp32 weights for most inner optimizers
-    if is_half and inner and not (compensates(inner) or (inner is not optimizer and gets_masters(inner))):
-        warn(
-            f"under half, {type(inner).__name__} steps in 16 bits with no loss scaling, so small updates "
-            "are lost. thinwire's optimizers, such as AdamFP16, keep them"
-        )
-    elif dtype == torch.float16 and optimizer is not None and applied.loss_func is not None:
-        scaling = LossScaling(model, optimizer, task, unscales=not is_half)
-        applied.loss_func, applied.scaler = scaling.around(applied.loss_func), scaling.scaler
-    elif dtype == torch.float16:
-        warn("fp16 losses are not scaled, since that needs both optim_func and loss_func")
+def _rounding_optimizer(optimizer: Optimizer) -> Optimizer | None:
+    """The one that would step 16-bit weights as they are. Local SGD keeps fp32 ones for most optimizers."""
+    inner = getattr(optimizer, "inner", optimizer)
+    return None if compensates(inner) or (inner is not optimizer and gets_masters(inner)) else inner

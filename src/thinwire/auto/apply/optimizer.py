@@ -3,20 +3,24 @@
 from torch import nn
 from torch.optim import Optimizer
 
+from thinwire._utils.optimizers import parameters_of
 from thinwire.auto.settings import Config, wrap_in_local_sgd
 from thinwire.auto.strategy import Strategy
-from thinwire.comm import GroupLike
+from thinwire.auto.task import Task
+from thinwire.comm import GroupLike, SoloGroup
 from thinwire.optim import ReplicatedOptimizer, SyncedElsewhere, VotingOptimizer
-from thinwire.optim.methods import Method, voting_method_of, voting_methods
+from thinwire.optim.methods import DEFAULT_VOTE, Method, voting_method_of, voting_methods
 
-_REPLACES = "takes the place of"
 _LION_GROUP_SETTINGS = ("betas", "compensate", "momentum_bits", "max_grad_norm")
 
 
-def adapt_optimizer(
-    given: Optimizer, model: nn.Module, strategy: Strategy, replicas: GroupLike, *, has_scheduler: bool
-) -> tuple[Optimizer, float]:
-    """Also returns its rate as a share of the given one's. `replicas` hold the same shards as this rank."""
+def build_optimizer(
+    strategy: Strategy, model: nn.Module, task: Task, replicas: GroupLike
+) -> tuple[Optimizer | None, float]:
+    """Also returns its rate as a share of `optim_func`'s. `replicas` hold the same shards as this rank."""
+    if (given := _call_optim_func(model, task)) is None:
+        return None, 1.0
+    replicas = replicas or SoloGroup()
     if isinstance(given, VotingOptimizer):
         given.group_argument = replicas if "vote" in strategy else SyncedElsewhere()
     elif isinstance(given, ReplicatedOptimizer):
@@ -25,18 +29,41 @@ def adapt_optimizer(
         return wrap_in_local_sgd(given, strategy["local_sgd"], replicas), 1.0
     if "vote" not in strategy:
         return given, 1.0
-    facts = strategy.reasons.get("vote", "").split("; ")  # a saved strategy tells of another run's rate
-    strategy.reasons["vote"] = "; ".join(fact for fact in facts if _REPLACES not in fact)
     if isinstance(given, VotingOptimizer) and not strategy["vote"]:
         return given, 1.0
     optimizer, share = _build_voting(given, model, dict(strategy["vote"]), replicas)
     new, old = type(optimizer).__name__, type(given).__name__
-    if has_scheduler:
-        strategy.add_reason("vote", f"{new} {_REPLACES} {old}, at {share:.3g} times the scheduler's rates")
+    if task.scheduler_func:
+        strategy.add_reason(
+            "vote", f"{new} takes the place of {old}, at {share:.3g} times the scheduler's rates"
+        )
     else:
         rates = " and ".join(dict.fromkeys(f"{float(group['lr']):.3g}" for group in optimizer.param_groups))
-        strategy.add_reason("vote", f"{new} at lr {rates} {_REPLACES} {old}")
+        strategy.add_reason("vote", f"{new} at lr {rates} takes the place of {old}")
     return optimizer, share or 1.0
+
+
+def _call_optim_func(model: nn.Module, task: Task) -> Optimizer | None:
+    if task.optim_func is None:
+        return None
+    params = task.optim_param_func(model) if task.optim_param_func else None
+    method = voting_method_of(getattr(task.optim_func, "func", task.optim_func))  # it may be a partial
+    if not params and method and method.group_settings:
+        named = dict(model.named_parameters())
+        params = [{"params": list(named.items()), **method.group_settings(model, list(named))}]
+    optimizer = task.optim_func(params or model.parameters(), **task.optim_args)
+    own = set(model.parameters())
+    if own.isdisjoint(parameters_of(optimizer)):
+        raise ValueError(
+            "the optimizer has none of the model's parameters. Dry runs and sharding make new ones, so "
+            "optim_func and optim_param_func must take them from their argument"
+        )
+    if task.is_dry_run:  # any others are the user's real ones, such as those of a loss
+        for group in optimizer.param_groups:
+            kept = [index for index, param in enumerate(group["params"]) if param in own]
+            for key in group.keys() & {"params", "param_names"}:
+                group[key] = [group[key][index] for index in kept]
+    return optimizer
 
 
 def _build_voting(
@@ -47,7 +74,7 @@ def _build_voting(
         raise ValueError("vote cannot maximize: negate the loss instead")
     own, is_lion = _method_of(given), getattr(given, "state_kind", None) == "Lion"
     name = config.pop("optimizer", None)
-    method = own if own and not name else voting_methods()[name or "lion"]
+    method = own if own and not name else voting_methods()[name or DEFAULT_VOTE]
     if unknown := config.keys() - {"lr", "betas", "weight_decay", *method.options}:
         raise ValueError(f"{min(unknown)} is not a setting of this voting method: its own go in optim_args")
     share = 1.0 if own or is_lion else method.rate_share  # any other's rate is too large for signs

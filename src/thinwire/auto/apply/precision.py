@@ -1,4 +1,4 @@
-"""What `fp8` and `amp_native` do to a model, and which devices can run them."""
+"""What `half`, `amp_native` and `fp8` do to a model and its inputs, and which devices can run them."""
 
 import functools
 import importlib.util
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from thinwire.auto.batches import map_tensors
 from thinwire.auto.settings import Config
 from thinwire.optim.voting.muon import CPU_HAS_BF16
 
@@ -18,17 +19,22 @@ def default_dtype(device: torch.device) -> str:
 
 
 def missing_features(device: torch.device) -> list[str]:
-    """Which of "bf16", "fp8" and "torchao" this rank must do without."""
+    """What this rank must do without."""
+    capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else None
     has = {
         "bf16": default_dtype(device) == "bf16",
-        "fp8": device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9),
+        "fast 16 bits": capability >= (7, 0) if capability else CPU_HAS_BF16,
+        "fp8": capability and capability >= (8, 9),
         "torchao": importlib.util.find_spec("torchao") is not None,
     }
     return [name for name in has if not has[name]]
 
 
-def has_fast_16_bits(device: torch.device) -> bool:
-    return torch.cuda.get_device_capability(device) >= (7, 0) if device.type == "cuda" else bool(CPU_HAS_BF16)
+def casting(prepare_input: Callable[..., Any], dtype: torch.dtype) -> Callable[[Any, torch.device], Any]:
+    return lambda batch, device: map_tensors(
+        lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor,
+        prepare_input(batch, device),
+    )
 
 
 def autocast(function: Callable[..., Any], device: torch.device, dtype: torch.dtype) -> Callable[..., Any]:

@@ -10,7 +10,7 @@ from thinwire.auto.cost.workload import TensorSplit, Workload
 from thinwire.auto.settings import INEXACT, STAGES, Config
 from thinwire.auto.strategy import RankGrid, Strategy
 from thinwire.optim.local_sgd.options import codec_for
-from thinwire.optim.methods import voting_methods
+from thinwire.optim.methods import DEFAULT_VOTE, voting_methods
 
 DDP_FIRST_BUCKET, DDP_BUCKET = 2**20, 25 * 2**20
 MESSAGE_BYTES = 600  # of headers, requests and acknowledgements, for each peer in an all-to-all
@@ -97,9 +97,8 @@ class _StepCost:
         )
         sharding = strategy.one_of(STAGES)
         self.stage = STAGES[sharding] if sharding else int(layout.tensor > 1)
-        self.vote = (
-            voting_methods()[strategy["vote"].get("optimizer", "lion")] if "vote" in strategy else None
-        )
+        vote = strategy["vote"].get("optimizer", DEFAULT_VOTE) if "vote" in strategy else None
+        self.state_size = voting_methods()[vote].state_bytes if vote else workload.state_size
         self.split = workload.splits.get(layout.tensor, TensorSplit())
         # What tensor parallelism leaves to a rank: of the model, and of the work on its larger batch.
         self.kept = 1 - self.split.parameters / workload.parameters * (1 - 1 / layout.tensor)
@@ -119,9 +118,8 @@ class _StepCost:
         for message in self.split.messages:
             seconds += self.tensor.all_reduce(message * self.layout.tensor)
             seconds += self._calls(CALLS_FOR_A_SPLIT_LAYER)
-        if self.vote:
-            ballot = self.own * self.vote.ballot_bits / 8
-            return seconds + self.data.mean(ballot) + self._copies(VOTE_COPIES * 4 * self.own)
+        if "vote" in self.strategy:  # a bit for each parameter
+            return seconds + self.data.mean(self.own / 8) + self._copies(VOTE_COPIES * 4 * self.own)
         seconds += workload.optimizer * self.kept / self.layout.zero
         if self.stage:
             seconds += self._calls(CALLS_FOR_A_DTENSOR * workload.tensors)
@@ -178,7 +176,7 @@ class _StepCost:
 
     def memory(self) -> float:
         workload, zero = self.workload, self.layout.zero
-        state = self.own * (self.vote.state_bytes if self.vote else workload.state_size)
+        state = self.own * self.state_size
         if "local_sgd" in self.strategy:
             config = self.strategy["local_sgd"]
             lasting = 1 + ("outer_optim_class" in config) + ("compress" in config)  # anchor, momentum, error

@@ -16,7 +16,7 @@ from thinwire._utils.console import quantity
 from thinwire.auto.apply.process_groups import ProcessGroups
 from thinwire.auto.cost.cluster import clock
 from thinwire.auto.search.memory import held_bytes, watching_memory
-from thinwire.auto.search.sandbox import Gradients, TrialModel, copy_for_training, describe, sandbox
+from thinwire.auto.search.sandbox import TrialModel, describe, sandbox
 from thinwire.auto.strategy import Strategy
 from thinwire.auto.task import Task
 from thinwire.comm import Group
@@ -54,10 +54,10 @@ def dry_run(
     """Times a resolved strategy for about `timed` seconds, and gives up after `limit` or above `memory`."""
     groups = ProcessGroups(strategy, task.device, timedelta(seconds=min(limit, 1800)) + _GRACE)
     is_broken = True
-    with sandbox(task.device) as gradients:
+    with sandbox(task.device):
         try:
             groups.connect()
-            result = _DryRun(strategy, task, world, groups, limit).measure(model, gradients, memory, timed)
+            result = _DryRun(strategy, task, world, groups, limit).measure(model, memory, timed)
             is_broken = False
             return result
         except _FailedError as failure:
@@ -84,8 +84,8 @@ class _DryRun:
         self._interval: int | None = rounds.get("sync_interval")
         rounds.update(sync_interval=2**30, warmup_steps=0, delay=0, fragments=1)  # a round is timed by itself
 
-    def measure(self, model: nn.Module, gradients: Gradients, memory: float, timed: float) -> DryRunResult:
-        peak = self._together(lambda: self._warm_up(model, gradients))
+    def measure(self, model: nn.Module, memory: float, timed: float) -> DryRunResult:
+        peak = self._together(lambda: self._warm_up(model))
         if peak > memory:
             return DryRunResult(memory=peak, failure=f"over the memory limit, at {quantity(peak, 'B')}")
         if "native_dynamo" in self._strategy:  # nothing is compiled while memory is watched
@@ -98,14 +98,11 @@ class _DryRun:
             seconds += self._seconds(self._end_round) / self._interval
         return DryRunResult(seconds, peak)
 
-    def _warm_up(self, model: nn.Module, gradients: Gradients) -> float:
+    def _warm_up(self, model: nn.Module) -> float:
         """Returns the peak memory of two steps."""
-        task, others = self._task, held_bytes(self._task.device)
-        batch = task.batches.sample(self._strategy.layout.readers)
-        self._trial = TrialModel(
-            self._strategy, copy_for_training(model), task, self._groups, batch, gradients
-        )
-        with watching_memory(self._trial.applied.model, task.device, others) as peak:
+        strategy, others = self._strategy, held_bytes(self._task.device)
+        self._trial = TrialModel(strategy, model, self._task, self._groups, strategy.layout.readers)
+        with watching_memory(self._trial.model, self._task.device, others) as peak:
             self._step()
             self._end_round()
             self._step()
@@ -114,11 +111,11 @@ class _DryRun:
     def _step(self) -> None:
         if time.monotonic() > self._deadline:
             raise TimeoutError
-        self._trial.forward().backward()
+        self._trial.backward(self._trial.forward())
         self._trial.update()
 
     def _end_round(self) -> None:
-        if isinstance(optimizer := self._trial.applied.optimizer, ReplicatedOptimizer):
+        if isinstance(optimizer := self._trial.result.optim, ReplicatedOptimizer):
             optimizer.sync()
 
     def _seconds(self, action: Callable[[], Any], times: int = 1) -> float:

@@ -1,5 +1,6 @@
 """Measures the model's plain training step, which is what the cost model starts from."""
 
+import copy
 import statistics
 import time
 from collections import Counter
@@ -13,14 +14,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from thinwire.auto.apply.precision import has_fast_16_bits
 from thinwire.auto.apply.process_groups import ProcessGroups
 from thinwire.auto.apply.resolve import resolve
 from thinwire.auto.apply.tensor_parallel import find_plan, is_linear
 from thinwire.auto.cost.cluster import clock
 from thinwire.auto.cost.workload import TensorSplit, Workload
 from thinwire.auto.search.candidates import SearchSpace, divisors
-from thinwire.auto.search.sandbox import Gradients, TrialModel, copy_for_training, describe, sandbox
+from thinwire.auto.search.sandbox import TrialModel, describe, sandbox
 from thinwire.auto.settings import STAGES, Config
 from thinwire.auto.strategy import Strategy
 from thinwire.auto.task import Task
@@ -50,32 +50,20 @@ class ModelProfile:
     notes: list[str] = field(default_factory=list)
 
 
-class _UncopiableError(Exception):
-    pass
-
-
 def profile(model: nn.Module, task: Task, world: Group, space: SearchSpace, seconds: float) -> ModelProfile:
     """Times plain steps for about `seconds`. If they fail, so does this, since no strategy would help."""
 
-    def start(strategy: Strategy, gradients: Gradients) -> _Profiler:
-        try:
-            own = copy_for_training(model)
-        except (RuntimeError, TypeError) as error:
-            raise error if _is_out_of_memory(error) else _UncopiableError(describe(error)) from None
-        groups, batch = ProcessGroups(strategy, task.device), task.batches.sample(world.size)
-        trial = TrialModel(strategy, own, task, groups, batch, gradients)
-        return _Profiler(trial, _blocks(own, space), task.device)
+    def start(strategy: Strategy) -> _Profiler:
+        trial = TrialModel(strategy, model, task, ProcessGroups(strategy, task.device), world.size)
+        return _Profiler(trial, _blocks(trial.model, space), task.device)
 
-    with sandbox(task.device) as gradients:
+    with sandbox(task.device):
         plans = _tensor_plans(model, task, space, world.size)
         unmeasured = Workload.of_model(model, _blocks(model, space))
         unmeasured = replace(unmeasured, splits=dict.fromkeys(plans, TensorSplit()))
-        if not task.can_run:
-            obstacle = "that needs loss_func, and sample_batch or an indexed dataset"
+        if obstacle := next(filter(None, world.share(_TOPIC, _obstacle(model, task))), None):
             return ModelProfile(unmeasured, obstacle=obstacle)
-        suits_amp = (
-            all(world.share("the devices", has_fast_16_bits(task.device))) and "half" not in space.forced
-        )
+        suits_amp = "fast 16 bits" not in task.missing_features and "half" not in space.forced
         names = ["module_replace", "amp_native"] if suits_amp else ["module_replace"]
         extras: dict[str, Config] = {n: {} for n in names if n not in (*space.excluded, *space.forced)}
         layers = {name: config for name, config in space.forced.items() if name in _LAYER_METHODS}
@@ -83,10 +71,8 @@ def profile(model: nn.Module, task: Task, world: Group, space: SearchSpace, seco
         while True:
             strategy = resolve(Strategy({**extras, **layers}), model, task, 1)
             try:
-                workload = _time(_on_all(world, partial(start, strategy, gradients)), world, plans, seconds)
+                workload = _time(_on_all(world, partial(start, strategy)), world, plans, seconds)
                 return ModelProfile(workload, {name: {} for name in extras if name in strategy}, notes=notes)
-            except _UncopiableError as error:
-                return ModelProfile(unmeasured, obstacle=f"the model cannot be copied ({error})")
             except torch.OutOfMemoryError:
                 note = "A plain step does not fit, so compute is not predicted."
                 return ModelProfile(unmeasured, extras, notes=[note])
@@ -95,6 +81,17 @@ def profile(model: nn.Module, task: Task, world: Group, space: SearchSpace, seco
                     raise
                 cause = world.share(_TOPIC, describe(error))[0]
                 notes.append(f"Left out {extras.popitem()[0]}, since a step failed: {cause}")
+
+
+def _obstacle(model: nn.Module, task: Task) -> str | None:
+    """Why this rank cannot train a copy of the model. The test copy shares the weights, to need no memory."""
+    if not task.can_run:
+        return "that needs loss_func, and sample_batch or an indexed dataset"
+    try:
+        copy.deepcopy(model, {id(t): t for t in model.parameters() if type(t) is nn.Parameter})
+    except (RuntimeError, TypeError) as error:
+        return f"the model cannot be copied ({describe(error)})"
+    return None
 
 
 def _time(profiler: "_Profiler", world: Group, plans: dict[int, dict[str, str]], seconds: float) -> Workload:
@@ -163,7 +160,7 @@ class _Profiler:
     """Runs a model on one rank. It holds weights and activations, but only a sample of the gradients."""
 
     def __init__(self, trial: TrialModel, blocks: list[nn.Module], device: torch.device) -> None:
-        self._trial, self._model, self._blocks, self._device = trial, trial.applied.model, blocks, device
+        self._trial, self._model, self._blocks, self._device = trial, trial.model, blocks, device
         self._layers: dict[str, list[tuple[int, int, int]]] = {}  # each call's bytes in and out, and its work
         self._times: list[tuple[float, float, float]] = []
         trained = [param for param in self._model.parameters() if param.requires_grad]
@@ -177,16 +174,16 @@ class _Profiler:
         """Adds the sizes of the activations and of the optimizer's state."""
         with self._counting_activations() as saved, self._recording_layers():
             loss = self._trial.forward()
-        loss.backward()
+        self._trial.backward(loss)
         workload = replace(workload, activations=saved.total(), block_activations=saved["blocks"])
         sampled = sum(param.numel() for param in self._sample if param.grad is not None)
-        if (optimizer := self._trial.applied.optimizer) is None or not sampled:
+        if (optimizer := self._trial.result.optim) is None or not sampled:
             return workload
         optimizer.step()
         held = sum(
             value.nbytes for value in tree_leaves(list(optimizer.state.values())) if torch.is_tensor(value)
         )
-        may_have_skipped = not held and self._trial.applied.scaler is not None
+        may_have_skipped = not held and self._trial.result.args["grad_scaler"] is not None
         return workload if may_have_skipped else replace(workload, state_size=held / sampled)
 
     def time_steps(self, count: int) -> None:
@@ -194,7 +191,7 @@ class _Profiler:
             began = clock(self._device)
             loss = self._trial.forward()
             forward = clock(self._device)
-            loss.backward()
+            self._trial.backward(loss)
             backward = clock(self._device)
             self._trial.update()
             self._times.append((forward - began, backward - forward, clock(self._device) - backward))
