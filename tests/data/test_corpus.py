@@ -105,6 +105,7 @@ def test_a_character_across_two_chunks_is_no_error(tmp_path, read):
         (b"short", "too short: 6 bytes.*needs 20"),
         (TEXT.encode() * 1000 + b"caf\xe9\n", "line 9001: not valid utf-8"),
         ("naïve\nüber\n".encode() + b"caf\xe9\n", "line 3: not valid utf-8"),
+        (f"{TEXT}\ufffd\n".encode() + b"caf\xe9\n", "line 11: not valid utf-8"),
         (TEXT.encode("utf-16")[:-1], "not valid utf-16"),
         (gzip.compress(TEXT.encode())[:-9], "damaged gzip"),
     ],
@@ -143,6 +144,14 @@ def test_folders_and_globs_give_each_file_once_in_order(tmp_path, read):
     assert read(tmp_path / "**/*.txt") == read(tmp_path / "a", tmp_path / "b[1].txt") == expected
     with pytest.warns(ThinwireWarning, match="passed over 1 of 3 files.*c is a binary"):
         assert read(tmp_path, tmp_path / "a/z.txt", exclude=tmp_path / "out") == expected
+
+
+def test_the_files_of_an_archive_are_counted_with_the_others(save, tmp_path, read):
+    save("folder/a.txt", TEXT), save("folder/b.txt", ""), save("folder/c.txt", "")
+    with zipfile.ZipFile(tmp_path / "d.zip", "w") as archive:
+        archive.writestr("d.txt", TEXT)
+    with pytest.warns(ThinwireWarning, match="passed over 2 of 4 files"):
+        assert read(tmp_path / "folder", tmp_path / "d.zip") == TEXT * 2
 
 
 def test_windows_are_dealt_out_and_never_touch_the_held_out_part(tmp_path):

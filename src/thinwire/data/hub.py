@@ -15,7 +15,7 @@ import huggingface_hub
 from datasets.utils.file_utils import xopen
 
 from thinwire._utils.hashing import hash_json
-from thinwire.data.files import DataFile, expand_user
+from thinwire.data.files import DataFile, Location, expand_user
 from thinwire.data.source import Source
 from thinwire.data.tables.records import TableRecord, cells_of
 from thinwire.data.tables.shapes import Shapes
@@ -23,6 +23,7 @@ from thinwire.errors import InputError, warn
 
 RENAMED = {"openwebtext": "Skylion007/openwebtext"}
 _BATCH = 64
+_SAVED = "saved"  # the form of a folder from `save_to_disk`
 _HUB_URL = re.compile(r"hf://datasets/(?P<repo_id>[^@]+)@(?P<revision>[^/]+)/(?P<filename>.+)")
 # With any of these in its card, a table cannot be read without the card.
 _CARD_OPTIONS = ("names", "header", "skiprows", "quotechar", "quoting", "escapechar", "comment", "field")
@@ -61,8 +62,8 @@ def has_split(source: Source) -> bool:
 
 def listing(source: Source) -> Listing:
     with _explained(source):
-        if _was_saved_to_disk(source):
-            return Listing("saved", {name: [] for name in _saved_splits(source)})
+        if any(Path(str(source.hub), name).is_file() for name in ("dataset_dict.json", "state.json")):
+            return Listing(_SAVED, {name: [] for name in _saved_splits(source)})
         return _listing(source)
 
 
@@ -81,14 +82,14 @@ def text_files(source: Source, listed: Listing, *, streaming: bool) -> dict[str,
             raise ValueError(f"its splits are {', '.join(splits)}")
         if streaming and source.split not in splits:
             raise ValueError("a stream is one whole split")
-        return {name: [_located(url, streaming) for url in splits[name]] for name in names}
+        return {name: [DataFile(_located(url, streaming), True) for url in splits[name]] for name in names}
 
 
-def slices(source: Source, sizes: dict[str, int]) -> list[tuple[str, int, int]]:
+def slices(source: Source, sizes: dict[str, int]) -> list[tuple[str, tuple[int, int]]]:
     """The split, start and end of each part of a `source.split` such as "train[:10%]+test"."""
     with _explained(source):
         parts = datasets.ReadInstruction.from_spec("+".join(sizes) if source.split == "all" else source.split)
-        return [(part.splitname, part.from_, part.to) for part in parts.to_absolute(sizes)]
+        return [(part.splitname, (part.from_, part.to)) for part in parts.to_absolute(sizes)]
 
 
 def _listing(source: Source) -> Listing:
@@ -120,18 +121,17 @@ def _has_card_options(builder: Any) -> bool:
     return any(getattr(config, name, None) != getattr(type(config), name, None) for name in _CARD_OPTIONS)
 
 
-def _located(url: str, streaming: bool) -> DataFile:
+def _located(url: str, streaming: bool) -> Location:
     if not (parts := _HUB_URL.fullmatch(url)):
-        return DataFile(Path(url), named=True)
+        return Path(url)
     if streaming:
-        return DataFile(_RemoteFile(url), named=True)
-    path = huggingface_hub.hf_hub_download(**parts.groupdict(), repo_type="dataset")
-    return DataFile(Path(path), named=True)
+        return _RemoteFile(url)
+    return Path(huggingface_hub.hf_hub_download(**parts.groupdict(), repo_type="dataset"))
 
 
-def load(source: Source, *, streaming: bool, form: str = "") -> Any:
+def load(source: Source, form: str, *, streaming: bool) -> Any:
     with _explained(source):
-        if _was_saved_to_disk(source):
+        if form == _SAVED:
             splits = _saved_splits(source)
             if source.split not in splits:
                 raise ValueError(f"its splits are {', '.join(splits)}")
@@ -159,10 +159,6 @@ def read_dataset(dataset: Any, source: Source, shapes: Shapes) -> Iterator[Table
             for values in zip(*batch.values(), strict=True):
                 yield TableRecord(f"{name}, row {row}", cells_of(zip(batch, values, strict=True)))
                 row += 1
-
-
-def _was_saved_to_disk(source: Source) -> bool:
-    return any(Path(str(source.hub), name).is_file() for name in ("dataset_dict.json", "state.json"))
 
 
 def _options(source: Source) -> dict[str, Any]:

@@ -1,13 +1,15 @@
 """One pass over files of any format, giving a task's rows and an account of what was left out."""
 
+import io
 import math
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import TypeVar
 
 from thinwire.data.files import DataFile, Location, NoTextError, Notify
 from thinwire.data.formats.compression import open_archive
-from thinwire.data.formats.detection import ENCODING_SCAN, PlainText, open_content, table_format
+from thinwire.data.formats.detection import ENCODING_SCAN, open_content, table_format
 from thinwire.data.formats.plain import Cutter
 from thinwire.data.tables.records import MAX_RECORD, TableRecord, too_large
 from thinwire.data.tables.shapes import Shape, Shapes
@@ -18,7 +20,6 @@ MAX_SHAPELESS = 100  # records at the start of a file
 _DOCUMENTATION = re.compile(
     r"(^|[._-])(readme|licen[cs]e|copying|notice|changelog|citation|authors)([._-]|$)", re.I
 )
-
 
 T = TypeVar("T")
 
@@ -44,6 +45,17 @@ def batches(rows: Iterable[Row], characters: int, most_rows: float = math.inf) -
         yield batch
 
 
+@dataclass
+class _Omissions:
+    notice: str  # with the other fields in braces
+    count: int = 0
+    total: int = 0
+    first: str = ""
+
+    def __str__(self) -> str:
+        return "passed over " + self.notice.format_map(vars(self))
+
+
 class RowReader:
     """With `streaming`, the first omission is told at once, since the end may never be reached."""
 
@@ -56,9 +68,10 @@ class RowReader:
         streaming: bool = False,
         plain_scan: int | None = ENCODING_SCAN,
     ) -> None:
-        self._shapes, self._cut, self._notify = shapes, cut, notify
+        self.shapes, self._cut, self._notify = shapes, cut, notify
         self._streaming, self._plain_scan = streaming, plain_scan
-        self._omitted_files, self._omitted_rows = _Omissions(), _Omissions()
+        self._omitted_files = _Omissions("{count} of {total} files, the first because {first}")
+        self._omitted_rows = _Omissions("{count} of the rows for an empty cell, the first at {first}")
         self._first: tuple[str, str] | None = None  # the place and kind of the first row
 
     def read_files(self, files: Sequence[DataFile], name: str) -> Iterator[Row]:
@@ -74,12 +87,13 @@ class RowReader:
         self._finish(name)
 
     def _each(self, files: Sequence[DataFile], read: Callable[[Location], Iterator[T]]) -> Iterator[T]:
-        self._omitted_files.notice = f"passed over {{}} of {len(files)} files, the first because {{}}"
+        self._omitted_files.total += len(files)
         for file in self._data_among(files):
             try:
                 # An archive that merely lies in a folder is likely to have been unpacked there.
                 if file.named and file.path.name.lower().endswith(".zip"):
                     with open_archive(file.path) as members:
+                        self._omitted_files.total -= 1
                         yield from self._each(members, read)
                 else:
                     yield from read(file.path)
@@ -95,7 +109,7 @@ class RowReader:
         others = [file for file in files if not table_format(file.path)]
         if not others or len(others) == len(files):
             return list(files)
-        takes_plain = self._shapes.task == "text" and not self._shapes.named
+        takes_plain = self.shapes.task == "text" and not self.shapes.named
         beside = [
             file
             for file in others
@@ -109,16 +123,15 @@ class RowReader:
         return [file for file in files if file not in left_out]
 
     def _read_file(self, path: Location) -> Iterator[Row]:
-        with open_content(path, self._shapes, self._notify, self._plain_scan) as content:
-            if isinstance(content, PlainText):
-                for row in self._cut(path, content.text):
-                    yield self._checked(row, str(path))
+        with open_content(path, self.shapes, self._notify, self._plain_scan) as content:
+            if isinstance(content, io.TextIOWrapper):
+                yield from (self._checked(row, str(path)) for row in self._cut(path, content))
             else:
                 yield from self._convert(content, str(path))
 
     def _read_table(self, path: Location) -> Iterator[TableRecord]:
-        with open_content(path, self._shapes, self._notify, self._plain_scan) as content:
-            if isinstance(content, PlainText):
+        with open_content(path, self.shapes, self._notify, self._plain_scan) as content:
+            if isinstance(content, io.TextIOWrapper):
                 raise NoTextError(f"{path} is not a table")
             yield from content
 
@@ -129,9 +142,9 @@ class RowReader:
         mismatch = NoTextError(f"{name} has no records")
         for place, cells in records:
             if cells.keys() != columns:
-                columns, shape = cells.keys(), self._shapes.follow(shape, cells)
+                columns, shape = cells.keys(), self.shapes.follow(shape, cells)
             if not shape:
-                mismatch = mismatch if shapeless else self._shapes.mismatch(place, cells)
+                mismatch = mismatch if shapeless else self.shapes.mismatch(place, cells)
                 shapeless.append(place)
                 if len(shapeless) == MAX_SHAPELESS:
                     break
@@ -139,7 +152,7 @@ class RowReader:
             while shapeless:
                 self._omit(self._omitted_rows, f"{shapeless.pop(0)}: a column is missing")
             try:
-                row = make_row(cells, shape, self._shapes.task)
+                row = make_row(cells, shape, self.shapes.task)
             except EmptyCellError as error:
                 self._omit(self._omitted_rows, f"{place}: {error}")
             except CellError as error:
@@ -161,7 +174,7 @@ class RowReader:
             )
         return row
 
-    def _omit(self, omissions: "_Omissions", reason: str) -> None:
+    def _omit(self, omissions: _Omissions, reason: str) -> None:
         omissions.count += 1
         omissions.first = omissions.first or reason
         if self._streaming and omissions.count == 1:
@@ -174,15 +187,6 @@ class RowReader:
         for omissions in (self._omitted_files, self._omitted_rows):
             if omissions.count > (1 if self._streaming else 0):
                 self._notify(str(omissions))
-
-
-class _Omissions:
-    def __init__(self) -> None:
-        self.notice = "passed over {} of the rows for an empty cell, the first at {}"
-        self.count, self.first = 0, ""
-
-    def __str__(self) -> str:
-        return self.notice.format(self.count, self.first)
 
 
 def _listed(files: Sequence[DataFile]) -> str:

@@ -2,9 +2,9 @@
 
 import dataclasses
 import functools
-import itertools
 import json
 from collections.abc import Callable, Iterator
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -29,8 +29,6 @@ except ImportError as error:
 
 _MAX_HASHED = 2**26  # bytes
 _BATCH_CHARACTERS, _BATCH_ROWS = 2**22, 1000
-
-Rows = Callable[..., Iterator[Row]]  # takes the options of `RowReader`, and starts a pass
 
 
 def load_rows(
@@ -59,68 +57,47 @@ def load_rows(
     if (name := hub.current_name(source)) != source.hub:
         warn(f"the data set {source.hub} is now called {name}, so that is loaded")
         source = dataclasses.replace(source, hub=name)
-    shapes = Shapes(task, source.columns)
-    cut = (
-        functools.partial(plain.lines, keep_linebreaks=keep_linebreaks)
-        if task == "text"
-        else plain.paragraphs
-    )
-
+    lines = functools.partial(plain.lines, keep_linebreaks=keep_linebreaks)
+    cut = lines if task == "text" else plain.paragraphs
+    reader = functools.partial(RowReader, Shapes(task, source.columns), cut)
     if source.files:
-        files = find_files(source.files, Path(source.exclude) if source.exclude else None)
-        rows: Rows = functools.partial(_file_rows, files, ", ".join(source.files), shapes, cut)
-        content: list[Any] = [] if streaming else _stamps(files)
-    elif splits := hub.text_files(source, listed := hub.listing(source), streaming=streaming):
-        rows = functools.partial(_split_rows, splits, source, shapes, cut)
-        content = [] if streaming else [source.split, *map(_stamps, splits.values())]
+        splits = {source.split: find_files(source.files, Path(source.exclude) if source.exclude else None)}
     else:
-        dataset = hub.load(source, streaming=streaming, form=listed.form)
-        rows = functools.partial(_hub_rows, dataset, source, shapes, cut)
-        content = (
-            []
-            if streaming
-            else [dataset._fingerprint, *(_stamp(Path(file["filename"])) for file in dataset.cache_files)]
-        )
+        splits = hub.text_files(source, listed := hub.listing(source), streaming=streaming)
+    dataset = None if splits else hub.load(source, listed.form, streaming=streaming)
+    rows = functools.partial(_rows, source, splits, dataset, reader)
 
     if streaming:
         features = _features(next(rows(notify=lambda _: None)))
         return datasets.IterableDataset.from_generator(functools.partial(rows, streaming=True), features)
     code = [_stamp(path) for path in sorted(Path(__file__).parent.rglob("*.py"))]
-    key = hash_json([code, content, task, keep_linebreaks, dataclasses.asdict(source.columns)])
+    if dataset is None:
+        files = list(chain(*splits.values()))
+    else:
+        files = [DataFile(Path(file["filename"]), named=True) for file in dataset.cache_files]
+    stamps = [(str(file.path), file.named, _stamp(Path(str(file.path)))) for file in files]
+    content = [stamps, source.split, getattr(dataset, "_fingerprint", None)]
+    key = hash_json([code, content, task, keep_linebreaks, vars(source.columns)])
     return _cached(rows, hub.cache_folder(source) / f"{key:016x}", overwrite_cache)
 
 
-def _file_rows(
-    files: list[DataFile], name: str, shapes: Shapes, cut: plain.Cutter, **options: Any
+def _rows(
+    source: Source,
+    splits: dict[str, list[DataFile]],
+    dataset: Any,
+    new_reader: Callable[..., RowReader],
+    **options: Any,
 ) -> Iterator[Row]:
-    yield from RowReader(shapes, cut, **options).read_files(files, name)
-
-
-def _split_rows(
-    splits: dict[str, list[DataFile]], source: Source, shapes: Shapes, cut: plain.Cutter, **options: Any
-) -> Iterator[Row]:
-    reader = RowReader(shapes, cut, **options)
+    """Starts a pass over `dataset`, or if that is None over the files of `splits`."""
+    reader, name = new_reader(**options), ", ".join(source.files) or str(source.hub)
+    if dataset is not None:
+        return reader.read_records(hub.read_dataset(dataset, source, reader.shapes), name)
     if source.split in splits:
-        yield from reader.read_files(splits[source.split], str(source.hub))
-        return
-    counter = RowReader(shapes, cut, notify=lambda _: None)
+        return reader.read_files(splits[source.split], name)
+    counter = new_reader(notify=lambda _: None)
     sizes = {name: sum(1 for _ in counter.records_in(files)) for name, files in splits.items()}
-    slices = (
-        itertools.islice(reader.records_in(splits[name]), start, end)
-        for name, start, end in hub.slices(source, sizes)
-    )
-    yield from reader.read_records(itertools.chain.from_iterable(slices), f"{source.hub} ({source.split})")
-
-
-def _hub_rows(
-    dataset: Any, source: Source, shapes: Shapes, cut: plain.Cutter, **options: Any
-) -> Iterator[Row]:
-    records = hub.read_dataset(dataset, source, shapes)
-    yield from RowReader(shapes, cut, **options).read_records(records, str(source.hub))
-
-
-def _stamps(files: list[DataFile]) -> list[Any]:
-    return [(str(file.path), file.named, _stamp(Path(str(file.path)))) for file in files]
+    slices = (islice(reader.records_in(splits[name]), *span) for name, span in hub.slices(source, sizes))
+    return reader.read_records(chain.from_iterable(slices), f"{name} ({source.split})")
 
 
 def _stamp(path: Path) -> str:
@@ -140,7 +117,7 @@ def _features(row: Row) -> datasets.Features:
     return datasets.Features({name: types[type(value)] for name, value in row.items()})
 
 
-def _cached(rows: Rows, folder: Path, overwrite: bool) -> datasets.Dataset:
+def _cached(rows: Callable[..., Iterator[Row]], folder: Path, overwrite: bool) -> datasets.Dataset:
     table, account = folder / "rows.arrow", folder / "notices.json"
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -169,5 +146,5 @@ def _write_arrow(rows: Iterator[Row], path: Path) -> None:
     first = next(rows)
     schema = _features(first).arrow_schema
     with pyarrow.ipc.new_stream(str(path), schema) as writer:
-        for batch in batches(itertools.chain([first], rows), _BATCH_CHARACTERS, _BATCH_ROWS):
+        for batch in batches(chain([first], rows), _BATCH_CHARACTERS, _BATCH_ROWS):
             writer.write_batch(pyarrow.RecordBatch.from_pylist(batch, schema))

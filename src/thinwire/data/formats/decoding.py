@@ -2,11 +2,11 @@
 
 import codecs
 import contextlib
-import io
 import itertools
 import re
 from collections.abc import Iterator
-from typing import IO, TextIO
+from io import TextIOWrapper
+from typing import IO, cast
 
 import chardet
 
@@ -16,6 +16,7 @@ from thinwire.errors import InputError
 _BLOCK, _SAMPLE = 2**16, 2**14  # bytes. chardet weighs only the first 16 KiB that it is given.
 _LONG_ASCII = re.compile(rb"(?<=[\x01-\x7f]{32})[\x01-\x7f]+(?=[\x01-\x7f]{32})")
 _TERMINAL_CODES = bytes.maketrans(b"\b\x1a\x1b", b"   ")  # to chardet, a coloured log would be binary
+_FAULT = "\udc80"  # no valid text has it, whereas text from the web often has U+FFFD
 # What Windows, spreadsheets and editors save. Rarer candidates would win some short files from these.
 _ENCODINGS = (
     *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
@@ -27,7 +28,7 @@ _WEIGHTS: dict[str | None, float] = {"Windows-1252": 1.1}
 
 
 @contextlib.contextmanager
-def open_text(path: Location, file: IO[bytes], notify: Notify, scan: int | None) -> Iterator[TextIO]:
+def open_text(path: Location, file: IO[bytes], notify: Notify, scan: int | None) -> Iterator[TextIOWrapper]:
     """Every line ending reads as "\\n". The sample is from the first `scan` bytes, or with None from all."""
     sample = _sample(file, scan)
     ranking = chardet.detect_all(
@@ -47,7 +48,7 @@ def open_text(path: Location, file: IO[bytes], notify: Notify, scan: int | None)
             "is garbled, save all of it as UTF-8"
         )
     file.seek(0)
-    with io.TextIOWrapper(file, encoding) as text:
+    with TextIOWrapper(file, encoding) as text:
         try:
             start = peek(text)
             if len(start) < CHUNK and not start.strip():
@@ -55,7 +56,7 @@ def open_text(path: Location, file: IO[bytes], notify: Notify, scan: int | None)
             yield text
         except UnicodeDecodeError as error:
             raise InputError(
-                f"{path}, line {_first_undecodable_line(file, encoding)}: not valid {encoding} text "
+                f"{path}, line {_first_undecodable_line(text)}: not valid {encoding} text "
                 f"({error.reason}): save all of it as UTF-8"
             ) from error
 
@@ -77,11 +78,12 @@ def _sample(file: IO[bytes], scan: int | None) -> bytes:
     return sample
 
 
-def _first_undecodable_line(file: IO[bytes], encoding: str) -> int:
-    file.seek(0)
-    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)("replace"), translate=True)
-    line, replaced = 1, ""
-    while not replaced and (chunk := file.read(CHUNK)):
-        before, replaced, _ = decoder.decode(chunk).partition("\ufffd")
+def _first_undecodable_line(text: TextIOWrapper) -> int:
+    codecs.register_error(__name__, lambda error: (_FAULT, cast(UnicodeDecodeError, error).end))
+    text.seek(0)
+    text.reconfigure(errors=__name__)
+    line, fault = 1, ""
+    while not fault and (chunk := text.read(CHUNK)):
+        before, fault, _ = chunk.partition(_FAULT)
         line += before.count("\n")
     return line

@@ -1,10 +1,11 @@
 """Which format a file has, and so which reader opens it."""
 
 import contextlib
+import io
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import TextIO
 
 from thinwire.data.files import CHUNK, Location, NoTextError, Notify, peek
 from thinwire.data.formats import compression
@@ -25,10 +26,6 @@ _FORMATS = {
 _JSON_START, _JSON_KEY = re.compile(r'\s*(\[\s*)?\{\s*"'), re.compile(r'"([^"]{1,100})"\s*:')
 
 
-class PlainText(NamedTuple):
-    text: TextIO
-
-
 def table_format(path: Location) -> str | None:
     name = Path(path.name.lower())
     return _FORMATS.get(Path(name.stem).suffix if name.suffix in compression.SUFFIXES else name.suffix)
@@ -37,7 +34,8 @@ def table_format(path: Location) -> str | None:
 @contextlib.contextmanager
 def open_content(
     path: Location, shapes: Shapes, notify: Notify, plain_scan: int | None
-) -> Iterator[Iterator[TableRecord] | PlainText]:
+) -> Iterator[Iterator[TableRecord] | io.TextIOWrapper]:
+    """A table's records, or else the plain text."""
     with compression.open_bytes(path) as file:
         form = "parquet" if file.read(5) == b"PAR1\x15" else table_format(path)
         file.seek(0)
@@ -57,7 +55,7 @@ def open_content(
                 if form == "json":
                     yield read_json(path, text, shapes)
                 else:
-                    yield read_csv(path, text, shapes, notify) if form == "csv" else PlainText(text)
+                    yield read_csv(path, text, shapes, notify) if form == "csv" else text
 
 
 def _format_of_content(path: Location, text: TextIO, shapes: Shapes, notify: Notify) -> str | None:
