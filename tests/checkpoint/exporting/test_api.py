@@ -117,6 +117,12 @@ def test_mixed_dtypes_and_empty_tensors_are_written_whole(tmp_path):
     assert_same(tensors_in(tmp_path), model.half().state_dict())
 
 
+def test_a_dtype_that_safetensors_lacks_is_named(tmp_path):
+    with pytest.raises(CheckpointError, match="weight has dtype torch.complex128"):
+        export(tmp_path, nn.Linear(2, 2, bias=False, dtype=torch.complex128))
+    assert not any(tmp_path.iterdir())
+
+
 @pytest.mark.parametrize(
     ("device", "options", "match"),
     [

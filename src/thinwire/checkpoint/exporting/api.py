@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from thinwire._utils.shards import is_sharded
-from thinwire._utils.weight_files import WeightWriter
 from thinwire.checkpoint import state
 from thinwire.checkpoint.exporting.conventions import conventions_of
 from thinwire.checkpoint.exporting.publishing import replacing_model
+from thinwire.checkpoint.exporting.writer import WeightWriter
 from thinwire.comm.same_call import MeshWorkers
 from thinwire.errors import CheckpointError
 

@@ -65,9 +65,7 @@ class TransformersConventions(Conventions):
         if model.can_generate():
             try:
                 model.generation_config.save_pretrained(folder)
-            except (
-                ValueError
-            ):  # many published models have settings that transformers reads but will not save
+            except ValueError:  # transformers reads the settings of many models, but will not save them
                 model.generation_config.to_json_file(folder / "generation_config.json")
 
 

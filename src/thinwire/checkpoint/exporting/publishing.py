@@ -13,8 +13,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from thinwire._utils.weight_files import INDEX_FILE, NUMBERED_FILE, SINGLE_FILE
+from thinwire._utils.weight_files import INDEX_FILE, SINGLE_FILE
 from thinwire.checkpoint.durable import draft_in, flush, flush_tree, write_atomically
+from thinwire.checkpoint.exporting.writer import NUMBERED_FILE
 
 _CONFIG = "config.json"
 _INTERIM = re.compile(r"interim(\.export-[0-9a-f]{8})\..+")
@@ -36,9 +37,7 @@ def _publish(draft: Path, root: Path) -> None:
     new = {path.relative_to(draft).as_posix() for path in draft.rglob("*") if path.is_file()}
     _redirect_readers(draft, root, new)
     starts = [name for name in (INDEX_FILE, SINGLE_FILE) if name in new]
-    for name in sorted(new - {*starts, _CONFIG}):
-        _move(draft, root, name)
-    for name in starts:
+    for name in (*sorted(new - {*starts, _CONFIG}), *starts):
         _move(draft, root, name)
     if starts == [INDEX_FILE]:
         _remove(root / SINGLE_FILE)
