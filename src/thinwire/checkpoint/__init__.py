@@ -10,8 +10,6 @@ from thinwire.checkpoint.loading.api import load
 from thinwire.checkpoint.saving import DiskError, save
 from thinwire.checkpoint.state import capture_random, restore_random
 
-save_if_possible = save
-
 __all__ = [
     "INDEX_FILE",
     "DiskError",
@@ -24,5 +22,4 @@ __all__ = [
     "replacing_model",
     "restore_random",
     "save",
-    "save_if_possible",
 ]

@@ -275,7 +275,7 @@ class _Save:
     def _tidy(self, snapshot: Path, disks: dict[int, list[int]], keep: int) -> None:
         writers = self._writers
         if self._rank in disks and writers.problems.keys().isdisjoint(disks[self._rank]):
-            _prune(snapshot, keep)
+            folder.prune(snapshot, keep)
         elif self._rank in writers.problems:
             with contextlib.suppress(OSError):
                 if not folder.is_complete(snapshot):
@@ -293,18 +293,3 @@ def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, st
         separate[name] = (tensor.clone() if storage in storages else tensor).contiguous()
         storages.add(storage)
     durable.write_atomically(path, lambda temporary: save_file(separate, temporary, metadata))
-
-
-def _prune(newest: Path, keep: int) -> None:
-    def is_old(snapshot: Path) -> bool:
-        """A worker that was frozen here for long must spare what the others have begun since."""
-        return folder.serial_of(snapshot) <= folder.serial_of(newest)
-
-    try:
-        complete = [s for s in folder.snapshots(newest.parent) if is_old(s) and folder.is_complete(s)]
-        for snapshot in (*filter(is_old, folder.debris(newest.parent)), *complete[:-keep]):
-            folder.remove(snapshot)
-        for copy in filter(is_old, folder.unfinished_copies(newest.parent)):
-            logger.warning("%s has no %s, and is left for you to finish or remove", copy, folder.MANIFEST)
-    except OSError as error:
-        warn(f"the checkpoint was saved, but an old one could not be removed: {error}")

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from thinwire._utils.optimizers import parameters_by_key, parameters_of, unwrap_optimizer
@@ -41,7 +42,7 @@ def check_fits(saved: dict[str, Any], model: nn.Module, optimizer: Optimizer | N
         if name not in live or name not in stored:
             raise ValueError(f"{name} is only in the {'model' if name in live else 'checkpoint'}")
         ours, theirs = live[name], stored[name]
-        if isinstance(ours, Tensor) and not nn.parameter.is_lazy(ours) and ours.shape != theirs.shape:
+        if isinstance(ours, Tensor) and not is_lazy(ours) and ours.shape != theirs.shape:
             raise ValueError(
                 f"{name} has shape {tuple(ours.shape)} in the model and {tuple(theirs.shape)} on disk"
             )
@@ -51,9 +52,8 @@ def check_fits(saved: dict[str, Any], model: nn.Module, optimizer: Optimizer | N
             raise ValueError(
                 f"the checkpoint has no {ours['kind']} state: pass optimizer=None to load only the model"
             )
-        if ours["groups"] != [
-            [name and _unwrapped_name(name) for name in group] for group in theirs["groups"]
-        ]:
+        groups = [[name and _unwrapped_name(name) for name in group] for group in theirs["groups"]]
+        if ours["groups"] != groups:
             raise ValueError(
                 "the optimizer has other parameters, groups or order than the one that was saved"
             )
@@ -64,10 +64,12 @@ def check_fits(saved: dict[str, Any], model: nn.Module, optimizer: Optimizer | N
 
 
 def restore(saved: dict[str, Any], model: nn.Module, optimizer: Optimizer | None) -> None:
-    if optimizer is not None and "VotingOptimizer" in _kind_of(optimizer):
-        optimizer.load_state_dict(
-            saved["optimizer"]
-        )  # a direction may refuse it, with the model still intact
+    """The optimizer comes last, since it takes note of the model's weights and buffers as it loads."""
+    # All directions are of one kind, so only a trial shows that one refuses this state, before any change.
+    is_built = not any(map(is_lazy, parameters_of(optimizer)))
+    if optimizer is not None and is_built and "VotingOptimizer" in _kind_of(optimizer):
+        optimizer.load_state_dict(saved["optimizer"])
+        optimizer.state.clear()  # or the device would need room for it twice
     model, weights = unwrap(model), OrderedDict()
     for name, live in model.state_dict().items():
         value = saved["model"][_unwrapped_name(name)]

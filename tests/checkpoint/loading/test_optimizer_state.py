@@ -10,8 +10,9 @@ from torch import nn
 import thinwire
 from tests.checkpoint.sharded_runs import assert_same, build, mesh_of, on, train, whole, wholes
 from tests.support.pool import on_ranks
-from tests.support.ranks import noise
+from tests.support.ranks import noise, run_ranks
 from thinwire._utils.shards import local
+from thinwire.comm import SoloGroup
 from thinwire.errors import CheckpointError, ThinwireWarning
 
 
@@ -177,3 +178,35 @@ def test_a_direction_that_refuses_the_state_leaves_the_model_as_it_was(tmp_path)
     with pytest.raises(CheckpointError, match="not the state of Stateful"):
         thinwire.load(tmp_path, model, optimizer)
     assert_same(wholes(model, optimizer), before)
+
+
+def test_a_direction_resumes_into_a_model_whose_shapes_are_not_known_yet(tmp_path):
+    model = nn.Linear(4, 3)
+    optimizer = thinwire.VotingOptimizer(model.parameters(), RowScaled())
+    model(noise(5, 4, seed=0)).sum().backward()
+    optimizer.step()
+    thinwire.save(tmp_path, model, optimizer)
+    lazy = nn.LazyLinear(3)
+    thinwire.load(tmp_path, lazy, resumed := thinwire.VotingOptimizer(lazy.parameters(), RowScaled()))
+    assert_same(wholes(lazy, resumed), wholes(model, optimizer))
+
+
+def test_a_worker_with_no_momentum_does_not_count_in_the_mean_of_8_bit_momenta(tmp_path):
+    """As under LocalSGD, where one whose steps were all skipped has only the anchor."""
+
+    def save(rank, group):
+        model = nn.ParameterList([torch.zeros(4)])
+        optimizer = torch.optim.SGD(model.parameters())
+        optimizer.state[model[0]]["anchor"] = torch.ones(4)
+        if rank:
+            lion = thinwire.Lion(model.parameters(), betas=(0, 0), lr=0, momentum_bits=8, group=SoloGroup())
+            model[0].grad = torch.full([4], 2.0**rank)
+            lion.step()
+            optimizer.state[model[0]].update(lion.state[model[0]])
+        thinwire.save(tmp_path, model, optimizer, group=group)
+
+    run_ranks(3, save)
+    model = nn.ParameterList([torch.zeros(4)])
+    with pytest.warns(ThinwireWarning, match="loaded by 1"):
+        thinwire.load(tmp_path, model, optimizer := torch.optim.SGD(model.parameters()))
+    assert optimizer.state[model[0]]["exp_avg"].tolist() == pytest.approx([3.0] * 4)

@@ -6,6 +6,7 @@ into the manifest, or back. So a snapshot with neither is not of our making: it 
 
 import contextlib
 import json
+import logging
 import re
 import shutil
 import uuid
@@ -15,6 +16,9 @@ from typing import Any, TypedDict
 
 from thinwire.checkpoint import durable
 from thinwire.checkpoint.durable import Checksum
+from thinwire.errors import warn
+
+logger = logging.getLogger(__name__)
 
 FORMAT = "thinwire checkpoint"
 FORMAT_VERSION = 2  # 1 has no lineage and no sharded tensors
@@ -160,3 +164,20 @@ def remove(snapshot: Path) -> None:
             if not path.is_dir():
                 path.unlink(missing_ok=True)
     shutil.rmtree(snapshot, ignore_errors=True)
+
+
+def prune(newest: Path, keep: int) -> None:
+    """Removes debris, and the complete snapshots before the last `keep`."""
+
+    def old(paths: list[Path]) -> list[Path]:
+        """A worker that was frozen here for long must spare what the others have begun since."""
+        return [path for path in paths if serial_of(path) <= serial_of(newest)]
+
+    try:
+        complete = list(filter(is_complete, old(snapshots(newest.parent))))
+        for snapshot in (*old(debris(newest.parent)), *complete[:-keep]):
+            remove(snapshot)
+        for copy in old(unfinished_copies(newest.parent)):
+            logger.warning("%s has no %s, and is left for you to finish or remove", copy, MANIFEST)
+    except OSError as error:
+        warn(f"the checkpoint was saved, but an old one could not be removed: {error}")

@@ -7,6 +7,7 @@
 
 If no worker held this shard, a scalar is the mean over all workers, and so is a tensor that was equal on
 all shards. One that differed between them, such as a statistic of each shard's rows, is an error.
+Only 8-bit momentum is known by its names, since it must be decoded first.
 """
 
 from functools import partial
@@ -121,14 +122,14 @@ class _ParameterState:
 
     def _decoded_momentum(self) -> Tensor:
         total = torch.zeros(self._param.shape, dtype=torch.float64, device="cpu")
-        for rank, nodes in self._nodes.items():
+        having = {rank: nodes for rank, nodes in self._nodes.items() if nodes.keys() & {CODES, "exp_avg"}}
+        for rank, nodes in having.items():
             read = partial(decode, read_tensor=self._reader.among([rank]).read)
-            total += (
-                dequantize(read(nodes[CODES]), read(nodes[SCALES]))
-                if CODES in nodes
-                else read(nodes["exp_avg"])
-            )
-        mean = total.div_(len(self._nodes)).float()
+            if CODES in nodes:
+                total += dequantize(read(nodes[CODES]), read(nodes[SCALES]))
+            else:
+                total += read(nodes["exp_avg"])
+        mean = total.div_(len(having)).float()
         return shard_like(self._param, mean[self._box.within(Box.whole(mean.shape))])
 
 
