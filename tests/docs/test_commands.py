@@ -18,7 +18,7 @@ from thinwire.cli import main as cli
 from thinwire.comm.transport.addresses import split_address
 from thinwire.elastic.settings import arguments_from_environment
 from thinwire.errors import InputError
-from thinwire.recipes import auto_train, running
+from thinwire.recipes import auto_train, builders
 from thinwire.recipes import neox_options as neox
 from thinwire.train.lm import TrainOptions
 
@@ -55,7 +55,7 @@ def check_module(name, words, workers=None):
         neox.parse(words)
     else:
         with pytest.MonkeyPatch.context() as patch, pytest.raises(Parsed):
-            patch.setattr(running, "build_config", stop)
+            patch.setattr(builders, "build_config", stop)
             importlib.import_module(name).main(words)
 
 

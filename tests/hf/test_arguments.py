@@ -34,12 +34,13 @@ def test_workers_on_cpu_find_each_other_without_use_cpu(pair, tmp_path):
 def on_sharing_a_gpu(folder):
     """Gloo poses as NCCL, and both workers name one card."""
     args = KINDS["plain"][2](str(folder), use_cpu=True)
-    first = dist.group.WORLD
+    first, args.distributed_state.backend = dist.group.WORLD, "nccl"
     with (
         mock.patch.object(dist, "get_backend", side_effect=["nccl", "gloo"]),
         mock.patch.object(torch.cuda, "get_device_properties", return_value=mock.Mock(uuid="card")),
     ):
         trainer = KINDS["plain"][1](tiny.model(), args)
+    assert args.ddp_backend is None and trainer.accelerator.state.backend == "gloo"
     return dist.group.WORLD is not first, trainer.accelerator.gather(torch.tensor([dist.get_rank()])).tolist()
 
 

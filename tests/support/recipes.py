@@ -42,7 +42,7 @@ def run_recipe(recipe, flags):
 def on_running(rank, folder, recipe, flags):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
-        patch.setattr("thinwire.recipes.running.get_available_reporting_integrations", list)  # never wandb
+        patch.setattr("thinwire.recipes.builders.get_available_reporting_integrations", list)  # never wandb
         trainer, notices = run_recipe(recipe, flags)
     trained = [param for param in trainer.model.parameters() if param.requires_grad]
     return {

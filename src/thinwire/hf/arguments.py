@@ -16,15 +16,15 @@ from transformers import TrainingArguments
 from thinwire.comm.job import start_default_group
 from thinwire.elastic import ElasticGroup
 from thinwire.errors import InputError, warn
-from thinwire.hf.private_api import overriding, set_device
+from thinwire.hf.private_api import overriding, set_device, set_up_again
 
 DEFAULTS = {field.name: field.default for field in fields(TrainingArguments)}
 _DDP_ONLY = ("ddp_find_unused_parameters", "ddp_bucket_cap_mb", "ddp_static_graph")
-# The variables from which Accelerate learns of other processes.
 _WORLD_SIZES = ("WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
+ONE_PROCESS = {**dict.fromkeys(_WORLD_SIZES, 1), "LOCAL_RANK": -1}  # an environment, as Accelerate reads it
 
 
-def adapt_to_voting(args: TrainingArguments, group: ElasticGroup | None = None) -> None:
+def adapt_to_voting(args: TrainingArguments, group: ElasticGroup | None) -> None:
     """Changes `args` so that a step needs no collective but the vote, or refuses what cannot work."""
     if group is not None:
         _check_for_elastic_group(args)
@@ -51,8 +51,7 @@ def _join_on_cpu(args: TrainingArguments) -> None:
     if not torch.accelerator.is_available():
         warn("there is no accelerator, so use_cpu=True is set: without it, workers would not find each other")
         args.use_cpu = True
-        set_device(args, None)
-        _ = args.device
+        set_up_again(args)
     if args.world_size == 1:
         raise InputError("WORLD_SIZE is above 1, but the Trainer sees one process: launch with torchrun")
 
@@ -66,7 +65,8 @@ def _keep_nccl_from_shared_gpus(args: TrainingArguments) -> None:
     if len({store.get(str(rank)) for rank in range(args.world_size)}) < args.world_size:
         dist.destroy_process_group()
         start_default_group(args.ddp_backend, args.ddp_timeout, store, device_id=args.device)
-        args.distributed_state.backend = dist.get_backend()
+        with overriding(args, ddp_backend=dist.get_backend()):
+            set_up_again(args)
 
 
 def apply_timeout(args: TrainingArguments) -> None:
@@ -118,9 +118,8 @@ def run_as_one_process(args: TrainingArguments, group: ElasticGroup) -> None:
         warn(f"a worker uses one GPU, here {device}: choose it with CUDA_VISIBLE_DEVICES")
     # Each new TrainingArguments sets Accelerate up from the environment. `use_cpu` keeps this one away from
     # the first GPU, and its notice about the unused process group would mislead.
-    alone = {**dict.fromkeys(_WORLD_SIZES, 1), "LOCAL_RANK": -1, "ACCELERATE_TORCH_DEVICE": device}
     notices = logging.getLogger(TrainingArguments.__module__)
-    with patch_environment(**alone), overriding(notices, disabled=True):
+    with patch_environment(**ONE_PROCESS, ACCELERATE_TORCH_DEVICE=device), overriding(notices, disabled=True):
         _ = TrainingArguments(args.output_dir, use_cpu=True).device
     set_device(args, device)
     args.distributed_state = MemberState(group, device)

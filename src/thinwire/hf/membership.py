@@ -10,7 +10,7 @@ from transformers.trainer_callback import ExportableState
 
 from thinwire._utils.hashing import hash_json
 from thinwire.comm import require_equal
-from thinwire.hf.metrics import Metrics
+from thinwire.hf.metrics import LocalMetrics
 from thinwire.hf.private_api import LOOP_COUNTERS, reset_reporter, trl_metrics
 
 logger = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ class MembershipCallback(TrainerCallback):
 
     _is_training = _has_joined = _skipped_evaluation = False
 
-    def __init__(self, trainer: Any, metrics: Metrics) -> None:
+    def __init__(self, trainer: Any, metrics: LocalMetrics) -> None:
         self._trainer, self._local_metrics = trainer, metrics
 
     def on_train_begin(self, args: TrainingArguments, *_: Any, train_dataloader: Any, **kwargs: Any) -> None:

@@ -50,7 +50,7 @@ class TokenMean:
         return self.total * (batches / self.count) if self.count else 0.0
 
 
-class Metrics(TrainerCallback):
+class LocalMetrics(TrainerCallback):
     """Merges what workers have counted on their own, and adds the traffic figures to the logs.
 
     `loss` is the Trainer's tensor that sums the loss since the last log, and `steps` counts from there.

@@ -1,4 +1,4 @@
-"""Builds a trainer's optimizer from `optim_args` and the table of methods."""
+"""Builds a trainer's optimizer from `optim_args` and the table of methods, or checks one that was given."""
 
 import ast
 import copy
@@ -8,10 +8,12 @@ from typing import Any, cast
 from torch.optim import Optimizer
 from transformers import Trainer, TrainingArguments
 
-from thinwire._utils.optimizers import unwrap_optimizer
+from thinwire._utils.optimizers import parameters_of, unwrap_optimizer
+from thinwire.elastic import ElasticGroup
 from thinwire.errors import InputError, warn
 from thinwire.hf.arguments import DEFAULTS
-from thinwire.optim import VotingOptimizer
+from thinwire.hf.private_api import overriding
+from thinwire.optim import ReplicatedOptimizer, VotingOptimizer
 from thinwire.optim.methods import METHODS, GroupSettings, Method, methods_by_alias, voting_method_of
 
 ClassAndKwargs = tuple[Any, dict[str, Any]]
@@ -49,6 +51,11 @@ class OptimizerFactory:
     def create(self, build: Callable[[], Optimizer]) -> Optimizer:
         """Sets `trainer.optimizer` if it is None, and returns it. `build` is `Trainer.create_optimizer`."""
         trainer, options = self._trainer, _parse(self._trainer.args)
+        if not any(param.requires_grad for param in trainer.model.parameters()):
+            raise InputError(
+                "the model has no trainable parameter: all are frozen. Set requires_grad=True on some, or "
+                "load an adapter with is_trainable=True"
+            )
         self.overlaps = options.pop("overlap", False)
         if trainer.optimizer is None:
             trainer.optimizer = self._build(build, methods_by_alias().get(str(options.get("optimizer"))))
@@ -57,6 +64,7 @@ class OptimizerFactory:
             warn(f"{unused} in optim_args has no effect: the trainer was given its optimizer")
         if self.overlaps:
             _check_overlap(trainer.args, trainer.optimizer)
+        check_optimizer(trainer)
         return cast(Optimizer, trainer.optimizer)
 
     def _build(self, build: Callable[[], Optimizer], named: Method | None) -> Optimizer:
@@ -71,12 +79,37 @@ class OptimizerFactory:
             keywords = {"group": trainer.group, **keywords}
         if (method := voting_method_of(kind) if given or not named else named) and method.group_settings:
             keywords = {"params": _named_groups(trainer, method.group_settings), **keywords}
-        trainer.optimizer_cls_and_kwargs = kind, dict(keywords)
-        try:
+        with overriding(trainer, optimizer_cls_and_kwargs=(kind, dict(keywords))):
             optimizer = build()
-        finally:
-            trainer.optimizer_cls_and_kwargs = given
         return wrap(optimizer, group=trainer.group, **options) if wrap else optimizer
+
+
+def elastic_group_of(optimizer: Optimizer | None, cls_and_kwargs: Any = None) -> ElasticGroup | None:
+    """Takes an optimizer, or else the Trainer's `optimizer_cls_and_kwargs`."""
+    inner, keywords = unwrap_optimizer(optimizer), cls_and_kwargs[1] if cls_and_kwargs else {}
+    group = inner.group_argument if isinstance(inner, ReplicatedOptimizer) else keywords.get("group")
+    return group if isinstance(group, ElasticGroup) else None
+
+
+def check_optimizer(trainer: Any) -> None:
+    """Refuses one under which the replicas would drift apart."""
+    optimizer = unwrap_optimizer(trainer.optimizer)
+    name, kind = type(trainer).__name__, type(optimizer).__name__
+    if not isinstance(optimizer, ReplicatedOptimizer):
+        raise InputError(
+            f"{name} sends no gradients, so with {kind} the workers would never meet. "
+            "Pass a thinwire.Lion, Muon, VotingOptimizer or LocalSGD, or no optimizer."
+        )
+    if elastic_group_of(optimizer) is not trainer.group:
+        raise InputError(f"{name} and its {kind} have different groups: give both the same group=")
+    if trainer.group is None and (members := optimizer.stats.members) != trainer.args.world_size:
+        raise InputError(f"{kind}'s group has {members} of the {trainer.args.world_size} workers")
+    held = set(parameters_of(optimizer))
+    if missed := [key for key, p in trainer.model.named_parameters() if p.requires_grad and p not in held]:
+        raise InputError(
+            f"the optimizer misses {len(missed)} trainable parameters, such as {missed[0]}. If it was "
+            f"built before the adapters were added, pass no optimizer and {name} builds it."
+        )
 
 
 def _check_overlap(args: TrainingArguments, optimizer: Optimizer) -> None:

@@ -56,19 +56,19 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from thinwire.elastic import ElasticGroup
 from thinwire.errors import InputError
-from thinwire.hf import folders
-from thinwire.hf.elastic_loader import ElasticLoader
-from thinwire.hf.streams import EvaluationStreamLoader, TrainingStreamLoader
+from thinwire.hf.checkpoints import folders
+from thinwire.hf.data.elastic_loader import ElasticLoader
+from thinwire.hf.data.streams import EvaluationStreamLoader, TrainingStreamLoader
+from thinwire.hf.replicas import end_round, finish, is_member, sync_buffers
 
 if TYPE_CHECKING:
     from transformers import Trainer as Base
 
-    from thinwire.hf.checkpoints import Checkpoints
+    from thinwire.hf.checkpoints.loading import CheckpointLoader
+    from thinwire.hf.checkpoints.saving import CheckpointSaver
+    from thinwire.hf.data.progress import DataProgress
     from thinwire.hf.gradients import GradientNorm
-    from thinwire.hf.metrics import Metrics
-    from thinwire.hf.progress import Progress
-    from thinwire.hf.replicas import Replicas
-    from thinwire.hf.weights import SavedWeights
+    from thinwire.hf.metrics import LocalMetrics
 else:
     Base = object  # so that the hooks can stand before any Trainer class, and `super()` reaches that class
 
@@ -82,15 +82,14 @@ LOOP_COUNTERS = (
 
 
 class PrivateHooks(Base):
-    """The part of `ThinwireMixin` that overrides private methods. Each hands the work to one object."""
+    """The part of `ThinwireMixin` that overrides private methods. Each hands the work to another module."""
 
     votes: bool
     group: ElasticGroup | None
-    _checkpoints: "Checkpoints"
-    _saved_weights: "SavedWeights"
-    _progress: "Progress"
-    _replicas: "Replicas"
-    _local_metrics: "Metrics"
+    _checkpoint_saver: "CheckpointSaver"
+    _checkpoint_loader: "CheckpointLoader"
+    _progress: "DataProgress"
+    _local_metrics: "LocalMetrics"
     _gradient_norm: "GradientNorm"
     _globalstep_last_logged: int
     _total_loss_scalar: float
@@ -118,46 +117,36 @@ class PrivateHooks(Base):
     def _run_epoch(self, **options: Any) -> None:
         self._progress.run_pass(super()._run_epoch, options)
 
-    def _maybe_log_save_evaluate(
-        self,
-        tr_loss: Tensor,
-        grad_norm: Tensor | float | None,
-        model: nn.Module,
-        trial: Any,
-        epoch: float,
-        ignore_keys_for_eval: list[str] | None,
-        start_time: float,
-        learning_rate: float | None = None,
-    ) -> None:
-        control, steps = self.control, self.state.global_step - self._globalstep_last_logged
+    def _maybe_log_save_evaluate(self, loss: Tensor, grad_norm: Any, *args: Any, **options: Any) -> None:
+        control, metrics, start_time = self.control, self._local_metrics, args[-1]
         if self.votes:
-            self._local_metrics.count_step(tr_loss)
-            self._replicas.sync_if_due(control)
+            metrics.count_step(loss)
+            if control.should_training_stop or (control.should_evaluate and self.args.metric_for_best_model):
+                end_round(self)  # so that the final model, or a best one, is the same on all workers
+            steps = self.state.global_step - self._globalstep_last_logged
             if control.should_log or control.should_evaluate or control.should_save:
-                self._local_metrics.merge(tr_loss, steps)
+                metrics.merge(loss, steps)
                 grad_norm = self._gradient_norm.for_log(grad_norm)
-            if control.should_log and steps > 0 and self._replicas.is_member:
-                self._total_loss_scalar += tr_loss.item()
+            if control.should_log and steps > 0 and is_member(self):
+                self._total_loss_scalar += loss.item()
                 self._globalstep_last_logged = self.state.global_step
-                self.log(self._local_metrics.take_log(tr_loss, steps, grad_norm, learning_rate), start_time)
-        if self._replicas.is_member:
-            super()._maybe_log_save_evaluate(
-                tr_loss, grad_norm, model, trial, epoch, ignore_keys_for_eval, start_time, learning_rate
-            )
-        if not self._replicas.is_member:  # it joins again inside its next step
+                self.log(metrics.take_log(loss, steps, grad_norm, options.get("learning_rate")), start_time)
+        if is_member(self):
+            super()._maybe_log_save_evaluate(loss, grad_norm, *args, **options)
+        if not is_member(self):  # it joins again inside its next step
             control = self.control
             control.should_log = control.should_evaluate = control.should_save = False
             control.should_training_stop = False
 
     def _finalize_training(self, trial: Any, *args: Any, **kwargs: Any) -> Any:
         if self.votes:
-            self._replicas.finish()
+            finish(self)
             self._local_metrics.merge(self._tr_loss, self.state.global_step - self._globalstep_last_logged)
-            self._replicas.sync_buffers()
+            sync_buffers(self)
         # The Trainer would remove checkpoints in place, and raise on a disk that lacks the best.
         with overriding(self.args, save_total_limit=None):
             result = super()._finalize_training(trial, *args, **kwargs)
-        self._saved_weights.remove_all_but_best(Path(self._get_output_dir(trial)))
+        self._checkpoint_loader.remove_all_but_best(Path(self._get_output_dir(trial)))
         return result
 
     def _track_num_input_tokens(self, inputs: Any) -> None:
@@ -174,35 +163,35 @@ class PrivateHooks(Base):
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         if self.votes:
-            self._replicas.sync_buffers()
+            sync_buffers(self)
         write = functools.partial(super()._save_checkpoint, model, trial)
         root = Path(self._get_output_dir(trial))
-        self._checkpoints.save(root, write, self._progress.record, self._push_from_checkpoint)
+        self._checkpoint_saver.save(root, write, self._progress.record, self._push_from_checkpoint)
 
     def _get_output_dir(self, trial: Any) -> str:
-        return str(self._checkpoints.draft or super()._get_output_dir(trial))
+        return str(self._checkpoint_saver.draft or super()._get_output_dir(trial))
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         write = functools.partial(super().save_model, output_dir, _internal_call=True)
-        self._checkpoints.save_model(Path(output_dir or self.args.output_dir), write)
+        self._checkpoint_saver.save_model(Path(output_dir or self.args.output_dir), write)
         if self.args.push_to_hub and not _internal_call:  # it saves again, which every member must call
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
     def _save(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
-        with self._checkpoints.model_draft(Path(output_dir or self.args.output_dir)) as folder:
+        with self._checkpoint_saver.model_draft(Path(output_dir or self.args.output_dir)) as folder:
             super()._save(str(folder), *args, **kwargs)
 
     def _load_from_checkpoint(self, checkpoint: str, *args: Any, **kwargs: Any) -> None:
-        with self._saved_weights.loading(Path(checkpoint)):
+        with self._checkpoint_loader.loading_weights(Path(checkpoint)):
             super()._load_from_checkpoint(checkpoint, *args, **kwargs)
 
     def _issue_warnings_after_load(self, load_result: Any) -> None:
-        if not self._saved_weights.load_renamed(load_result.missing_keys, load_result.unexpected_keys):
+        if not self._checkpoint_loader.load_renamed(load_result.missing_keys, load_result.unexpected_keys):
             super()._issue_warnings_after_load(load_result)
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         if self.votes:
-            self._checkpoints.restore_random_state()
+            self._checkpoint_loader.restore_random_state()
         else:
             super()._load_rng_state(checkpoint)
 
@@ -219,7 +208,7 @@ class PrivateHooks(Base):
         if self.is_fsdp_enabled or self.is_deepspeed_enabled:
             super()._load_best_model()
         else:
-            self._saved_weights.load_best(super()._load_best_model)
+            self._checkpoint_loader.load_best(super()._load_best_model)
 
 
 def trl_metrics(trainer: Trainer, mode: str) -> dict[str, list[float]]:
@@ -242,11 +231,15 @@ def set_token_counts(trainer: Trainer, counts: list[int]) -> None:
         trainer._total_train_tokens = counts[1]
 
 
-def set_device(args: TrainingArguments, device: torch.device | None) -> None:
-    """Makes it the only device. With None, `args` looks again for its device and for the other workers."""
+def set_device(args: TrainingArguments, device: torch.device) -> None:
+    """Makes it the only device."""
+    args._setup_devices, args._n_gpu = device, min(args.n_gpu, 1)
+
+
+def set_up_again(args: TrainingArguments) -> None:
+    """Makes `args` look again for its device and for the other workers, as when it was built."""
     vars(args).pop("_setup_devices", None)
-    if device is not None:
-        args._setup_devices, args._n_gpu = device, min(args.n_gpu, 1)
+    _ = args.device
 
 
 def reset_reporter(callback: TrainerCallback) -> None:

@@ -13,15 +13,22 @@ from thinwire._utils.optimizers import unwrap_optimizer
 from thinwire.elastic import ElasticGroup
 from thinwire.errors import InputError
 from thinwire.hf.arguments import adapt_to_voting, load_on_one_device
-from thinwire.hf.checkpoints import Checkpoints
+from thinwire.hf.checkpoints.loading import CheckpointLoader
+from thinwire.hf.checkpoints.saving import CheckpointSaver
+from thinwire.hf.data.elastic_progress import ElasticProgress
+from thinwire.hf.data.fixed_progress import fixed_progress
+from thinwire.hf.data.progress import DataProgress
 from thinwire.hf.gradients import GradientNorm
 from thinwire.hf.membership import MembershipCallback, share_evaluation
-from thinwire.hf.metrics import Metrics
-from thinwire.hf.optimizers import OptimizerFactory, optimizer_cls_and_kwargs
+from thinwire.hf.metrics import LocalMetrics
+from thinwire.hf.optimizers import (
+    OptimizerFactory,
+    check_optimizer,
+    elastic_group_of,
+    optimizer_cls_and_kwargs,
+)
 from thinwire.hf.private_api import PrivateHooks, overriding
-from thinwire.hf.progress import Progress, progress_for
-from thinwire.hf.replicas import Replicas, elastic_group_in
-from thinwire.hf.weights import SavedWeights
+from thinwire.hf.replicas import sync_buffers, sync_models
 from thinwire.sharding.casts import cast_weights
 
 T = TypeVar("T", bound=type)
@@ -43,21 +50,21 @@ class ThinwireMixin(PrivateHooks):
         if group is not None and not isinstance(group, ElasticGroup):
             raise InputError(f"group= takes a thinwire.ElasticGroup, not a {type(group).__name__}")
         given = inspect.signature(super().__init__).bind(*args, **kwargs).arguments
-        self.group = group or elastic_group_in(given)
+        optimizer, _ = given.get("optimizers", (None, None))
+        self.group = group or elastic_group_of(optimizer, given.get("optimizer_cls_and_kwargs"))
         if self.group is not None and isinstance(given.get("model"), str):
             load_on_one_device(given.get("args"))
-        self._checkpoints = Checkpoints(self)
-        self._saved_weights = SavedWeights(self, self._checkpoints)
+        self._checkpoint_saver = CheckpointSaver(self)
+        self._checkpoint_loader = CheckpointLoader(self)
         self._optimizer_factory = OptimizerFactory(self)
-        self._replicas = Replicas(self)
-        self._local_metrics = Metrics(self)
+        self._local_metrics = LocalMetrics(self)
         self._gradient_norm = GradientNorm(self)
         self._membership = MembershipCallback(self, self._local_metrics)
         self._own_callbacks: list[Any] = []
         super().__init__(*args, **kwargs)
-        self._progress = Progress(self, None, self._checkpoints)  # each run replaces it
+        self._progress = DataProgress(self, None, self._checkpoint_loader)  # each run replaces it
         if self.votes and self.optimizer is not None:
-            self._replicas.check_optimizer()
+            check_optimizer(self)
 
     def create_accelerator_and_postprocess(self) -> None:
         # The first hook of the constructor, and the last moment at which the arguments can change.
@@ -77,30 +84,30 @@ class ThinwireMixin(PrivateHooks):
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         create = functools.partial(super().create_optimizer, *args, **kwargs)
-        if not self.votes:
-            return create()
-        self._replicas.check_model()
-        optimizer = self._optimizer_factory.create(create)
-        self._replicas.check_optimizer()
-        return optimizer
+        return self._optimizer_factory.create(create) if self.votes else create()
 
     def create_scheduler(self, *args: Any, **kwargs: Any) -> Any:
         self._progress.scheduler_is_given = self.lr_scheduler is not None
         return super().create_scheduler(*args, **kwargs)
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
-        return super().train(self._checkpoints.begin_run(resume_from_checkpoint), *args, **kwargs)
+        checkpoint = self._checkpoint_loader.choose(resume_from_checkpoint)
+        self._checkpoint_saver.save_on_every_disk()
+        return super().train(checkpoint, *args, **kwargs)
 
     def set_initial_training_values(self, args: TrainingArguments, dataloader: Any) -> Any:
         """The first hook of each run that sees the loader."""
-        self._progress = progress_for(self, dataloader, self._checkpoints)
+        follow = fixed_progress if self.group is None else ElasticProgress
+        self._progress = follow(self, dataloader, self._checkpoint_loader)
         # They begin in this order, and before the user's callbacks, which then see the resumed run.
         own: list[Any] = [] if self.group is None else [self._membership]
-        own += [self._replicas, self._local_metrics, self._gradient_norm] if self.votes else []
-        own += [self._checkpoints, self._saved_weights, self._progress]
+        own += [self._checkpoint_loader, self._progress]
+        own += [self._local_metrics, self._gradient_norm] if self.votes else []
         callbacks = self.callback_handler.callbacks
         callbacks[:] = own + [each for each in callbacks if each not in self._own_callbacks]
         self._own_callbacks = own
+        if self.votes:
+            sync_models(self)
         if self.votes and args.world_size > 1:
             # "Evaluation mode" gives autocast and torch.compile. The Trainer then adds no DDP.
             self.model_wrapped = self.accelerator.prepare_model(self.model_wrapped, evaluation_mode=True)
@@ -151,7 +158,7 @@ class ThinwireMixin(PrivateHooks):
             # The Trainer's own cast would round the rotary tables.
             dtype = torch.float16 if self.args.fp16_full_eval else torch.bfloat16
             cast_weights(self.model.to(self.args.device), dtype)
-        self._replicas.sync_buffers()
+        sync_buffers(self)
         with overriding(self.args, fp16_full_eval=False, bf16_full_eval=False):
             output = super().evaluation_loop(*args, **kwargs)
         if self.group is not None:

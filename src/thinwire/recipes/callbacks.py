@@ -75,11 +75,9 @@ class MetricsCallback(TrainerCallback):
 
     Args:
         before: the last row of the run that resumes, from which the totals go on.
-        counts_bytes: whether the optimizer does. DDP does not.
     """
 
-    def __init__(self, trainer: Any, log: MetricsLog, before: dict[str, Any], *, counts_bytes: bool) -> None:
-        self._counts_bytes = counts_bytes
+    def __init__(self, trainer: Any, log: MetricsLog, before: dict[str, Any]) -> None:
         self._trainer, self._group, self._log = trainer, resolve_group(trainer.group), log
         self._seconds_before, self._bytes_before = before.get("seconds") or 0, before.get("bytes_sent") or 0
 
@@ -116,5 +114,6 @@ class MetricsCallback(TrainerCallback):
             log.try_writing_up_to(step, group.numbers[0])
 
     def _bytes_sent(self) -> int | None:
+        """DDP does not count them."""
         optimizer: Any = unwrap_optimizer(self._trainer.optimizer)
-        return int(optimizer.stats.bytes_sent) if self._counts_bytes else None
+        return int(optimizer.stats.bytes_sent) if self._trainer.votes else None

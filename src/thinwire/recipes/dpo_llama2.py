@@ -14,9 +14,9 @@ from trl.trainer.dpo_trainer import DataCollatorForPreference
 
 from thinwire.errors import InputError, warn
 from thinwire.hf import AsyncDPOTrainer
-from thinwire.recipes import lora, running
+from thinwire.recipes import builders, lora
 from thinwire.recipes.flags import flag
-from thinwire.recipes.trainer_run import TrainerRun
+from thinwire.recipes.trainer_run import TrainerRun, run_program
 from thinwire.train import pretrained as models
 
 DEFAULTS = {
@@ -57,15 +57,12 @@ class PairCollator(DataCollatorForPreference):
     max_prompt_length: int = 512
 
     def torch_call(self, examples: list[dict[str, Any]]) -> Any:
-        pairs = [{**pair, "prompt_ids": pair["prompt_ids"][-self.max_prompt_length :]} for pair in examples]
-        if any(len(pair["prompt_ids"]) > self.max_prompt_length for pair in examples):
-            warn(
-                f"some prompts keep only their last {self.max_prompt_length} tokens: see --max_prompt_length"
-            )
-        if any(
-            len(p["prompt_ids"] + max(p["chosen_ids"], p["rejected_ids"], key=len)) > self.max_length
-            for p in pairs
-        ):
+        most = self.max_prompt_length
+        if any(len(pair["prompt_ids"]) > most for pair in examples):
+            warn(f"some prompts keep only their last {most} tokens: see --max_prompt_length")
+        pairs = [{**pair, "prompt_ids": pair["prompt_ids"][-most:]} for pair in examples]
+        rows = (pair["prompt_ids"] + pair[side] for pair in pairs for side in ("chosen_ids", "rejected_ids"))
+        if any(len(row) > self.max_length for row in rows):
             warn(f"some answers are cut, to fit --max_length {self.max_length}")
         return super().torch_call(pairs)
 
@@ -92,7 +89,7 @@ def main(argv: Sequence[str]) -> Any:
         policy._ddp_params_and_buffers_to_ignore = masks
     if config.disable_dropout:
         flags.no_effect(["lora_dropout"], "DPO turns dropout off, unless --disable_dropout False")
-    trainer = running.build_trainer(
+    trainer = builders.build_trainer(
         flags,
         DPOTrainer,
         AsyncDPOTrainer,
@@ -125,4 +122,4 @@ def _take_over_truncation(flags: DpoFlags, config: Any, model: lora.LoraModel) -
 
 
 if __name__ == "__main__":
-    running.run(main)
+    run_program(main)

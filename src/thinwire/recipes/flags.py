@@ -16,6 +16,8 @@ from thinwire.elastic import ElasticGroup
 from thinwire.errors import InputError, warn
 from thinwire.optim.methods import voting_methods
 
+_DTYPES = ["auto", "float32", "bfloat16", "float16"]
+
 
 def flag(default: Any, help: str, **metadata: Any) -> Any:
     return field(default=default, metadata={"help": help, **metadata})
@@ -28,7 +30,7 @@ class RecipeFlags:
     local_sgd: int | None = flag(None, "Train apart with --optim, and sync once in this many steps.")
     elastic: bool = flag(False, "With a vote or --local_sgd: go on when workers die, and let new ones join.")
     overwrite_output_dir: bool = flag(False, "Start again, and remove the checkpoints in --output_dir.")
-    dtype: str | None = flag(None, "Of the weights.", choices=["auto", "float32", "bfloat16", "float16"])
+    dtype: str | None = flag(None, "Of the weights.", choices=_DTYPES)
     cache_dir: str | None = flag(None, "For downloaded models and converted data.")
     model_revision: str | None = flag(None, "A branch, tag or commit of the model on the hub.")
 
@@ -47,9 +49,7 @@ class RecipeFlags:
     rejected_column: str | None = flag(None, "Likewise.")
 
     given: dict[str, Any] = field(default_factory=dict, init=False)  # what the user typed
-    inherited: dict[str, Any] = field(
-        default_factory=dict, init=False
-    )  # from the record, in place of defaults
+    inherited: dict[str, Any] = field(default_factory=dict, init=False)  # from the run's record
     options: dict[str, Any] = field(default_factory=dict, init=False)  # all that the record keeps
     output_dir: str = field(default="trainer_output", init=False)  # the config's, which is never data
     group: ElasticGroup | None = field(default=None, init=False)  # with --elastic, once the config is built
@@ -79,9 +79,7 @@ class RecipeFlags:
 
 @dataclass
 class _OldFlags:
-    torch_dtype: str | None = flag(
-        None, "The old name of --dtype.", choices=["auto", "float32", "bfloat16", "float16"]
-    )
+    torch_dtype: str | None = flag(None, "The old name of --dtype.", choices=_DTYPES)
     group_by_length: bool = flag(False, "Short for --train_sampling_strategy group_by_length.")
     evaluation_strategy: str | None = flag(None, "The old name of --eval_strategy.")
     warmup_ratio: float | None = flag(None, "The old name of --warmup_steps, as a fraction.")

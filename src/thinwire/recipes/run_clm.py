@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from datasets import Dataset, Features, List, Value
+from datasets import Features, List, Value
 from torch.nn.utils.rnn import pad_sequence
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, EvalPrediction, Trainer, TrainingArguments
 
@@ -21,9 +21,9 @@ from thinwire.data import Source, hub
 from thinwire.data.rows import load_rows
 from thinwire.errors import InputError, warn
 from thinwire.hf import AsyncTrainer
-from thinwire.recipes import running, splits
+from thinwire.recipes import builders, splits
 from thinwire.recipes.flags import RecipeFlags, flag
-from thinwire.recipes.trainer_run import TrainerRun
+from thinwire.recipes.trainer_run import TrainerRun, run_program
 from thinwire.train import pretrained as models
 
 DEFAULTS = {"lr_scheduler_type": "cosine"}
@@ -66,18 +66,16 @@ def main(argv: Sequence[str]) -> Any:
     tokenizer, model_config = models.load_tokenizer(tokenizer_name, **flags.hub_options), _model_config(flags)
     block_size = models.fit_length("--block_size", flags.block_size, model_config, default=1024)
     run.record_default("block_size", block_size)
-    fingerprints: list[str] = []
     with config.main_process_first(desc="tokenizing"):
-        training, validation = _blocks(flags, config, tokenizer, block_size, fingerprints)
-    if config.do_train:  # not inside the block above, where workers take turns
-        run.check_data(fingerprints[0])
-    trainer = running.build_trainer(
+        training, validation, fingerprint = _blocks(flags, config, tokenizer, block_size)
+    if fingerprint:  # not inside the block above, where workers take turns
+        run.check_data(fingerprint)
+    dtype = _dtype(flags, config, model_config, run.checkpoint)
+    trainer = builders.build_trainer(
         flags,
         Trainer,
         AsyncTrainer,
-        model=_model(
-            flags, model_config, _dtype(flags, config, model_config, run.checkpoint), len(tokenizer)
-        ),
+        model=_model(flags, model_config, dtype, len(tokenizer)),
         args=config,
         train_dataset=training,
         eval_dataset=validation,
@@ -120,7 +118,7 @@ def _dtype(flags: ClmFlags, config: Any, model_config: Any, checkpoint: Path | N
     if checkpoint:
         return models.load_config(str(checkpoint)).dtype or "float32"
     is_bf16 = flags.model_name_or_path and model_config.dtype == torch.bfloat16
-    computes_so = config.bf16 or (config.device.type == "cuda" and running.has_bf16() and not config.fp16)
+    computes_so = config.bf16 or (config.device.type == "cuda" and builders.has_bf16() and not config.fp16)
     return "bfloat16" if is_bf16 and computes_so and (flags.lion or flags.async_grad) else "float32"
 
 
@@ -138,47 +136,38 @@ def _model(flags: ClmFlags, config: Any, dtype: Any, vocabulary: int) -> Any:
     return model
 
 
-def _blocks(
-    flags: ClmFlags, config: Any, tokenizer: Any, block_size: int, fingerprints: list[str]
-) -> tuple[Any, Dataset | None]:
-    """Adds the fingerprint of the training text to `fingerprints`."""
+def _blocks(flags: ClmFlags, config: Any, tokenizer: Any, block_size: int) -> tuple[Any, Any, str | None]:
+    """Returns the training blocks, the validation blocks and the training text's fingerprint, or Nones."""
 
-    def read(files: list[str] | None, split: str = "train") -> splits.Rows:
-        source = flags.source(files, split=split)
+    def read(source: Source) -> tuple[splits.Rows, splits.Rows]:
         options = {"keep_linebreaks": flags.keep_linebreaks, "overwrite_cache": flags.overwrite_cache}
         text = load_rows(source, "text", streaming=flags.streaming, **options)
-        if split == "train" and config.do_train:
-            fingerprints.append(splits.fingerprint(source, text))
-        return _as_blocks(flags, source, text, tokenizer, block_size)
+        return text, _as_blocks(flags, source, text, tokenizer, block_size)
 
     if flags.streaming:
-        flags.no_effect(
-            ["preprocessing_num_workers", "overwrite_cache"], "a stream is tokenized as it is read"
-        )
-    training = read(flags.train_file) if config.do_train or not flags.validation_file else None
+        unused = ["preprocessing_num_workers", "overwrite_cache"]
+        flags.no_effect(unused, "a stream is tokenized as it is read")
+    source, held_out = flags.source(flags.train_file), flags.source(flags.validation_file, split="validation")
+    text, training = read(source) if config.do_train or not flags.validation_file else (None, None)
     validation = None
     if not config.do_eval and config.eval_strategy == "no" and not config.eval_on_start:
         unused = ["validation_file", "validation_split_percentage", "max_eval_samples"]
         flags.no_effect(unused, "nothing is evaluated without --do_eval")
-    elif flags.validation_file or (
-        not flags.train_file and hub.has_split(flags.source(None, split="validation"))
-    ):
+    elif flags.validation_file or (not flags.train_file and hub.has_split(held_out)):
         flags.no_effect(["validation_split_percentage"], "there is validation data")
-        validation = read(flags.validation_file, "validation")
+        _, validation = read(held_out)
     elif 0 < flags.validation_split_percentage < 100:
         blocks = splits.count_up_to(training, _STREAM_SAMPLE_BLOCKS if flags.streaming else sys.maxsize)
-        training, validation = splits.hold_out(
-            training, math.ceil(blocks * flags.validation_split_percentage / 100)
-        )
+        count = math.ceil(blocks * flags.validation_split_percentage / 100)
+        training, validation = splits.hold_out(training, count)
     else:
         raise InputError("--validation_split_percentage must be above 0 and below 100")
     if validation is not None:
         validation = splits.in_memory(splits.first(validation, flags.max_eval_samples))
     if not config.do_train:
-        return None, validation
-    return splits.endless(
-        splits.first(training, flags.max_train_samples), config, _SHUFFLED_BLOCKS
-    ), validation
+        return None, validation, None
+    training = splits.endless(splits.first(training, flags.max_train_samples), config, _SHUFFLED_BLOCKS)
+    return training, validation, splits.fingerprint(source, text)
 
 
 def _as_blocks(
@@ -232,4 +221,4 @@ def _metrics(evaluation: EvalPrediction) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    running.run(main)
+    run_program(main)

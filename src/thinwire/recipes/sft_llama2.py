@@ -13,9 +13,9 @@ from trl import SFTConfig, SFTTrainer
 
 from thinwire.errors import InputError, warn
 from thinwire.hf import AsyncSFTTrainer
-from thinwire.recipes import lora, running
+from thinwire.recipes import builders, lora
 from thinwire.recipes.flags import flag
-from thinwire.recipes.trainer_run import TrainerRun
+from thinwire.recipes.trainer_run import TrainerRun, run_program
 from thinwire.train import pretrained as models
 
 DEFAULTS = {
@@ -50,7 +50,7 @@ def main(argv: Sequence[str]) -> Any:
         config.dataset_num_proc = config.dataset_num_proc or flags.num_workers
     else:
         flags.no_effect(["num_workers"], "the data is small or streamed")
-    trainer = running.build_trainer(
+    trainer = builders.build_trainer(
         flags,
         SFTTrainer,
         AsyncSFTTrainer,
@@ -83,4 +83,4 @@ def _tell_of_lost_text(config: Any, parts: dict[str, tuple[Any, Any]]) -> None:
 
 
 if __name__ == "__main__":
-    running.run(main)
+    run_program(main)

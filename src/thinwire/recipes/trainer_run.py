@@ -2,19 +2,21 @@
 
 import contextlib
 import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Generic
+from typing import Any, Generic, NoReturn
 
-from thinwire._utils.console import complain
-from thinwire._utils.processes import is_first_on_host
+from thinwire._utils.console import complain, route_notices
+from thinwire._utils.processes import INTERRUPTED, exit_status, is_first_on_host
 from thinwire.checkpoint import DiskError
 from thinwire.comm import require_equal, resolve_group, run_on_all
-from thinwire.errors import InputError, warn
-from thinwire.hf.folders import SUBFOLDER, checkpoints_in, newest_checkpoint, read_state, remove
-from thinwire.hf.writing import is_first_on_its_disk, problem_of, until_none_is_lost, write_on_each_disk
-from thinwire.recipes import running
+from thinwire.comm.job import job_scope
+from thinwire.errors import InputError, ThinwireError, warn
+from thinwire.hf.checkpoints import disks
+from thinwire.hf.checkpoints.folders import SUBFOLDER, checkpoints_in, newest_checkpoint, read_state, remove
+from thinwire.recipes import builders
 from thinwire.recipes.callbacks import MetricsCallback, StopCallback, Stopped
 from thinwire.recipes.flags import DATA_FLAGS, Flags, fixed_flags, parse
 from thinwire.train.folder import Program, RunFolder
@@ -24,6 +26,22 @@ from thinwire.train.stopping import StopSignal
 
 _TOPIC = "the recipe"
 _KEPT_BY_CHECKPOINTS = ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2")
+
+
+def run_program(main: Callable[[Sequence[str]], object]) -> NoReturn:
+    """Runs a recipe as a program, with one line for each expected failure."""
+
+    def work() -> int:
+        try:
+            with job_scope(), contextlib.suppress(Stopped):  # all have saved, so they leave the job in order
+                main(sys.argv[1:])
+                return 0
+        except ImportError as error:
+            raise ThinwireError(error) from error
+        return INTERRUPTED
+
+    route_notices(show=is_first_on_host())
+    sys.exit(exit_status(work))  # every worker shows its error: torchrun ends the rest once one exits
 
 
 class TrainerRun(Generic[Flags]):
@@ -49,8 +67,9 @@ class TrainerRun(Generic[Flags]):
         self._program = Program(name, fixed_flags(flag_class), results, DATA_FLAGS)
         self._saved: RunRecord | None = None
         self.flags, keywords = parse(flag_class, config_class, defaults, argv, self._recorded_options)
-        self.config = config = running.build_config(config_class, self.flags, keywords)
+        self.config = config = builders.build_config(config_class, self.flags, keywords)
         self.checkpoint: Path | None = None
+        self._first_step = 0
         self._group = resolve_group(self.flags.group)
         self._folder = RunFolder(config.output_dir, self._program, overwrite=self.flags.overwrite_output_dir)
         self._record = RunRecord(name, dict(self.flags.options), {})
@@ -66,11 +85,13 @@ class TrainerRun(Generic[Flags]):
         if not self._group.is_member:
             return  # a joiner takes its state from the members, and what the folder holds is theirs
         if chosen := self.config.resume_from_checkpoint:
-            if read_state(Path(chosen)) is None:
+            if not read_state(Path(chosen)):
                 raise InputError(f"--resume_from_checkpoint {chosen} is not a checkpoint's folder")
         elif not self._folder.overwrite:
             chosen = newest_checkpoint(self.config.output_dir, self.flags.group)
-        self.checkpoint = Path(chosen) if chosen else None
+        if chosen:
+            self.checkpoint = Path(chosen)
+            self._first_step = read_state(self.checkpoint).get("global_step", 0)
         self._on_all(self._check)
         saved = self._saved.options if self._saved else {}
         for name in _KEPT_BY_CHECKPOINTS:
@@ -94,12 +115,10 @@ class TrainerRun(Generic[Flags]):
     def train(self, trainer: Any, write_results: Callable[[], None], *, evaluates: bool = True) -> None:
         """Trains, writes the results and evaluates them. Raises `Stopped` after a signal."""
         with self._holding_the_folder(), StopSignal(self._on_signal) as stop:
-            first_step = self._begin()
-            rows = [row for step, row in self._folder.logged_rows().items() if step <= first_step]
+            self._begin()
+            rows = [row for step, row in self._folder.logged_rows().items() if step <= self._first_step]
             log = MetricsLog(self._folder, lambda: replace(self._record, initial_loss=_initial_loss(trainer)))
-            metrics = MetricsCallback(
-                trainer, log, rows[-1] if rows else {}, counts_bytes=self.flags.async_grad
-            )
+            metrics = MetricsCallback(trainer, log, rows[-1] if rows else {})
             trainer.add_callback(metrics)
             trainer.add_callback(StopCallback(self._group, stop, self.flags.local_sgd or 0))
             with contextlib.closing(log):
@@ -108,7 +127,7 @@ class TrainerRun(Generic[Flags]):
                 except Stopped as stopped:
                     self._end_early(trainer, stopped)
                     raise
-                if self.checkpoint and result.global_step == first_step:
+                if self.checkpoint and result.global_step == self._first_step:
                     path = self._folder.path
                     warn(f"the run in {path} has taken all its steps, so its results are only written again")
                 else:
@@ -131,7 +150,7 @@ class TrainerRun(Generic[Flags]):
 
     def on_each_disk(self, write: Callable[[], None]) -> None:
         """An elastic run goes on if some disks fail, and writes again if a writer dies."""
-        write_on_each_disk(self._group, self._folder.path, write)
+        disks.write_on_each_disk(self._group, self._folder.path, write)
 
     def _recorded_options(self, output_dir: str, given: dict[str, Any]) -> dict[str, Any]:
         """Those of the run that resumes. Raises if they conflict with the flags that were `given`."""
@@ -155,25 +174,20 @@ class TrainerRun(Generic[Flags]):
         if self.config.resume_from_checkpoint and not folder.overwrite and (later := self._abandoned()):
             raise folder.refusal(f"{later[0]} is later than {checkpoint}, and would be lost")
         folder.check(replace(self._record, options={}))
-        if (
-            checkpoint
-            and not (checkpoint / (SUBFOLDER if self.flags.async_grad else "optimizer.pt")).exists()
-        ):
+        optimizer_state = SUBFOLDER if self.flags.async_grad else "optimizer.pt"
+        if checkpoint and not (checkpoint / optimizer_state).exists():
             raise folder.refusal(f"{checkpoint} has no state of this optimizer to resume with")
-
-    def _first_step(self) -> int:
-        return int(((self.checkpoint and read_state(self.checkpoint)) or {}).get("global_step", 0))
 
     def _abandoned(self) -> list[Path]:
         """The checkpoints past where this run starts, which a later resume would wrongly pick."""
-        last_kept = self._first_step() if self.checkpoint else -1
+        last_kept = self._first_step if self.checkpoint else -1
         return [path for step, path in checkpoints_in(self._folder.path).items() if step > last_kept]
 
     @contextlib.contextmanager
     def _holding_the_folder(self) -> Iterator[None]:
         """Every member takes a shared lock, so that the folder stays locked whichever of them dies."""
         folder = self._folder
-        is_first = is_first_on_its_disk(self._group, folder.path)
+        is_first = disks.is_first_on_its_disk(self._group, folder.path)
 
         def claim() -> None:
             with contextlib.suppress(OSError):  # the first write reports a bad disk
@@ -189,8 +203,8 @@ class TrainerRun(Generic[Flags]):
         finally:
             folder.release()
 
-    def _begin(self) -> int:
-        """Returns the step that the run starts from. Only now, with the model loaded, is anything removed."""
+    def _begin(self) -> None:
+        """Writes the record. Only now, with the model loaded, is anything removed."""
         folder, flags = self._folder, self.flags
         everyones = self._group.share(_TOPIC, flags.inherited if self._saved else None)
         if None in everyones:  # a worker whose disk lacks the record has only the flags that it was given
@@ -214,7 +228,6 @@ class TrainerRun(Generic[Flags]):
             folder.write_record(replace(self._record, initial_loss=initial_loss))
 
         self.on_each_disk(write)
-        return self._first_step()
 
     def _on_signal(self) -> None:
         if not self._group.is_member:  # it has no step to finish
@@ -227,15 +240,11 @@ class TrainerRun(Generic[Flags]):
         step, path = trainer.state.global_step, self._folder.path
         if stopped.run_goes_on:
             complain(f"leaving after step {step}: the run goes on")
-        elif not any(self._group.share(_TOPIC, read_state(path / f"checkpoint-{step}") is not None)):
+        elif not any(self._group.share(_TOPIC, bool(read_state(path / f"checkpoint-{step}")))):
             raise DiskError(f"no worker could save step {step} in {path}, so the last checkpoint stands")
         else:
             self._write_summary(trainer, finished=False, val_loss=None)
-            once = [
-                name
-                for name in ("overwrite_output_dir", "resume_from_checkpoint")
-                if self.flags.given.get(name)
-            ]
+            once = list(filter(self.flags.given.get, ("overwrite_output_dir", "resume_from_checkpoint")))
             without = f", without --{' and --'.join(once)}" if once else ""
             warn(f"stopped at step {step}, with a checkpoint: the same command resumes{without}")
         if self.flags.group is not None:
@@ -252,9 +261,10 @@ class TrainerRun(Generic[Flags]):
 
     def _on_first(self, save: Callable[[], None]) -> None:
         """For the Trainer's methods that write on the first worker alone, which in an elastic run may die."""
+        path = self._folder.path
         if self.flags.group is None:
             save()
-        elif problem := until_none_is_lost(self._group, lambda: problem_of(self._folder.path, save)):
+        elif problem := disks.until_none_is_lost(self._group, lambda: disks.problem_of(path, save)):
             warn(f"{problem}. The run goes on without that file of metrics")
 
     def _on_all(self, check: Callable[[], None]) -> None:

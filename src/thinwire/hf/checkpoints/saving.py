@@ -1,4 +1,4 @@
-"""Checkpoints and models that are whole at every instant, and verified before a resume reads them."""
+"""Writes checkpoints and models so that they are whole at every instant."""
 
 import contextlib
 import logging
@@ -9,41 +9,20 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import TrainerCallback
-from transformers.trainer import TRAINING_ARGS_NAME
+from transformers.trainer import TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 
 from thinwire._utils.optimizers import parameters_of, unwrap_optimizer
-from thinwire.checkpoint import (
-    DiskError,
-    capture_random,
-    durable,
-    load,
-    replacing_model,
-    restore_random,
-    save,
-)
-from thinwire.comm import Group, resolve_group, run_on_all
+from thinwire.checkpoint import DiskError, durable, replacing_model, save
+from thinwire.comm import Group, resolve_group
 from thinwire.comm.agreement import kept_local
-from thinwire.errors import CheckpointError, NoCheckpointError, warn
-from thinwire.hf import folders
+from thinwire.errors import warn
 from thinwire.hf.arguments import copy_of_state
+from thinwire.hf.checkpoints import disks, folders
+from thinwire.hf.checkpoints.disks import TOPIC, problem_of
 from thinwire.hf.private_api import overriding
-from thinwire.hf.writing import (
-    TOPIC,
-    is_first_on_its_disk,
-    problem_of,
-    report_problems,
-    until_none_is_lost,
-    write_on_each_disk,
-)
 from thinwire.train.pretrained import saving_on_any_rank
 
 logger = logging.getLogger(__name__)
-
-_NO_MOMENTUM = (
-    "{} holds no checkpoint of thinwire's, so there is no momentum to resume with. "
-    "To start from the weights alone, load them with from_pretrained into a new run."
-)
 
 
 def local_weights(model: nn.Module) -> dict[str, Tensor]:
@@ -52,7 +31,13 @@ def local_weights(model: nn.Module) -> dict[str, Tensor]:
     return {name: t.detach() for name, t in model.state_dict(keep_vars=True).items() if id(t) in marked}
 
 
-class Checkpoints(TrainerCallback):
+def own_weights(optimizer: Any) -> nn.Module:
+    """Within a round of local SGD each worker has its own, and the Trainer saves only one's."""
+    inner: Any = unwrap_optimizer(optimizer)
+    return nn.ParameterList(p for p in parameters_of(inner) if p.requires_grad and inner.has_own_weights)
+
+
+class CheckpointSaver:
     """The first worker on each disk writes a hidden draft, which becomes `checkpoint-N` once it is whole.
 
     The weights stay in the Trainer's own files, so a checkpoint opens with `from_pretrained`. If the trainer
@@ -61,62 +46,21 @@ class Checkpoints(TrainerCallback):
 
     Attributes:
         draft: stands in for the output folder while a checkpoint is being written.
-        resumed_from: the checkpoint that the run in progress began with.
-        resumed_state: its trainer_state.json, or nothing.
-        resumed_extra: what this worker had saved there beside its optimizer, or nothing.
     """
 
     draft: Path | None = None
-    resumed_from: Path | None = None
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
 
-    def begin_run(self, wanted: str | bool | None) -> str | None:
-        """Takes the argument of `Trainer.train`. Returns the verified checkpoint to resume from, if any."""
-        args, group = self._trainer.args, resolve_group(self._trainer.group)
-        if wanted and not group.is_member:
-            logger.warning("this worker joins a run and takes its state, so it reads no checkpoint")
-            wanted = None
-        if wanted is True and (wanted := folders.newest_checkpoint(args.output_dir, group)) is None:
-            raise NoCheckpointError(f"there is no complete checkpoint in {args.output_dir}")
-        path = self.resumed_from = Path(wanted) if wanted else None
-        if path is not None:
-            durable.restore_folders(path.parent)
-            run_on_all(group, "Trainer's resume", lambda: self._verify(path), CheckpointError)
-        self.resumed_state: dict[str, Any] = (path and folders.read_state(path)) or {}
-        self.resumed_extra: dict[str, Any] = {}
-        has_one_writer = self._trainer.group is None and not args.save_on_each_node
-        if has_one_writer and sum(group.share(TOPIC, is_first_on_its_disk(group, Path(args.output_dir)))) > 1:
-            warn("the hosts share no disk, so save_on_each_node=True is set: each can then resume")
-            args.save_on_each_node = True
-        return path and str(path)
-
-    def _verify(self, checkpoint: Path) -> None:
-        folders.verify(checkpoint)
-        # The Trainer would unpickle this file into an optimizer of another kind.
-        if self._trainer.votes and (checkpoint / "optimizer.pt").exists():
-            raise ValueError(_NO_MOMENTUM.format(checkpoint / folders.SUBFOLDER))
-
-    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-        trainer = self._trainer
-        if self.resumed_from is None or not trainer.votes:
-            return
-        path = self.resumed_from / folders.SUBFOLDER
-        try:
-            extra = self.resumed_extra = load(path, self._own_weights(), trainer.optimizer)
-        except NoCheckpointError as error:
-            raise CheckpointError(_NO_MOMENTUM.format(path)) from error
-        trainer.lr_scheduler.load_state_dict(extra["scheduler"])
-        for name, tensor in local_weights(trainer.model).items():
-            tensor.copy_(extra.get("local", {}).get(name, tensor))
-        if trainer.accelerator.scaler and extra["scaler"]:
-            trainer.accelerator.scaler.load_state_dict(extra["scaler"])
-        self._random_state = capture_random(trainer.args.device)
-
-    def restore_random_state(self) -> None:
-        """For when the Trainer has skipped the batches already seen."""
-        restore_random(self._random_state, self._trainer.args.device)
+    def save_on_every_disk(self) -> None:
+        """Sets `save_on_each_node` if the hosts need it. An elastic group always writes on every disk."""
+        args = self._trainer.args
+        if self._trainer.group is None and not args.save_on_each_node:
+            group = resolve_group(None)
+            if sum(group.share(TOPIC, disks.is_first_on_its_disk(group, Path(args.output_dir)))) > 1:
+                warn("the hosts share no disk, so save_on_each_node=True is set: each can then resume")
+                args.save_on_each_node = True
 
     def save(
         self, root: Path, write: Callable[[], None], record: Callable[[], Any], push: Callable[[str], None]
@@ -134,20 +78,20 @@ class Checkpoints(TrainerCallback):
         earlier_best = state.best_model_checkpoint
         if state.best_global_step == state.global_step:
             state.best_model_checkpoint = str(checkpoint)
-        outcome = until_none_is_lost(group, lambda: self._write(group, checkpoint, write, record))
+        outcome = disks.until_none_is_lost(group, lambda: self._write(group, checkpoint, write, record))
         if outcome is None:
             return
         has_written, problems = outcome
         try:
-            report_problems(group, problems)
+            disks.report_problems(group, problems)
         except DiskError as error:
             state.best_model_checkpoint = earlier_best
             if trainer.group is None or trainer.control.should_training_stop:
                 raise
             warn(f"{error}. No worker has saved this step, and the run goes on")
-        if has_written and args.push_to_hub:
-            push(str(checkpoint))
         if has_written:
+            if args.push_to_hub:
+                push(str(checkpoint))
             folders.rotate(root, args.save_total_limit, state.global_step, state.best_model_checkpoint)
         group.share(TOPIC, None)  # so that callbacks on any worker find the folders as they stay
 
@@ -155,8 +99,8 @@ class Checkpoints(TrainerCallback):
         self, group: Group, checkpoint: Path, write: Callable[[], None], record: Callable[[], Any]
     ) -> tuple[bool, list[str | None]]:
         """Returns whether this worker has completed the checkpoint, and what went wrong on each disk."""
-        trainer, root, drafts = self._trainer, checkpoint.parent, []
-        is_writer = is_first_on_its_disk(group, root)
+        trainer, args, root, drafts = self._trainer, self._trainer.args, checkpoint.parent, []
+        is_writer = disks.is_first_on_its_disk(group, root)
         with contextlib.ExitStack() as stack:
 
             def begin() -> None:
@@ -170,20 +114,26 @@ class Checkpoints(TrainerCallback):
                 draft = root / ".unsaved"
                 stack.callback(shutil.rmtree, draft, ignore_errors=True)
             folder = draft / checkpoint.name
-            with self._writing_draft(draft, is_writer=is_writer and not problem):
+            only_model = args.save_only_model or trainer.votes
+            with (
+                overriding(self, draft=draft),
+                self._as_writer(is_writer and not problem),
+                overriding(args, save_total_limit=None, push_to_hub=False, save_only_model=only_model),
+                overriding(trainer.state, best_global_step=None),  # or a failed writer would miss a barrier
+            ):
                 problem = problem_of(checkpoint, write) or problem
-            if trainer.votes and not trainer.args.save_only_model:
+            if trainer.votes and not args.save_only_model:
                 problem = self._write_worker_state(folder, checkpoint) or problem
             reports = group.share(TOPIC, [draft.name, problem])
             matters = (theirs for name, theirs in reports if trainer.group is None or name == draft.name)
             problem = problem or next(filter(None, matters), None)
 
             def finish() -> None:
-                # Both were written with the values that `_writing_draft` gives.
+                # The Trainer wrote these two files with the values that are overridden above.
                 callbacks = {**trainer.state.stateful_callbacks, folders.RECORD: record()}
                 with overriding(trainer.state, stateful_callbacks=callbacks):
-                    trainer.state.save_to_json(str(folder / folders.STATE))
-                torch.save(trainer.args, folder / TRAINING_ARGS_NAME)
+                    trainer.state.save_to_json(str(folder / TRAINER_STATE_NAME))
+                torch.save(args, folder / TRAINING_ARGS_NAME)
                 folders.seal(folder)
                 durable.replace_folder(folder, checkpoint)
 
@@ -193,19 +143,6 @@ class Checkpoints(TrainerCallback):
         outcomes = group.share(TOPIC, [problem] if is_writer else [])
         return is_writer and not problem, [theirs for outcome in outcomes for theirs in outcome]
 
-    @contextlib.contextmanager
-    def _writing_draft(self, draft: Path, *, is_writer: bool) -> Iterator[None]:
-        """Within it, the Trainer's own save only writes files."""
-        trainer, args = self._trainer, self._trainer.args
-        only_model = args.save_only_model or trainer.votes
-        with (
-            overriding(self, draft=draft),
-            self._as_writer(is_writer),
-            overriding(args, save_total_limit=None, push_to_hub=False, save_only_model=only_model),
-            overriding(trainer.state, best_global_step=None),  # spares a barrier that a failed writer misses
-        ):
-            yield
-
     def _as_writer(self, is_writer: bool) -> contextlib.AbstractContextManager[None]:
         """Sets `args.should_save`, which the Trainer derives from the worker's place on its host."""
         args = self._trainer.args
@@ -214,21 +151,15 @@ class Checkpoints(TrainerCallback):
 
     def _write_worker_state(self, draft: Path, checkpoint: Path) -> str | None:
         """All workers write it together. Returns this worker's problem, if it had one."""
-        trainer, scaler = self._trainer, self._trainer.accelerator.scaler
+        trainer, optimizer, scaler = self._trainer, self._trainer.optimizer, self._trainer.accelerator.scaler
         extra = {"scheduler": trainer.lr_scheduler.state_dict(), "scaler": scaler and scaler.state_dict()}
         extra["local"] = local_weights(trainer.model)
         try:
-            if save(draft / folders.SUBFOLDER, self._own_weights(), trainer.optimizer, extra=extra):
+            if save(draft / folders.SUBFOLDER, own_weights(optimizer), optimizer, extra=extra):
                 return None
         except DiskError as error:
             return f"{checkpoint.absolute()} could not be written: {error}"
         return f"{checkpoint.absolute() / folders.SUBFOLDER} could not be written"
-
-    def _own_weights(self) -> nn.Module:
-        """Within a round of local SGD each worker has its own, and the Trainer saves only one's."""
-        optimizer: Any = unwrap_optimizer(self._trainer.optimizer)
-        trained = [param for param in parameters_of(optimizer) if param.requires_grad]
-        return nn.ParameterList(trained if optimizer.has_own_weights else [])
 
     def save_model(self, folder: Path, write: Callable[[], None]) -> None:
         """In an elastic group, the first member on each disk runs `write`, the Trainer's own save."""
@@ -240,7 +171,7 @@ class Checkpoints(TrainerCallback):
             with self._as_writer(True):
                 write()
 
-        write_on_each_disk(group, folder, write_here)
+        disks.write_on_each_disk(group, folder, write_here)
         if not group.is_member:
             logger.warning("the model was not saved here, since this worker is not a member")
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from datasets.distributed import split_dataset_by_node
 
-from tests.hf.stepwise import rows_of, run
+from tests.hf.data.stepwise import rows_of, run
 from tests.hf.trainers import bits_of, build
 from tests.support import tiny
 from thinwire.errors import ThinwireWarning

@@ -7,13 +7,13 @@ import pytest
 import torch
 
 import thinwire
-from tests.hf.stepwise import ROWS, numbered_rows, rows_of, run
+from tests.hf.data.stepwise import ROWS, numbered_rows, rows_of, run
 from tests.hf.trainers import bits_of, build, outcome
 from tests.support import tiny
 from tests.support.fleet import free_address
 from tests.support.onlooker import Onlooker
 from thinwire.elastic.membership import protocol as membership
-from thinwire.hf import checkpoints
+from thinwire.hf.checkpoints import saving
 
 EPOCH = {"max_steps": -1, "num_train_epochs": 1}
 SAVING = {"save_strategy": "steps", "save_steps": 3}
@@ -91,7 +91,7 @@ def test_an_elastic_checkpoint_without_a_record_goes_on_in_a_fixed_group(tmp_pat
         dealer = {"position": 6, "founders": 1, "epochs": 0}
         return thinwire.save(*args, extra={**extra, "data": dealer})
 
-    monkeypatch.setattr(checkpoints, "save", as_first_released)
+    monkeypatch.setattr(saving, "save", as_first_released)
     before, _ = run(tmp_path, elastic=True, max_steps=3, **SAVING)
     as_without_a_record(tmp_path / "checkpoint-3")
     after, _ = run(tmp_path, tmp_path / "checkpoint-3", **EPOCH)

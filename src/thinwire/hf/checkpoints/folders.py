@@ -1,6 +1,5 @@
 """The `checkpoint-N` folders of a run: which to resume from, whether one is whole, and which to remove."""
 
-import json
 import logging
 import re
 from collections.abc import Iterable, Iterator
@@ -13,11 +12,11 @@ import torch
 from thinwire.checkpoint import durable
 from thinwire.comm import Group, resolve_group, run_on_all
 from thinwire.errors import CheckpointError, warn
-from thinwire.hf.writing import is_first_on_its_disk
+from thinwire.hf.checkpoints.disks import is_first_on_its_disk
+from thinwire.train.run_record import TRAINER_STATE, read_json
 
 logger = logging.getLogger(__name__)
 
-STATE = "trainer_state.json"
 SUBFOLDER = "thinwire"
 # Our entry among the callbacks' states, the only open part of trainer_state.json. It implies checksums.
 RECORD = "thinwire"
@@ -32,12 +31,9 @@ def checkpoints_in(output_dir: str | Path) -> dict[int, Path]:
     return {int(path.name.partition("-")[2]): path for path in paths if path.is_dir()}
 
 
-def read_state(checkpoint: Path) -> dict[str, Any] | None:
-    """None for a checkpoint that is incomplete. Whether the rest is whole is for `verify` to say, loudly."""
-    try:
-        return dict(json.loads((checkpoint / STATE).read_bytes()))
-    except (OSError, ValueError, TypeError):
-        return None
+def read_state(checkpoint: Path) -> dict[str, Any]:
+    """Empty for a checkpoint that is incomplete. Whether the rest is whole is for `verify` to say."""
+    return read_json(checkpoint / TRAINER_STATE)
 
 
 def seal(draft: Path) -> None:
@@ -48,8 +44,8 @@ def verify(checkpoint: Path) -> None:
     """Raises ValueError, naming a file that is missing or has changed."""
     if durable.verify_checksums(checkpoint):
         return
-    if (state := read_state(checkpoint)) is None:
-        raise ValueError(f"{checkpoint / STATE} is missing or damaged")
+    if not (state := read_state(checkpoint)):
+        raise ValueError(f"{checkpoint / TRAINER_STATE} is missing or damaged")
     if RECORD in (state.get("stateful_callbacks") or {}):
         raise ValueError(f"{checkpoint / durable.CHECKSUMS} is missing, as after an unfinished copy")
     for config in checkpoint.rglob("adapter_config.json"):  # the Trainer would pass over such an adapter
@@ -67,12 +63,13 @@ def newest_checkpoint(output_dir: str, group: Group | None = None) -> str | None
     root, members = Path(output_dir), resolve_group(group)
     durable.restore_folders(root)
     steps = checkpoints_in(root)
-    own = [step for step, path in steps.items() if read_state(path) is not None]
+    own = [step for step, path in steps.items() if read_state(path)]
     found, complete = zip(*members.share(_TOPIC, [list(steps), own]), strict=True)
     if any(found) and not any(complete):
+        missing = root / f"checkpoint-{max(set().union(*found))}" / TRAINER_STATE
         raise CheckpointError(
-            f"{root / f'checkpoint-{max(map(max, filter(None, found)))}' / STATE} is missing or damaged, as "
-            "after an unfinished copy, and there is no other checkpoint: complete the folder, or move it away"
+            f"{missing} is missing or damaged, as after an unfinished copy, and there is no other "
+            "checkpoint: complete the folder, or move it away"
         )
     combine = set.union if members.is_elastic else set.intersection
     newest = max(combine(*map(set, complete)), default=None)
@@ -89,7 +86,7 @@ def newest_checkpoint(output_dir: str, group: Group | None = None) -> str | None
 
 
 def _copy_to_all(members: Group, checkpoint: Path) -> None:
-    have = members.share(_TOPIC, read_state(checkpoint) is not None)
+    have = members.share(_TOPIC, bool(read_state(checkpoint)))
     if not any(have):
         raise CheckpointError(f"the only worker that had {checkpoint} was lost")
     source = have.index(True)
@@ -148,7 +145,7 @@ def rotate(root: Path, limit: int | None, step: int, best: str | None) -> None:
     steps = checkpoints_in(root)
     if not limit or limit < 0 or step not in steps:
         return
-    complete = [number for number, path in steps.items() if read_state(path) is not None]
+    complete = [number for number, path in steps.items() if read_state(path)]
     kept = {step, *(number for number in complete if best and steps[number].name == Path(best).name)}
     for number in sorted(complete, key=lambda number: (number <= step, number), reverse=True):
         if len(kept) < limit:

@@ -17,7 +17,10 @@ _MARK = ".thinwire-"
 
 
 def until_none_is_lost(group: Group, action: Callable[[], T]) -> T | None:
-    """Unlike under `group.together`, `action` may call the group itself. A non-member does nothing."""
+    """Repeats `action` until the members at its end are those at its start. A non-member gets None.
+
+    Unlike under `group.together`, `action` may call the group itself.
+    """
     if not group.is_elastic:
         return action()
     while group.is_member:
@@ -64,6 +67,7 @@ def is_first_on_its_disk(group: Group, folder: Path) -> bool:
 
 
 def _sees_no_earlier_mark(members: Group, folder: Path) -> bool:
+    """Every member leaves an empty file in `folder`. Those that see each other's share a disk."""
     own = folder / f"{_MARK}{uuid.uuid4().hex}"
     with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)

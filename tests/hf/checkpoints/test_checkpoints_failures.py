@@ -13,7 +13,7 @@ import transformers
 from transformers import AutoModelForCausalLM
 
 import thinwire
-from tests.hf.best_model import best_of, zero_the_end
+from tests.hf.checkpoints.best_model import best_of, zero_the_end
 from tests.hf.trainers import bits_of, build
 from tests.support import tiny
 from thinwire.errors import CheckpointError, ThinwireWarning

@@ -1,26 +1,23 @@
-"""What every recipe does around its own model and data: join the others, and build the trainer."""
+"""Builds a recipe's config, which joins the other workers, and its trainer."""
 
 import contextlib
-import os
-import sys
-from collections.abc import Callable, Iterator, Sequence, Sized
-from typing import Any, NoReturn
+from collections.abc import Iterator, Sized
+from typing import Any
 
 import torch
+from accelerate.utils import patch_environment
 from transformers import set_seed
 from transformers.integrations import get_available_reporting_integrations
 from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK
 
-from thinwire._utils.console import complain, route_notices
-from thinwire._utils.processes import INTERRUPTED, exit_status, is_first_on_host
+from thinwire._utils.console import complain
 from thinwire.comm import require_equal, resolve_group
-from thinwire.comm.job import job_scope, join_job, own_device
+from thinwire.comm.job import join_job, own_device
 from thinwire.elastic import ElasticGroup
-from thinwire.errors import InputError, ThinwireError, warn
-from thinwire.hf.arguments import apply_timeout, run_as_one_process
+from thinwire.errors import InputError, warn
+from thinwire.hf.arguments import ONE_PROCESS, apply_timeout, run_as_one_process
 from thinwire.hf.optimizers import ddp_lion_cls_and_kwargs
 from thinwire.hf.trainer import resumable
-from thinwire.recipes.callbacks import Stopped
 from thinwire.recipes.flags import RecipeFlags
 
 _TOPIC = "the recipe"
@@ -30,22 +27,6 @@ _LEAST = {
         ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"), 1
     ),
 }
-
-
-def run(main: Callable[[Sequence[str]], object]) -> NoReturn:
-    """Runs a recipe as a program, with one line for each expected failure."""
-
-    def work() -> int:
-        try:
-            with job_scope(), contextlib.suppress(Stopped):  # all have saved, so they leave the job in order
-                main(sys.argv[1:])
-                return 0
-        except ImportError as error:
-            raise ThinwireError(error) from error
-        return INTERRUPTED
-
-    route_notices(show=is_first_on_host())
-    sys.exit(exit_status(work))  # every worker shows its error: torchrun ends the rest once one exits
 
 
 def build_config(config_class: type, flags: RecipeFlags, keywords: dict[str, Any]) -> Any:
@@ -71,7 +52,8 @@ def build_config(config_class: type, flags: RecipeFlags, keywords: dict[str, Any
     chooses_backend = any(keywords.get(name) for name in ("ddp_backend", "deepspeed"))
     if torch.cuda.is_available() and not (on_cpu or flags.elastic or chooses_backend):
         join_job(own_device(None))  # the config would take NCCL, even for workers that share a GPU
-    with _blaming_the_flags(), _as_one_process() if flags.elastic else contextlib.nullcontext():
+    # A config that saw other workers would wait for a process group, which a restarted one can never enter.
+    with _blaming_the_flags(), patch_environment(**(ONE_PROCESS if flags.elastic else {})):
         config = config_class(**keywords)
     if flags.elastic:
         flags.group = ElasticGroup.from_env()
@@ -86,16 +68,6 @@ def build_config(config_class: type, flags: RecipeFlags, keywords: dict[str, Any
 
 def has_bf16() -> bool:
     return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
-
-
-@contextlib.contextmanager
-def _as_one_process() -> Iterator[None]:
-    """A config that saw these would wait for a process group, which a restarted worker can never enter."""
-    hidden = {name: os.environ.pop(name) for name in ("WORLD_SIZE", "LOCAL_RANK") if name in os.environ}
-    try:
-        yield
-    finally:
-        os.environ.update(hidden)
 
 
 def _installed_reporters(wanted: str | list[str]) -> list[str]:

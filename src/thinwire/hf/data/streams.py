@@ -10,7 +10,6 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
-import safetensors.torch
 import torch
 from accelerate.data_loader import DataLoaderStateMixin
 from accelerate.state import GradientState
@@ -18,10 +17,10 @@ from torch.utils.data import DataLoader
 from transformers import TrainingArguments
 
 from thinwire._utils.hashing import hash_json
-from thinwire._utils.tree import Encoder, decode
 from thinwire.comm import resolve_group
+from thinwire.comm.serialization import Payload
 from thinwire.errors import warn
-from thinwire.hf.position import Reading, data_seed
+from thinwire.hf.data.position import Reading, data_seed
 
 T = TypeVar("T")
 
@@ -163,14 +162,12 @@ class StreamLoader:
 
     def _from_first_worker(self, rows: list[Any]) -> Any:
         """As the stock Trainer does for every batch, but without pickle."""
-        group, message = self._group, None
-        if group.rank == 0:
-            batches, encoder = [self._batch(rows, rank) for rank in range(group.size)], Encoder()
-            tree = encoder.encode([dict(b) if isinstance(b, Mapping) else b for b in batches], "a batch")
-            tensors = {name: tensor.contiguous().clone() for name, tensor in encoder.tensors.items()}
-            message = [tree, safetensors.torch.save(tensors).hex()]
-        tree, data = group.share(_TOPIC, message)[0]
-        return decode(tree, safetensors.torch.load(bytes.fromhex(data)).__getitem__)[group.rank]
+        group = self._group
+        if group.rank:
+            return Payload.receive(group, 0).open()[group.rank]
+        batches = [self._batch(rows, rank) for rank in range(group.size)]
+        Payload.of([dict(batch) if isinstance(batch, Mapping) else batch for batch in batches]).send(group)
+        return batches[0]
 
 
 class TrainingStreamLoader(StreamLoader):

@@ -17,8 +17,8 @@ from transformers import TrainingArguments
 from thinwire.elastic import ElasticGroup
 from thinwire.elastic.sampler import batch_at
 from thinwire.errors import InputError, warn
-from thinwire.hf.position import Position, Reading, elastic_order, seen_first
-from thinwire.hf.streams import loader_options, read_pass
+from thinwire.hf.data.position import Position, Reading, elastic_order, seen_first
+from thinwire.hf.data.streams import loader_options, read_pass
 
 
 class ElasticLoader:

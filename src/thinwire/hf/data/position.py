@@ -18,7 +18,7 @@ from thinwire.comm import resolve_group
 from thinwire.elastic import ElasticGroup
 from thinwire.elastic.sampler import epoch_order
 from thinwire.errors import warn
-from thinwire.hf.folders import SUBFOLDER, read_state
+from thinwire.hf.checkpoints.folders import SUBFOLDER, read_state
 
 
 class Reading(NamedTuple):
@@ -108,7 +108,7 @@ def inferred_position(
 
     `counts` are what an elastic run stored with each worker's state. A fixed group stored None.
     """
-    state: Any = read_state(checkpoint)
+    state = read_state(checkpoint)
     length = None if isinstance(data, IterableDataset) else len(data)
     if counts and length:
         epoch, rows = divmod(counts["position"], length)

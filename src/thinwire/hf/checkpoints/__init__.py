@@ -1,0 +1,1 @@
+"""The trainers' `checkpoint-N` folders: saved whole on every disk, and verified before they are loaded."""

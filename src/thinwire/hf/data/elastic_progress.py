@@ -1,0 +1,107 @@
+"""An elastic group's way through the data, while the rows in a step change with the members."""
+
+import math
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from transformers import ProgressCallback, TrainerControl, TrainerState, TrainingArguments
+
+from thinwire.elastic import ElasticGroup
+from thinwire.errors import InputError
+from thinwire.hf.checkpoints.loading import CheckpointLoader
+from thinwire.hf.data.elastic_loader import ElasticLoader
+from thinwire.hf.data.position import Position, pack_rows
+from thinwire.hf.data.progress import DataProgress
+
+_ENDLESS = 2**40  # steps in an epoch, for a Trainer whose epochs a callback ends
+
+
+class ElasticProgress(DataProgress):
+    """`max_steps` counts steps, whoever takes them. `num_train_epochs` counts passes over the data.
+
+    The group tracks this object, so a joiner gets the position.
+    """
+
+    _loader: ElasticLoader
+    is_replanned = True
+    _was_finished = False
+
+    def __init__(self, trainer: Any, loader: Any, checkpoints: CheckpointLoader) -> None:
+        if not isinstance(loader, ElasticLoader):
+            raise InputError("an ElasticGroup deals the batches, so it cannot use your get_train_dataloader")
+        super().__init__(trainer, loader, checkpoints)
+        self._group: ElasticGroup = trainer.group
+        self.length = loader.length
+        if self._args.max_steps <= 0 and not self._args.num_train_epochs > 0:
+            raise InputError(f"num_train_epochs must be above 0, not {self._args.num_train_epochs}")
+        self.pace = (self.length, self._in_a_step) if self.length else None
+        self._group.track(trainer_position=self)
+
+    @property
+    def _in_a_step(self) -> int:
+        return int(self._group.size * self._loader.batch_size * self._args.gradient_accumulation_steps)
+
+    def _max_steps(self, steps_taken: int) -> int:
+        """Of the whole run, if it keeps these members."""
+        if self._args.max_steps > 0:
+            return int(self._args.max_steps)
+        left: int = math.ceil(self._args.num_train_epochs * self.length) - self._loader.rows
+        return steps_taken + max(math.ceil(left / self._in_a_step), 0)
+
+    def plan(self, stock: Callable[[], Sequence[int]]) -> Sequence[int]:
+        steps, batches = self._max_steps(0), _ENDLESS * self._args.gradient_accumulation_steps
+        rows = steps * self._in_a_step
+        return sys.maxsize, _ENDLESS, self.length or rows, rows, self._in_a_step, batches, steps
+
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: Any, **kwargs: Any) -> None:
+        super().on_train_begin(args, state)
+        if args.max_steps <= 0:
+            state.num_train_epochs = math.ceil(args.num_train_epochs)
+
+    def on_step_end(self, args: Any, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        """It reads only what all members share, so they end each epoch, and the run, at the same step."""
+        rows = self._loader.rows
+        if args.max_steps <= 0:
+            state.max_steps = self._max_steps(state.global_step)
+        state.epoch = rows / self.length if self.length else state.global_step / state.max_steps
+        if self.length and rows // self.length > self.epoch:
+            self.epoch, control.should_epoch_stop = rows // self.length, True
+        for callback in self._trainer.callback_handler.callbacks:
+            if isinstance(callback, ProgressCallback) and callback.training_bar is not None:
+                callback.training_bar.total = state.max_steps
+
+    def on_train_end(self, *args: Any, **kwargs: Any) -> None:
+        self._loader.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"position": vars(replace(self._loader.tell(), pace=self.pace)), "epoch": self.epoch}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._seek(Position(**state["position"]), state["epoch"])
+
+    def _seek(self, place: Position, epoch: int) -> None:
+        self._loader.seek(place)
+        self.epoch, self.pace = epoch, place.pace or self.pace
+
+    def _rows_in_run(self) -> int:
+        return self._loader.rows
+
+    def _position(self) -> Position:
+        if not self.length:
+            return self._loader.tell()
+        epoch, rows = divmod(self._loader.rows, self.length)
+        return Position(epoch, rows, self.length, pack_rows(self._loader.order(epoch), rows), pace=self.pace)
+
+    def _resume(self, state: TrainerState) -> None:
+        saved = self._saved_position()
+        self._seek(saved, saved.epoch)
+        state.max_steps = self._max_steps(state.global_step)
+        self._was_finished = super()._is_finished()
+
+    def _options_of_pass(self, *, is_first: bool) -> dict[str, Any]:
+        return {"steps_trained_in_current_epoch": 0}
+
+    def _is_finished(self) -> bool:
+        return self._was_finished  # at the resume: later the members decide together, in `on_step_end`

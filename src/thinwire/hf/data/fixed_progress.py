@@ -1,0 +1,175 @@
+"""A fixed group's way through the data, which a resume takes up with any workers and batch size."""
+
+import itertools
+import math
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from accelerate.data_loader import DataLoaderShard
+from torch.utils.data import BatchSampler, DataLoader
+from transformers import TrainerState
+from transformers.trainer_pt_utils import BatchRebalanceSampler
+
+from thinwire.hf.checkpoints.loading import CheckpointLoader
+from thinwire.hf.data.position import Position, Reading, pack_rows, seen_first, shuffled
+from thinwire.hf.data.progress import DataProgress
+from thinwire.hf.data.streams import TrainingStreamLoader, loader_options, own_share
+
+
+def fixed_progress(trainer: Any, loader: Any, checkpoints: CheckpointLoader) -> DataProgress:
+    """Every worker calls it, at the start of a run."""
+    if isinstance(loader, TrainingStreamLoader):
+        loader.compare_streams()
+        return FixedProgress(trainer, loader, checkpoints, None)
+    if isinstance(loader, DataLoaderShard):
+        batches = getattr(loader.batch_sampler, "batch_sampler", loader.batch_sampler)
+        if isinstance(batches, BatchRebalanceSampler):
+            return FixedProgress(trainer, loader, checkpoints, _RecordingSampler(batches))
+        if type(batches) is BatchSampler and hasattr(batches.sampler, "__len__"):
+            batches.sampler = sampler = _RecordingSampler(batches.sampler)
+            return FixedProgress(trainer, loader, checkpoints, sampler)
+    return DataProgress(trainer, loader, checkpoints)
+
+
+class _RecordingSampler:
+    """Stands in for a sampler, which may draw at random, and keeps the order that it gave."""
+
+    def __init__(self, sampler: Any) -> None:
+        self.sampler = sampler
+        self.seen: str | None = None
+        self.rows: Any = []
+
+    def __len__(self) -> int:
+        return len(self.sampler)
+
+    def set_epoch(self, epoch: int) -> None:
+        if hasattr(self.sampler, "set_epoch"):
+            self.sampler.set_epoch(epoch)
+
+    def draw(self) -> list[Any]:
+        if isinstance(sampler := self.sampler, BatchRebalanceSampler):
+            rows = shuffled(sampler.seed + sampler.epoch, len(sampler.lengths)).tolist()
+        else:
+            rows = list(itertools.islice(sampler, len(sampler)))
+        self.rows, self.seen = rows if self.seen is None else seen_first(rows, self.seen).tolist(), None
+        return list(self.rows)
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self.draw()
+
+
+class FixedProgress(DataProgress):
+    """A fixed group takes the Trainer's own batches, and each epoch ends with a step that may be short.
+
+    `sampler` is None for a stream, whose loader counts the rows itself.
+    """
+
+    _rows = 0  # of this pass
+    _is_resumed = False  # in this pass
+
+    def __init__(
+        self, trainer: Any, loader: Any, checkpoints: CheckpointLoader, sampler: _RecordingSampler | None
+    ) -> None:
+        super().__init__(trainer, loader, checkpoints)
+        self._sampler = sampler
+        if sampler is None:
+            self.length, self._in_a_batch = loader.length, loader.total_batch_size
+        elif isinstance(inner := sampler.sampler, BatchRebalanceSampler):
+            self.length, self._in_a_batch = len(inner.lengths), inner.effective_batch_size // inner.grad_accum
+        else:
+            self.length, self._in_a_batch = len(sampler), loader.total_batch_size
+        self._in_a_step = self._in_a_batch * self._args.gradient_accumulation_steps
+        self._batches_left = len(loader) if self.length else 0
+        self._steps_in_pass = max(self._steps_left, 1)
+        self.pace = (self._steps_in_pass, 1) if self.length else None
+
+    @property
+    def _steps_left(self) -> int:
+        """In this pass."""
+        return math.ceil(self._batches_left / int(self._args.gradient_accumulation_steps))
+
+    @property
+    def rows(self) -> int:
+        if self._sampler is None:
+            return int(self._loader.rows)
+        return self._rows if self._batches_left else self.length or 0
+
+    def plan(self, stock: Callable[[], Sequence[int]]) -> Sequence[int]:
+        self._passes, *others = stock()
+        # After a resume the count of steps does not tell the epoch, so `run_pass` ends the run.
+        return sys.maxsize if self._checkpoints.resumed_from else self._passes, *others
+
+    def count(self, batches: int) -> None:
+        self._rows, self._batches_left = self._rows + batches * self._in_a_batch, self._batches_left - batches
+
+    def on_step_end(self, args: Any, state: TrainerState, *_: Any, **kwargs: Any) -> None:
+        """The Trainer's own figure counts only the batches since the resume."""
+        if self._is_resumed and (self._sampler is None or self.is_replanned):
+            state.epoch = self.epoch + self.rows / (self.length or state.max_steps * self._in_a_step)
+
+    def _rows_in_run(self) -> int:
+        return self.epoch * (self.length or 0) + self.rows
+
+    def _position(self) -> Position:
+        if self._sampler is None:
+            return Position(self.epoch, self.rows, self.length, None, self._loader.reading, self.pace)
+        if isinstance(self._sampler.sampler, BatchRebalanceSampler) and not self._is_resumed:
+            self._sampler.draw()
+        seen = pack_rows(self._sampler.rows, self.rows) if self._batches_left else None
+        return Position(self.epoch, self.rows, self.length, seen, pace=self.pace)
+
+    def _resume(self, state: TrainerState) -> None:
+        args, saved = self._args, self._saved_position()
+        self.epoch, self._rows, self.pace = saved.epoch, saved.rows, saved.pace or self.pace
+        self._is_resumed, state.num_train_epochs = True, self._passes
+        if self._sampler is None:
+            self._loader.seek(saved.epoch, saved.rows, Reading(*saved.reading))
+            self.epoch, self._rows = self._loader.epoch, self._loader.rows
+        else:
+            self._sampler.seen = saved.seen
+        if not self.length or args.ignore_data_skip:
+            return
+        steps = self.epoch * self._steps_in_pass + self._rows / self._in_a_step
+        self.is_replanned = steps != state.global_step or list(self.pace or ()) != [self._steps_in_pass, 1]
+        left = (self.length - self._rows) / self._in_a_batch
+        self._batches_left = int(left) if args.dataloader_drop_last and self._sampler else math.ceil(left)
+        if self.is_replanned and args.max_steps <= 0:
+            epochs = args.num_train_epochs - self.epoch
+            in_this = math.ceil((math.ceil(min(epochs, 1) * self.length) - self._rows) / self._in_a_step)
+            in_later = math.ceil(max(epochs - 1, 0) * self._steps_in_pass)
+            state.max_steps = state.global_step + max(min(in_this, self._steps_left), 0) + in_later
+        if not self._batches_left:
+            self._end_pass()
+
+    def _options_of_pass(self, *, is_first: bool) -> dict[str, Any]:
+        # The Trainer skips batches and restores the random state in the epoch that `epochs_trained` names.
+        options: dict[str, Any] = {"epoch": self.epoch, "epochs_trained": self.epoch if is_first else -1}
+        options["steps_trained_in_current_epoch"] = 0
+        if not (self._is_resumed and self._rows and self.length):
+            return options
+        if self._sampler is not None and not self.is_replanned:  # the Trainer's own way is exact
+            return options | {"steps_trained_in_current_epoch": self._rows // self._in_a_batch}
+        options |= {"steps_in_epoch": self._batches_left, "num_update_steps_per_epoch": self._steps_left}
+        return options if self._sampler is None else options | {"train_dataloader": self._rest(self._sampler)}
+
+    def _rest(self, sampler: _RecordingSampler) -> DataLoader[Any]:
+        """A loader of the rows that this pass has left."""
+        args, loader = self._args, self._loader
+        loader.set_epoch(self.epoch)
+        sampler.set_epoch(self.epoch)
+        rows, size = sampler.draw()[self._rows :], self._in_a_batch
+        shared = (rows[number * size : (number + 1) * size] for number in range(self._batches_left))
+        batches = [own_share(batch, args.process_index, args.world_size) for batch in shared]
+        options = {**loader_options(args, self.epoch), "worker_init_fn": loader.worker_init_fn}
+        return DataLoader(loader.dataset, batch_sampler=batches, collate_fn=loader.collate_fn, **options)
+
+    def _end_pass(self) -> None:
+        self.epoch, self._rows, self._is_resumed = self.epoch + 1, 0, False
+        self._batches_left = len(self._loader) if self.length else 0
+        if self._sampler is not None:
+            self._sampler.seen = None
+
+    def _is_finished(self) -> bool:
+        has_done_all_epochs = self._args.max_steps <= 0 and self.epoch >= self._args.num_train_epochs
+        return has_done_all_epochs or super()._is_finished()
