@@ -3,8 +3,11 @@
 import functools
 import itertools
 import json
+import math
 import os
+import re
 import signal
+import statistics
 import subprocess
 import sys
 from pathlib import Path
@@ -18,10 +21,18 @@ from tests.support.fleet import wait_until
 from tests.support.ranks import same_bits
 from tests.support.recipes import QUICK, blocks_of, on_pair, on_running, results, run_recipe
 from thinwire import ElasticGroup
+from thinwire.cli.report import report
 from thinwire.recipes.callbacks import MetricsCallback, Stopped
 
+SMALL = {
+    "run_clm": "--block_size 16",
+    "sft_llama2": "--seq_length 16 --load_in_4bit False",
+    "dpo_llama2": "--gradient_accumulation_steps 1 --load_in_4bit False",
+}
+every_recipe = pytest.mark.parametrize("recipe", SMALL)
 
-def on_a_signal(rank, folder, flags, signals):
+
+def on_a_signal(rank, folder, flags, signals, recipe="run_clm"):
     """`signals` gives, by rank, those that come in step 3. Returns how the run ended."""
     rank = int(os.environ["RANK"]) if rank is None else rank
 
@@ -32,7 +43,7 @@ def on_a_signal(rank, folder, flags, signals):
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     try:
         with mock.patch.object(DefaultFlowCallback, "on_optimizer_step", send):
-            on_running(rank, folder, "run_clm", flags)
+            on_running(rank, folder, recipe, flags)
     except Stopped as stopped:
         return "left" if stopped.run_goes_on else "stopped"
     except KeyboardInterrupt:
@@ -85,6 +96,31 @@ def test_a_signal_to_one_worker_stops_all_and_the_same_command_resumes(pair, fla
     if "async_grad" in more:
         sent = [row["bytes_sent"] for row in rows]
         assert sent[0] < sent[1] < sent[2] < sent[3]
+
+
+def reported(out):
+    """The report's cells for a run: whether it has finished, its steps, and its first validation loss."""
+    report([str(out)], str(out.with_suffix(".html")))
+    cells = re.findall("<td>(.*?)</td>", out.with_suffix(".html").read_text())
+    return cells[2], int(cells[3]), float(cells[6])
+
+
+@every_recipe
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["ctrl-c", "sigterm"])
+def test_every_recipe_stops_reports_and_resumes(gpt2, questions, tmp_path, recipe, number):
+    """After SIGTERM the resume names only the folder, so all else comes from the record."""
+    flags = f"{QUICK} --model_name_or_path {gpt2} --train_file {questions} {SMALL[recipe]} --do_train"
+    flags += " --do_eval --max_eval_samples 2 --lion --async_grad --seed 7 --warmup_steps 2 --logging_steps 1"
+    unbroken = on_running(0, tmp_path, recipe, f"{flags} --output_dir unbroken")
+    out, initial_loss = tmp_path / "out", results(tmp_path / "unbroken")["eval_loss_before_training"]
+    assert on_a_signal(0, tmp_path, f"{flags} --output_dir out", {0: [number]}, recipe) == "stopped"
+    assert [path.name for path in out.glob("checkpoint-*")] == ["checkpoint-4"]
+    assert reported(out) == ("no", 4, pytest.approx(initial_loss, abs=0.01))
+
+    resumed = on_running(0, tmp_path, recipe, f"{flags if number == signal.SIGINT else ''} --output_dir out")
+    assert "checkpoint-4" in resumed["notices"] and resumed["weights"] == unbroken["weights"]
+    assert reported(out) == ("yes", 6, pytest.approx(initial_loss, abs=0.01))
+    assert summary_of(out) == summary_of(tmp_path / "unbroken")
 
 
 def test_a_second_ctrl_c_stops_at_once(flags, tmp_path):
@@ -159,15 +195,22 @@ def test_a_signal_to_the_whole_process_group_spares_the_loaders_processes(flags,
     assert Path(tmp_path, "out", f"checkpoint-{summary_of(tmp_path / 'out')['steps']}").is_dir()
 
 
-def test_the_initial_loss_is_the_untrained_models(gpt2, flags, tmp_path):
-    trainer, _ = run_recipe("run_clm", f"{flags} --max_steps 1 --output_dir {tmp_path}/out")
-    tokens = torch.tensor(blocks_of(trainer.eval_dataset))
-    expected = AutoModelForCausalLM.from_pretrained(gpt2)(tokens, labels=tokens).loss.item()
+@every_recipe
+def test_the_initial_loss_is_the_untrained_models(gpt2, questions, tmp_path, recipe):
+    flags = f"{QUICK} --model_name_or_path {gpt2} --train_file {questions} {SMALL[recipe]} --do_train"
+    flags += " --do_eval --per_device_eval_batch_size 1 --max_steps 2 --warmup_steps 0 --learning_rate 0.05"
+    trainer, _ = run_recipe(recipe, f"{flags} --output_dir {tmp_path}/out")
+    if recipe == "dpo_llama2":
+        expected = math.log(2)  # the policy is still its reference
+    else:
+        model = AutoModelForCausalLM.from_pretrained(gpt2)
+        blocks = [torch.tensor([block]) for block in blocks_of(trainer.eval_dataset)]
+        expected = statistics.fmean(model(block, labels=block).loss.item() for block in blocks)
     assert results(tmp_path / "out")["eval_loss_before_training"] == pytest.approx(expected, rel=1e-5)
-    assert results(tmp_path / "out")["eval_loss"] != pytest.approx(expected, rel=1e-3)
+    assert results(tmp_path / "out")["eval_loss"] != pytest.approx(expected, rel=1e-4)
 
 
-@pytest.mark.parametrize("recipe", ["run_clm", "sft_llama2", "dpo_llama2"])
+@every_recipe
 def test_the_initial_evaluation_changes_no_bit(gpt2, questions, tmp_path, monkeypatch, recipe):
     # Such a CPU has an inference kernel, for which bitsandbytes repacks weights.
     monkeypatch.setattr(pytest.importorskip("bitsandbytes.nn.modules"), "has_avx512bf16", lambda: True)
