@@ -28,3 +28,20 @@ def test_a_damaged_payload_is_noticed(monkeypatch):
     tape.chunks[2][5] ^= 1
     with pytest.raises(ExchangeError, match="arrived damaged"):
         Payload.receive(Tape(tape.chunks), 0)
+
+
+def test_a_group_that_stages_elsewhere_returns_the_bytes_in_another_tensor():
+    """As one with NCCL alone does."""
+    chunks = []
+
+    class Sending(SoloGroup):
+        def broadcast(self, data, source=0):
+            chunks.append(data.clone())
+
+    class Staging(SoloGroup):
+        def broadcast(self, data, source=0):
+            data.zero_()
+            return chunks.pop(0)
+
+    Payload.of(torch.arange(5)).send(Sending())
+    assert Payload.receive(Staging(), 0).open().tolist() == [0, 1, 2, 3, 4]

@@ -65,7 +65,7 @@ class Payload:
         sizes = group.broadcast(header, source).view(torch.int64).tolist()
         data = header.new_empty(sum(sizes))
         for chunk in data.split(_CHUNK_BYTES):
-            group.broadcast(chunk, source)
+            chunk.copy_(group.broadcast(chunk, source))  # which is another tensor if it came by a GPU
         label, data = data.split(sizes)
         tree, layout, fingerprint = json.loads(label.numpy().tobytes())
         tensors = {}
