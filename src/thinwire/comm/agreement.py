@@ -153,7 +153,7 @@ def sync_model(model: nn.Module, group: GroupLike = None, *, buffers_only: bool 
     else:
         members = resolve_group(group, near=next(iter(tensors), None))
     if not buffers_only:
-        members.note_model(model)  # never in mid-run: a joiner, who has not come this far, would be refused
+        members.track_numbered("model", model)  # never in mid-run: a joiner would lack it, and be refused
         shared = {name: local(tensor) for name, tensor in named.items() if id(tensor) not in own}
         sync_tensors(members, "thinwire.sync_model()", shared)
         return

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from thinwire.comm.transport import gloo
 from thinwire.comm.transport.collectives import DESTROYED, Collective, Transport
@@ -100,6 +100,14 @@ class Group(ABC):
         """Sends `tensor` straight to every member: the bytes of a ring, in one hop and not size - 1."""
         return self.all_to_all(tensor.expand(self.size, *tensor.shape))
 
+    def gather_with_step(self, tensor: Tensor, *, is_due: bool = True) -> Callable[[], Tensor | None]:
+        """`all_gather` for a few numbers, such as a loss. Call it before a step, and its result after.
+
+        The result is None on a worker that is not a member. Unless all say that it `is_due`, it may be None
+        on all, so that a step which exchanges nothing waits for nobody.
+        """
+        return self.all_gather(tensor) if is_due else lambda: None
+
     @abstractmethod
     def broadcast(self, data: Tensor, source: int = 0) -> Tensor:
         """Returns the `data` of member `source`. It is a flat uint8 tensor that may be overwritten."""
@@ -116,11 +124,12 @@ class Group(ABC):
         """`together`, among the members that hold the same shard."""
         return action(self)
 
-    def note_model(self, model: nn.Module) -> None:  # noqa: B027 (only a group that admits workers cares)
-        """Hears of a model that all members hold."""
-
-    def track(self, **objects: Any) -> None:  # noqa: B027
+    def track(self, **objects: Any) -> None:  # noqa: B027 (only a group that admits workers cares)
         """Names more state for workers that join."""
+
+    def track_numbered(self, kind: str, item: Any) -> str:
+        """As `track`, under the first free name of "KIND", "KIND 2" and so on, which it returns."""
+        return kind
 
     def require(self, facts: Mapping[str, Any]) -> None:  # noqa: B027
         """Sets conditions on workers that join."""

@@ -6,12 +6,12 @@
     rounds.py     runs each exchange exactly once among those members, and recovers when the list changes
     join/         brings a worker that is not a member up to date, and has it admitted
 
-Tensors travel through a `Connection`, and everything else through the membership's control channel.
+Tensors travel through connection.py, and everything else through the membership's control channel.
 """
 
 from thinwire.elastic.group import ElasticGroup
 from thinwire.elastic.join.state import Replicated
-from thinwire.elastic.membership.view import Event, Member
+from thinwire.elastic.membership.view import Event
 from thinwire.elastic.preemption import uninterrupted
 from thinwire.elastic.rounds import DroppedError
 from thinwire.elastic.sampler import ElasticSampler
@@ -22,7 +22,6 @@ __all__ = [
     "ElasticGroup",
     "ElasticSampler",
     "Event",
-    "Member",
     "Replicated",
     "Witness",
     "uninterrupted",

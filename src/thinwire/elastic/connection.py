@@ -9,7 +9,7 @@ from typing import Any
 from thinwire.comm.groups import FixedGroup, Group, SoloGroup, TorchGroup
 from thinwire.comm.transport import gloo
 from thinwire.elastic.membership.protocol import Membership
-from thinwire.elastic.membership.view import Member
+from thinwire.elastic.membership.view import Member, View
 from thinwire.errors import ExchangeError
 
 REQUIREMENT = gloo.REQUIREMENT  # what users should check when connections fail
@@ -17,10 +17,11 @@ _CHANGED = "the members have changed"
 _GRACE_SECONDS = 0.2
 
 
-class _ReportingGroup(FixedGroup):
+class _ConnectedGroup(FixedGroup):
     def __init__(self, process_group: TorchGroup, on_share: Callable[[], None]) -> None:
         super().__init__(process_group)
         self._on_share = on_share
+        self._held = None  # optimizers keep this object, but the transport's threads must end at `abort`
 
     def share(self, topic: str, value: Any) -> list[Any]:
         self._on_share()
@@ -78,7 +79,7 @@ class Connection:
             if self.is_aborted:
                 raise ExchangeError(_CHANGED)
             self._process_group = process_group
-            return _ReportingGroup(process_group, on_share)
+            return _ConnectedGroup(process_group, on_share)
 
     def abort(self) -> None:
         """Makes every collective on the group fail at once, also one that waits for a frozen peer."""
@@ -103,3 +104,32 @@ class Connection:
                     raise RuntimeError("a member did not send its address")
                 membership.changed.wait(0.05)
         return addresses
+
+
+class Session:
+    """One epoch's connections.
+
+    Attributes:
+        group: all members. It is set once they are at the same round, and None again if it fails.
+        holders: those of them that hold the same shard as this one.
+    """
+
+    holders: Group
+
+    def __init__(self, membership: Membership, view: View) -> None:
+        name, shard = f"{view.run}/{view.epoch}", membership.status.shard
+        self.view, self.connection = view, Connection(membership, name, view.members)
+        self._to_holders = self.connection
+        if view.shards > 1:
+            self._to_holders = Connection(membership, f"{name}.{shard}", view.members[shard :: view.shards])
+        self.group: Group | None = None
+
+    def open(self, on_share: Callable[[], None]) -> Group:
+        group = self.connection.open(on_share)
+        self.holders = group if self._to_holders is self.connection else self._to_holders.open()
+        return group
+
+    def abort(self) -> None:
+        self.connection.abort()
+        self._to_holders.abort()
+        self.group = None

@@ -2,34 +2,30 @@
 
 import atexit
 import contextlib
+import functools
 import logging
 import os
-import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn, Self, TypeVar
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from thinwire.comm.agreement import describe_tensor
-from thinwire.comm.groups import Group, Pending, SoloGroup
+from thinwire.comm.groups import Group, SoloGroup
 from thinwire.comm.site import Site
-from thinwire.comm.transport.addresses import Endpoint
 from thinwire.elastic import preemption
-from thinwire.elastic.deferred import DeferredGather, deliver, start_gathers
 from thinwire.elastic.join.donor import Donor
 from thinwire.elastic.join.joiner import Joiner
 from thinwire.elastic.join.state import Replicated, TrackedState
-from thinwire.elastic.membership.lifecycle import find_run, leave_run
-from thinwire.elastic.membership.protocol import Membership
+from thinwire.elastic.membership.lifecycle import create_membership, find_run, leave_run
 from thinwire.elastic.membership.view import Event, Member
-from thinwire.elastic.rounds import Attempt, DroppedError, RoundRunner, Session
+from thinwire.elastic.rounds import Attempt, DroppedError, RoundRunner, run_action
 from thinwire.elastic.settings import Limits, arguments_from_environment
-from thinwire.errors import ExchangeError, InputError, MismatchError, ThinwireError
+from thinwire.errors import ExchangeError, ThinwireError
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-_FAILED = 2  # what a shard tells the others, beside 0 for a member and 1 for a worker that was dropped
+_FAILED = 2  # what a shard reports after a round, beside 0 if it is a member and 1 if it was dropped
 
 
 class ElasticGroup(Group):
@@ -90,27 +86,21 @@ class ElasticGroup(Group):
         listen: str | None = None,
         mesh: Any = None,
     ) -> None:
-        limits, founder = Limits(min_workers, heartbeat_timeout, straggler_timeout, timeout), None
-        site = Site() if mesh is None else Site.of_mesh(mesh)
-        if rank is not None or world_size is not None:
-            if not (isinstance(rank, int) and isinstance(world_size, int) and 0 <= rank < world_size):
-                raise InputError(f"rank must be from 0 to world_size - 1, not {rank!r} of {world_size!r}")
-            founder = [rank * site.size + site.index, world_size * site.size]
-        leads = site.index == 0  # the other shards may be on the same machine
-        endpoint = Endpoint.choose(address, listen, secret, is_first=leads and rank == 0, takes_port=leads)
-        self._membership = membership = Membership(endpoint, limits, founder, site.size)
-        membership.status.shard = site.index
-        replica = site.share("ElasticGroup()", [membership.id, membership.address])
-        membership.other_shards = [Member(id, address) for id, address in replica if id != membership.id]
-        self._site, self.shards = site, site.size
-        self.address, self._process = membership.address, os.getpid()
-        self._rounds, self._tracked = RoundRunner(membership), TrackedState()
-        self._donor, self._joiner = Donor(membership, self._rounds), Joiner(membership, self._rounds, site)
-        self._deferred: list[DeferredGather] = []
-        self._claimant: Callable[[], Replicated | None] = lambda: None
+        limits = Limits(min_workers, heartbeat_timeout, straggler_timeout, timeout)
+        self._site = site = Site() if mesh is None else Site.of_mesh(mesh)
+        self._membership = create_membership(address, rank, world_size, limits, secret, listen, site)
+        self.address, self.shards, self._process = self._membership.address, site.size, os.getpid()
+        self._gathers: dict[Tensor, Tensor | None] = {}  # our row, and all rows once a round has carried it
+        self._rounds, self._tracked = RoundRunner(self._membership), TrackedState(self._gathers)
+        self.donor = Donor(self._membership, self._rounds, self._tracked)
+        self._joiner = Joiner(self._membership, self._rounds, self._tracked, site)
         self._reserved_for: str | None = None
-        find_run(membership)
-        self._adopt_newest_list()
+        find_run(self._membership)
+        try:
+            self._adopt_newest_list()
+        except BaseException:
+            self.close("it lost another shard of its replica")
+            raise
         atexit.register(self.close)
         preemption.exit_on_sigterm(self)
 
@@ -162,22 +152,10 @@ class ElasticGroup(Group):
         The optimizer's schedulers and GradScaler, an `ElasticSampler` and a model that went through
         `sync_model` need no such call. Every worker must track the same names.
         """
-        for name, item in objects.items():
-            if not (hasattr(item, "state_dict") and hasattr(item, "load_state_dict")):
-                kind = type(item).__name__
-                raise TypeError(f"{name} is a {kind}, which has no state_dict and load_state_dict")
-        self._tracked.objects.update(objects)
+        self._tracked.add(objects)
 
     def track_numbered(self, kind: str, item: Any) -> str:
-        """As `track`, under the first free name of "KIND", "KIND 2" and so on, which it returns."""
-        objects = self._tracked.objects
-        names = (kind if count == 1 else f"{kind} {count}" for count in range(1, len(objects) + 2))
-        name = next(name for name in names if objects.get(name, item) is item)
-        objects[name] = item
-        return name
-
-    def note_model(self, model: nn.Module) -> None:
-        self.track_numbered("model", model)
+        return self._tracked.add_numbered(kind, item)
 
     def require(self, facts: Mapping[str, Any]) -> None:
         """Refuses joiners that do not require the same values under these names. They must be JSON."""
@@ -220,27 +198,21 @@ class ElasticGroup(Group):
 
     def together(self, topic: str, action: Callable[[Group], T]) -> T:
         """Starts `action` again if a member is lost. A worker that is not a member runs it alone."""
-        return self._run_action(topic, lambda everyone, _: action(everyone))
+        return run_action(self._run, topic, lambda everyone, _: action(everyone))
 
     def across_replicas(self, topic: str, action: Callable[[Group], T]) -> T:
-        return self._run_action(topic, lambda _, voters: action(voters))
+        return run_action(self._run, topic, lambda _, holders: action(holders))
 
-    def all_gather(self, tensor: Tensor) -> Pending:
-        """For a few numbers, which ride with the next step. The rows are those of its members."""
-        finish = self.ride(own := tensor.detach().to("cpu", copy=True))
-        return lambda: own[None] if (rows := finish(True)) is None else rows
+    def gather_with_step(self, tensor: Tensor, *, is_due: bool = True) -> Callable[[], Tensor | None]:
+        """It goes with any exchange of that step, since a joiner may come in there and need the rows."""
+        self._gathers[own := tensor.detach().to("cpu", copy=True)] = None
 
-    def ride(self, tensor: Tensor) -> Callable[[bool], Tensor | None]:
-        """As `all_gather`. If no step took the numbers along, they get a round only if all members insist."""
-        self._deferred.append(gather := DeferredGather(tensor.detach().to("cpu", copy=True)))
-
-        def finish(insists: bool) -> Tensor | None:
-            if gather.rows is None and insists:
+        @functools.cache
+        def finish() -> Tensor | None:
+            if is_due and self._gathers[own] is None:
                 with contextlib.suppress(DroppedError):
-                    results = self._run("a gather", lambda group, _: start_gathers(self._deferred, group)())
-                    deliver(self._deferred, results)
-            self._deferred = [other for other in self._deferred if other is not gather]
-            return gather.rows
+                    self._run_with_gathers("a gather", lambda *_: None)
+            return self._gathers.pop(own)
 
         return finish
 
@@ -252,14 +224,15 @@ class ElasticGroup(Group):
 
     # The public methods from here on are for the optimizers' transaction.
 
-    def claim(self, state: Replicated) -> None:
-        """Raises if the state of another optimizer has claimed this group, and is still alive."""
-        if self._claimant() not in (None, state):
-            raise ThinwireError(
-                "an ElasticGroup serves one optimizer, since a joiner could not catch up with two: give that "
-                "one a parameter group for each model"
-            )
-        self._claimant = weakref.ref(state)
+    def join(self, state: Replicated) -> bool:
+        """Comes before each step. Returns whether this worker had to be admitted, and got new `state`."""
+        self._tracked.claim(state)
+        if self.is_member:
+            return False
+        with self._leaving_on_error():
+            self._joiner.join()
+        self._adopt_newest_list()
+        return True
 
     def reserve_for(self, topic: str) -> None:
         """The collectives of the next step have begun, so no other round may come before it."""
@@ -272,74 +245,38 @@ class ElasticGroup(Group):
         state: Replicated | None,
         *,
         waits: bool = True,
-        opening: Callable[[Group], None] | None = None,
+        opening: Callable[[Group], None] = lambda _: None,
     ) -> Any:
         """A round at which joiners may come in, if there is a `state` for them. Raises `DroppedError`.
 
         Args:
             waits: for `min_workers`. Else it goes ahead with fewer.
-            opening: comes first in each attempt, and evens out how far the voters have got ahead of it.
+            opening: comes first in each attempt, and evens out how far the holders have got ahead of it.
         """
         self._reserved_for = None
-        least = self._membership.limits.min_workers if waits else 1
-
-        def serve_joiners(session: Session) -> bool:
-            is_waiting = len(session.view.replicas) < least
-            return state is not None and self._donor.serve(session, self._whole(state), is_waiting=is_waiting)
-
-        def with_extras(everyone: Group, voters: Group) -> list[Any]:
-            if opening is not None:
-                opening(voters)
-            gathered = start_gathers(self._deferred, everyone)
-            readiness = self._donor.gather_readiness(everyone)
-            return [attempt(everyone, voters), readiness(), gathered()]
-
-        result, readiness, gathered = self._run(topic, with_extras, least=least, prepare=serve_joiners)
-        deliver(self._deferred, gathered)
-        self._donor.note_readiness(readiness[self.rank - self._site.index :][: self.shards])
-        return result
-
-    def journal(self, record: Any) -> None:
-        """Passes a step that was applied on to the joiners that this worker serves."""
-        self._donor.journal(record)
-
-    def restart_transfers(self) -> None:
-        """For when later steps can no longer be replayed on the state that joiners were sent."""
-        self._donor.cancel()
-
-    def join(self, state: Replicated) -> None:
-        """Returns as a member, with the state that the others have before the step in progress."""
-        with self._leaving_on_error():
-            self._joiner.join(self._whole(state))
-        self._adopt_newest_list()
+        options: dict[str, Any] = {"least": self._membership.limits.min_workers if waits else 1}
+        if state is not None:
+            self._tracked.claim(state)
+            options["prepare"] = self.donor.serve
+        return self._run_with_gathers(topic, attempt, opening, **options)
 
     def step_out(self, reason: str) -> None:
         """Gives up the membership and keeps in touch, so as to join again."""
         self._rounds.step_out(reason)
         self._set_members(self.members, is_member=False)
 
-    def _run_action(self, topic: str, action: Callable[[Group, Group], T]) -> T:
-        """A round whose result is each member's own, and so cannot be handed over."""
-        ending: list[Any] = []
+    def _run_with_gathers(
+        self, topic: str, attempt: Attempt, opening: Callable[[Group], None] = lambda _: None, **options: Any
+    ) -> Any:
+        def with_gathers(everyone: Group, holders: Group) -> list[Any]:
+            opening(holders)
+            pending = [everyone.all_gather(own) for own in self._gathers]
+            return [attempt(everyone, holders), [finish() for finish in pending]]
 
-        def attempt(everyone: Group, voters: Group) -> list[str | None]:
-            everyone.share(topic, None)
-            try:
-                ending[:] = [action(everyone, voters), None]
-            except ExchangeError:
-                raise
-            except (ThinwireError, InputError) as error:  # raised on all, so the members are still in step
-                ending[:] = [None, error]
-            # Whoever gets past this knows that all have their result.
-            return everyone.share(topic, ending[1] and str(ending[1]))
-
-        try:
-            problems = self._run(topic, attempt)
-        except DroppedError:
-            return action(SoloGroup(), SoloGroup())
-        if any(problems):
-            raise ending[1] or MismatchError(f"on another shard: {next(filter(None, problems))}")
-        return ending[0]  # type: ignore[no-any-return]
+        # The rows count only once the round is complete, since its result may come from another member.
+        result, gathered = self._run(topic, with_gathers, **options)
+        self._gathers.update(zip(list(self._gathers), gathered, strict=True))
+        return result
 
     def _run(self, topic: str, attempt: Attempt, **options: Any) -> Any:
         """Raises DroppedError on all of a replica's shards, or on none: their next collective is FSDP's."""
@@ -356,10 +293,11 @@ class ElasticGroup(Group):
             is_dropped = True
         except ThinwireError:
             with contextlib.suppress(ExchangeError):
-                self._site.gather([_FAILED])
+                self._site.gather([_FAILED, *self.donor.readiness()])
             raise
-        [worst] = max(self._site.gather([int(is_dropped)]))
-        if worst == _FAILED:
+        reports = self._site.gather([int(is_dropped), *self.donor.readiness()])
+        self.donor.note_readiness([report[1:] for report in reports])
+        if (worst := max(reports)[0]) == _FAILED:
             raise ExchangeError("another shard of this worker's replica has stopped with an error")
         if worst:
             if self.is_member:
@@ -392,8 +330,3 @@ class ElasticGroup(Group):
         self.rank = ids.index(self._membership.id) if is_member else len(ids) + self._site.index
         self.size = len(ids) if is_member else len(ids) + self.shards
         self.members, self.is_member = members, is_member
-
-    def _whole(self, state: Replicated) -> TrackedState:
-        self._tracked.required["what rides with a step"] = [describe_tensor(g.own) for g in self._deferred]
-        self._tracked.optimizer = weakref.proxy(state)  # a group may outlive an optimizer
-        return self._tracked

@@ -17,18 +17,20 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from thinwire._utils.hashing import hash_json
-from thinwire.comm.groups import Group
+from thinwire.comm.groups import Group, SoloGroup
 from thinwire.comm.serialization import Payload
-from thinwire.elastic.connection import REQUIREMENT, Connection
+from thinwire.elastic.connection import REQUIREMENT, Session
 from thinwire.elastic.membership.protocol import Membership
-from thinwire.elastic.membership.view import Member, View
+from thinwire.elastic.membership.view import Member
 from thinwire.elastic.settings import POLL_SECONDS
-from thinwire.errors import ExchangeError, MismatchError, first_line
+from thinwire.errors import ExchangeError, InputError, MismatchError, ThinwireError, first_line
 
-_FREE_ATTEMPTS = 3
+T = TypeVar("T")
+
+_FREE_ATTEMPTS = 3  # failed ones, before `timeout` begins to count
 _ENDING_SECONDS = 0.15
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
@@ -62,33 +64,28 @@ Attempt = Callable[[Group, Group], Any]
 """Takes the group of all members, and that of those who hold our shard. Without shards they are one."""
 
 
-class Session:
-    """One epoch's connections.
+def run_action(run: Callable[[str, Attempt], Any], topic: str, action: Callable[[Group, Group], T]) -> T:
+    """Has `run` make a round of an `action` whose result is each member's own, and cannot be handed over."""
+    ending: list[Any] = []
 
-    Attributes:
-        group: set once all members are at the same round, and None again if it fails.
-        voters: those of them that hold the same shard as this one.
-    """
+    def attempt(everyone: Group, holders: Group) -> list[str | None]:
+        everyone.share(topic, None)
+        try:
+            ending[:] = [action(everyone, holders), None]
+        except ExchangeError:
+            raise
+        except (ThinwireError, InputError) as error:  # raised on all, so the members are still in step
+            ending[:] = [None, error]
+        # Whoever gets past this knows that all have their result.
+        return everyone.share(topic, ending[1] and str(ending[1]))
 
-    voters: Group
-
-    def __init__(self, membership: Membership, view: View) -> None:
-        name, shard = f"{view.run}/{view.epoch}", membership.status.shard
-        self.view, self.connection = view, Connection(membership, name, view.members)
-        self._to_voters = self.connection
-        if view.shards > 1:
-            self._to_voters = Connection(membership, f"{name}.{shard}", view.members[shard :: view.shards])
-        self.group: Group | None = None
-
-    def open(self, on_share: Callable[[], None]) -> Group:
-        group = self.connection.open(on_share)
-        self.voters = group if self._to_voters is self.connection else self._to_voters.open()
-        return group
-
-    def abort(self) -> None:
-        self.connection.abort()
-        self._to_voters.abort()
-        self.group = None
+    try:
+        problems = run(topic, attempt)
+    except DroppedError:
+        return action(SoloGroup(), SoloGroup())
+    if any(problems):
+        raise ending[1] or MismatchError(f"on another shard: {next(filter(None, problems))}")
+    return ending[0]  # type: ignore[no-any-return]
 
 
 class RoundRunner:
@@ -109,7 +106,7 @@ class RoundRunner:
         attempt: Attempt,
         *,
         least: int = 1,
-        prepare: Callable[[Session], bool] = lambda _: False,
+        prepare: Callable[[Session, bool], bool] = lambda *_: False,
     ) -> Any:
         """Returns what `attempt` returned, here or on another member.
 
@@ -117,8 +114,8 @@ class RoundRunner:
             attempt: gives the same result on all members, and only once all have begun it. It must be
                 safe to repeat.
             least: waits for this many replicas.
-            prepare: runs before each attempt and while waiting for members. It returns whether a
-                worker is on its way.
+            prepare: runs before each attempt, and while waiting for members. It is told whether there are
+                enough, and returns whether a worker is on its way.
         """
         membership, number = self._membership, self.ledger.rounds
         members, failures, troubled_since = None, 0, None
@@ -136,7 +133,7 @@ class RoundRunner:
                 if group is not None and is_enough:
                     membership.status.attempt = [session.view.epoch, number, 0]
                     membership.status.topic = topic
-            if group is not None and prepare(session):
+            if group is not None and prepare(session, is_enough):
                 troubled_since = None
             if group is not None and is_enough and session is self.session:
                 self._attempt(session, group, attempt)
@@ -184,7 +181,7 @@ class RoundRunner:
         with self._changed:
             proposer.waiting_since = time.monotonic() if session is self.session else None
         try:
-            ledger = self.ledger.after(Payload.of(attempt(group, session.voters)), session.view.members)
+            ledger = self.ledger.after(Payload.of(attempt(group, session.holders)), session.view.members)
             with self._changed:
                 if session is self.session:
                     self.record(ledger)
@@ -195,7 +192,7 @@ class RoundRunner:
                 self._changed.wait_for(lambda: session is not self.session, self._membership.limits.timeout)
         finally:
             proposer.waiting_since = None
-            for used in (group, session.voters):  # what was sent ahead of the round counts too
+            for used in (group, session.holders):  # what was sent ahead of the round counts too
                 self.bytes_sent += used.bytes_sent
                 self.seconds_waited += used.seconds_waited
                 used.bytes_sent, used.seconds_waited = 0, 0.0

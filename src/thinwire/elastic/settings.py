@@ -6,14 +6,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from thinwire._utils.shards import REPLICA
-from thinwire.comm.transport.addresses import (  # noqa: F401 (until their callers have moved)
-    SECRET_VARIABLE,
-    Endpoint,
-    family_of,
-    format_address,
-    resolve,
-    split_address,
-)
+from thinwire.comm.transport.addresses import SECRET_VARIABLE, format_address
 from thinwire.errors import InputError
 
 logger = logging.getLogger(__name__)

@@ -106,14 +106,10 @@ class ElasticReplicas(Replicas):
         return False
 
     def join(self, state: Replicated) -> bool:
-        self.group.claim(state)
-        if self.group.is_member:
-            return False
-        self.group.join(state)
-        return True
+        return self.group.join(state)
 
     def together(self, action: Callable[[Group], T]) -> T:
-        self.group.restart_transfers()  # later steps could not be replayed on what joiners were sent
+        self.group.donor.restart_transfers()  # later steps could not be replayed on what joiners were sent
         result = self.group.across_replicas(Activity.STEP, action)
         if not self.group.is_member:
             raise DroppedError
@@ -146,7 +142,7 @@ class ElasticReplicas(Replicas):
         return own[0] if outcome is None else outcome
 
     def journal(self, record: Any) -> None:
-        self.group.journal(record)
+        self.group.donor.journal(record)
 
     def settle_mismatch(self, facts: list[dict[str, Any]]) -> None:
         pair = [facts[_majority(facts)], facts[self._rank]]

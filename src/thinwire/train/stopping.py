@@ -102,11 +102,7 @@ class StopPoll:
         own_number = group.numbers[group.rank] if group.is_member else -1
         row = [step_seconds, self._stop.request, self._launcher, own_number, *numbers]
         message = torch.tensor(row, dtype=torch.float64)
-        if isinstance(group, ElasticGroup):
-            # Also when it is not due, since a joiner comes in at an exchange and needs the numbers there.
-            ride = group.ride(message)
-            return lambda: self._read(ride(is_due), local_steps)
-        pending = group.all_gather(message) if is_due else lambda: None
+        pending = group.gather_with_step(message, is_due=is_due)
         return lambda: self._read(pending(), local_steps)
 
     def _read(self, rows: Tensor | None, local_steps: int) -> PollResult | None:

@@ -153,7 +153,9 @@ def test_three_join_at_once(fleet):
 def test_joiners_come_in_only_at_a_step_and_rounds_between_steps_go_on(fleet):
     def make(group, seed):
         worker = Worker(group, seed)
-        worker.before_step = lambda step: setattr(worker, "rider", group.all_gather(torch.tensor([seed])))
+        worker.before_step = lambda step: setattr(
+            worker, "rider", group.gather_with_step(torch.tensor([seed]))
+        )
         worker.after_step = lambda step: logs.append(
             (worker.rider().flatten().tolist(), group.share("x", seed))
         )

@@ -85,7 +85,7 @@ def test_the_joiner_is_lost_in_mid_transfer(fleet, fate, offer):
     in_thread(joiner.step)
     train_until(members, lambda worker: all(worker.group.share("done?", len(offers) == offer)))
     assert_each_step_once(members, members[0].steps)
-    wait_until(lambda: not any(member.group._donor._transfers for member in members))
+    wait_until(lambda: not any(member.group.donor._transfers for member in members))
 
 
 def test_a_member_dies_while_another_serves_a_joiner(fleet):

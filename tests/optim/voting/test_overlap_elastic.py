@@ -45,7 +45,7 @@ class Overlapping(Worker):
 
     def step(self):
         self.backward()
-        losses = self.group.all_gather(torch.ones(3))
+        losses = self.group.gather_with_step(torch.ones(3))
         self.optimizer.step()
         self.voters[self.steps - 1] = [member.number for member in self.group.members]
         assert losses().shape == (len(self.group.members), 3)
@@ -100,7 +100,7 @@ def test_nothing_follows_early_ballots_that_failed(fleet):
     """A member that got further would take the loss that rides along for a reply, and Gloo would abort."""
     workers = fleet.found(3, worker=Overlapping)
     train(workers, 2)
-    voters, later = workers[0].group._rounds.session.voters, []
+    voters, later = workers[0].group._rounds.session.holders, []
 
     def fail_once(*args, **kwargs):
         voters.all_to_all = lambda rows, **_: later.append(rows) or fail_once()

@@ -1,20 +1,17 @@
 """A member's side of a join. It goes on training, but slows down if the joiner could not catch up."""
 
-import contextlib
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-import torch
-
-from thinwire.comm.groups import Group
 from thinwire.comm.serialization import Payload
+from thinwire.elastic.connection import Session
 from thinwire.elastic.join.state import TrackedState
-from thinwire.elastic.join.transfer import StateOffer, Transfer
+from thinwire.elastic.join.transfer import Transfer, refusing_on_error
 from thinwire.elastic.membership.protocol import Membership
 from thinwire.elastic.membership.view import Member, View
-from thinwire.elastic.rounds import RoundRunner, Session
+from thinwire.elastic.rounds import RoundRunner
 from thinwire.elastic.settings import POLL_SECONDS
 
 logger = logging.getLogger(__name__)
@@ -24,27 +21,17 @@ _SHARE_FOR_A_REPLICA, _LARGEST_SHARE = 1 / 8, 1 / 2
 _NOTABLE_SECONDS = 1.0
 
 
-@contextlib.contextmanager
-def _refusing_on_error(*transfers: Transfer) -> Iterator[None]:
-    """The run matters more than a joiner, whatever goes wrong in copying the user's state."""
-    try:
-        yield
-    except Exception as error:
-        for transfer in transfers:
-            transfer.refuse(f"the run's state cannot be sent: {error}")
-
-
 class Donor:
     """Serves the joiners that have asked this member."""
 
-    def __init__(self, membership: Membership, rounds: RoundRunner) -> None:
-        self._membership, self._rounds = membership, rounds
+    def __init__(self, membership: Membership, rounds: RoundRunner, state: TrackedState) -> None:
+        self._membership, self._rounds, self._state = membership, rounds, state
         self._transfers: dict[str, Transfer] = {}  # by joiner. One that is over stays until it asks anew
-        self._agreed = [-1, 0]  # the `_readiness` that all shards of this replica reported at the last step
+        self._agreed = [-1, 0]  # the `readiness` that all shards of this replica reported last
         self._told_of: str | None = None
         membership.reviewers.append(self._review)
 
-    def serve(self, session: Session, state: TrackedState, *, is_waiting: bool) -> bool:
+    def serve(self, session: Session, has_min_workers: bool) -> bool:
         """Runs inside a step, before its ballots. Returns whether a joiner is on its way."""
         membership, shards = self._membership, session.view.shards
         with membership.changed:
@@ -58,45 +45,40 @@ class Donor:
             known = self._transfers.get(joiner.id)
             is_served = known is not None and known.name == name and not known.connection.was_never_begun
             if session.view.rank_of(joiner.id) is None and not is_served:
-                self._begin(joiner, name, state, len(session.view.replicas))
+                self._begin(joiner, name, len(session.view.replicas))
         for transfer in self._active():
             if transfer.needs_offer:
-                self._offer_copy(transfer, state)
+                transfer.offer_copy(self._state)
             self._slow_down_for(transfer, session)
         if session is not self._rounds.session:
             return bool(asking)
-        chosen = self._choose(session.view, is_waiting=is_waiting)
+        chosen = self._choose(session.view, is_waiting=not has_min_workers)
         if ready := next((t for t in self._active() if t.number == chosen), None):
-            self._admit(ready, session, state)
+            self._admit(ready, session)
         return bool(asking)
 
     def journal(self, record: Any) -> None:
+        """Passes a step that was applied on to the joiners."""
         if not (active := self._active()):
             return
-        with _refusing_on_error(*active):
+        with refusing_on_error(*active):
             step = Payload.of(record)
             for transfer in active:
                 transfer.add_step(step)
 
-    def cancel(self) -> None:
+    def restart_transfers(self) -> None:
+        """For when later steps can no longer be replayed on the state that joiners were sent."""
         for transfer in self._active():
             transfer.cancel()
 
-    def gather_readiness(self, everyone: Group) -> Callable[[], list[list[int]]]:
-        """With shards, each step tells all members which joiner each could admit. See `_choose`."""
-        if self._membership.shards == 1:
-            return lambda: []
-        pending = everyone.all_gather(torch.tensor(self._readiness(), device="cpu"))
-        return lambda: pending().tolist()
+    def readiness(self) -> list[int]:
+        """The epoch, and the number of a transfer whose joiner is close, or 0."""
+        close = (transfer.number for transfer in self._active() if transfer.is_close)
+        return [self._membership.status.epoch, min(close, default=0)]
 
     def note_readiness(self, rows: list[list[int]]) -> None:
-        """Takes the rows of this replica's shards."""
-        self._agreed = rows[0] if rows and rows.count(rows[0]) == len(rows) else [-1, 0]
-
-    def _readiness(self) -> list[int]:
-        """The epoch, and the number of a transfer whose joiner is close, or 0."""
-        [epoch, *_] = self._membership.status.attempt or [-1]
-        return [epoch, min((transfer.number for transfer in self._active() if transfer.is_close), default=0)]
+        """Takes that of each shard of this replica, after each round. See `_choose`."""
+        self._agreed = rows[0] if rows.count(rows[0]) == len(rows) else [-1, 0]
 
     def _review(self) -> None:
         """Ends the transfers that have lost their purpose. Runs on the control thread, under the lock."""
@@ -118,37 +100,29 @@ class Donor:
     def _choose(self, view: View, *, is_waiting: bool) -> int:
         """The number of the transfer to admit now, or 0. The shards of a replica must choose alike.
 
-        So they go by the readiness that they all reported at the last step. While they wait for
+        So they go by the readiness that they all reported after the last round. While they wait for
         `min_workers` there are no steps, and they follow the first shard.
         """
         membership = self._membership
         if view.shards > 1 and not is_waiting:
             return self._agreed[1] if self._agreed[0] == view.epoch else 0
         if membership.status.shard == 0:
-            return self._readiness()[1]
+            return self.readiness()[1]
         with membership.changed:
             for transfer in self._active():
                 if any(s.caught_up_in == view.epoch for _, s in membership.peers.joiners(transfer.name)):
                     return transfer.number
         return 0
 
-    def _begin(self, joiner: Member, name: str, state: TrackedState, replicas: int) -> None:
+    def _begin(self, joiner: Member, name: str, replicas: int) -> None:
         share = min(replicas * _SHARE_FOR_A_REPLICA, _LARGEST_SHARE)
         transfer = Transfer(self._membership, name, joiner, share)
-        self._offer_copy(transfer, state)
+        transfer.offer_copy(self._state)
         with self._membership.changed:
             if earlier := self._transfers.get(joiner.id):
                 earlier.cancel()
             self._transfers[joiner.id] = transfer
         self._rounds.spawn(transfer.run)
-
-    def _offer_copy(self, transfer: Transfer, state: TrackedState) -> None:
-        with _refusing_on_error(transfer):
-            state.begin_transfer()
-            changing, frozen = state.tensors()
-            copies = {name: tensor.detach().to("cpu", copy=True) for name, tensor in changing.items()}
-            rest = Payload.of([state.rest(with_own_state=True), None])
-            transfer.offer(StateOffer(state.facts(), {**copies, **frozen}, rest, live=frozen.keys()))
 
     def _slow_down_for(self, transfer: Transfer, session: Session) -> None:
         """The others wait for our ballots, and so all slow down."""
@@ -173,14 +147,10 @@ class Donor:
                 membership.changed.wait(POLL_SECONDS)
         self._rounds.seconds_waited += time.monotonic() - began
 
-    def _admit(self, transfer: Transfer, session: Session, state: TrackedState) -> None:
+    def _admit(self, transfer: Transfer, session: Session) -> None:
         """No round can complete without our ballots, so the joiner's first round is this very step."""
         membership = self._membership
-        with _refusing_on_error(transfer):
-            rest = Payload.of([state.rest(with_own_state=False), self._rounds.ledger.to_tree()])
-            # Frozen ones too: an average of the weights changes all the same.
-            changing, frozen = state.tensors()
-            transfer.offer(StateOffer(state.facts(), {**changing, **frozen}, rest, session.view.epoch))
+        transfer.offer_last(self._state, self._rounds.ledger, session.view.epoch)
 
         def caught_up() -> list[Member]:
             joiners = membership.peers.joiners(transfer.name)

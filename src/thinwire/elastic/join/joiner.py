@@ -1,57 +1,48 @@
 """A worker that is not a member catches up with one that is, and is admitted."""
 
-import contextlib
-import logging
 import secrets
 import time
 import uuid
 from functools import partial
-from typing import Any
 
-from thinwire.comm.agreement import first_difference
-from thinwire.comm.groups import Group
-from thinwire.comm.serialization import Payload
 from thinwire.comm.site import Site
 from thinwire.elastic.connection import REQUIREMENT, Connection
-from thinwire.elastic.join.state import TrackedState, fingerprints
-from thinwire.elastic.join.transfer import DONOR
+from thinwire.elastic.join.state import TrackedState
+from thinwire.elastic.join.transfer import receive_state
 from thinwire.elastic.membership.protocol import Membership
 from thinwire.elastic.membership.view import Member
 from thinwire.elastic.rounds import Ledger, RoundRunner
 from thinwire.elastic.settings import POLL_SECONDS
-from thinwire.errors import ExchangeError, MismatchError, ThinwireError, first_line
-
-logger = logging.getLogger(__name__)
+from thinwire.errors import ExchangeError, ThinwireError, first_line
 
 _TOPIC = "joining"
 _TRIES = 3  # for each donor
-_NOTABLE_BYTES = 2**20  # less takes no time worth explaining
 
 
 class Joiner:
     """Runs on the training thread. An offer is loaded whole, so a failure leaves a sound state."""
 
-    def __init__(self, membership: Membership, rounds: RoundRunner, site: Site) -> None:
+    def __init__(self, membership: Membership, rounds: RoundRunner, state: TrackedState, site: Site) -> None:
         self._membership, self._rounds, self._changed = membership, rounds, membership.changed
-        self._site = site
+        self._state, self._site = state, site
         self._transfer: tuple[Member, Connection, str] | None = None
         self._failures: dict[str, int] = {}  # by the first member of a donor's replica
         self._problem, self._was_cut_off = "", False
         membership.reviewers.append(self._review)
 
-    def join(self, state: TrackedState) -> None:
+    def join(self) -> None:
         """Returns as a member, inside the same step as the others, whose ballots are yet to be cast.
 
         The shards of a replica join together, each from the same shard of one donor.
         """
         site, self._failures = self._site, {}
-        state.begin_transfer()
+        self._state.optimizer.begin_transfer()
         while site.any(self._rounds.session is None):
             replica = site.all_or_none(_TOPIC, self._choose_donor)
             # The first shard's choice holds, with its name for the transfer.
             chosen, name = site.share(_TOPIC, [list(map(vars, replica)), uuid.uuid4().hex[:12]])[0]
             donors = [Member(**donor) for donor in chosen]
-            site.all_or_none(_TOPIC, partial(self._try_donor, donors, name, state))
+            site.all_or_none(_TOPIC, partial(self._try_donor, donors, name))
 
     def _choose_donor(self) -> tuple[Member, ...]:
         """Waits to be in touch with every member, or one of us would drop the other at once."""
@@ -85,10 +76,10 @@ class Joiner:
                     )
                 self._changed.wait(POLL_SECONDS)
 
-    def _try_donor(self, donors: list[Member], name: str, state: TrackedState) -> None:
+    def _try_donor(self, donors: list[Member], name: str) -> None:
         self._was_cut_off = False
         try:
-            self._follow(donors[self._site.index], name, state)
+            self._follow(donors[self._site.index], name)
         except ExchangeError as error:
             self._problem = first_line(error.__cause__ or error)
             if not self._was_cut_off:  # an outage says nothing of whether tensors can get through
@@ -101,7 +92,7 @@ class Joiner:
                 self._membership.status.ended_transfer = name
             self._membership.announce()
 
-    def _follow(self, donor: Member, name: str, state: TrackedState) -> None:
+    def _follow(self, donor: Member, name: str) -> None:
         membership = self._membership
         connection = Connection(membership, name, [donor, Member(membership.id, membership.address)])
         with self._changed:
@@ -112,45 +103,8 @@ class Joiner:
             while not connection.is_expected and not connection.is_aborted and time.monotonic() < deadline:
                 self._changed.wait(POLL_SECONDS)
         group = connection.open()
-        while True:
-            message = Payload.receive(group, DONOR).open()
-            if "steps" in message:
-                for record in message["steps"]:
-                    state.replay(record)
-            elif "drained" in message:
-                Payload.of(None).send(group)
-            elif "refusal" in message:
-                Payload.of(None).send(group)
-                raise ThinwireError(f"this worker cannot join: {message['refusal']}")
-            elif self._take_offer(group, message, state):
-                return
-
-    def _take_offer(self, group: Group, offer: dict[str, Any], state: TrackedState) -> bool:
-        """Returns whether this worker has been admitted."""
-        if difference := first_difference([offer["facts"], state.facts()], ["the members", "the new one"]):
-            with contextlib.suppress(ExchangeError):
-                Payload.of(difference).send(group)
-                Payload.receive(group, DONOR)  # the donor hangs up once it has read that
-            raise MismatchError(f"this worker cannot join: {difference}")
-
-        def lacking() -> list[str]:
-            changing, frozen = state.tensors()
-            held = fingerprints({n: t for n, t in {**changing, **frozen}.items() if n in offer["hashes"]})
-            return [name for name, fingerprint in offer["hashes"].items() if held.get(name) != fingerprint]
-
-        wanted = lacking()
-        if (nbytes := offer["rest bytes"] + sum(offer["bytes"][name] for name in wanted)) > _NOTABLE_BYTES:
-            logger.warning("joining: fetching %.1f MB of the run's state", nbytes / 1e6)
-        Payload.of(wanted).send(group)
-        tensors, (rest, ledger) = Payload.receive(group, DONOR).open()
-        state.load(tensors, rest)
-        if offer["epoch"] is None:
-            return False
-        if wanted and (wrong := lacking()):
-            raise MismatchError(
-                f"this worker cannot join: {wrong[0]} does not keep the value that it was sent"
-            )
-        return self._await_admission(Ledger.from_tree(ledger), offer["epoch"])
+        while not self._await_admission(*receive_state(group, self._state)):
+            pass  # the next list was chosen without us, and the donor will try again
 
     def _await_admission(self, ledger: Ledger, epoch: int) -> bool:
         """Even if the donor dies now, its proposal may be chosen. So nothing may change until we know."""

@@ -1,14 +1,15 @@
 """What a joiner gets: the optimizer's state, and beside it models' buffers, samplers and counters."""
 
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from thinwire._utils.hashing import hash_json, hash_tensors
 from thinwire._utils.shards import local
 from thinwire.comm.agreement import describe_tensor, kept_local
+from thinwire.errors import ThinwireError
 
 
 class Replicated(Protocol):
@@ -36,10 +37,6 @@ class Replicated(Protocol):
         """Applies a step that the members took."""
 
 
-def fingerprints(tensors: Mapping[str, Tensor]) -> dict[str, int]:
-    return {name: hash_json([describe_tensor(t), hash_tensors([t])]) for name, t in tensors.items()}
-
-
 class TrackedState:
     """All that is sent: the optimizer's `Replicated` state, and the user's objects.
 
@@ -48,18 +45,46 @@ class TrackedState:
         required: facts that a joiner must share.
     """
 
-    optimizer: Replicated
-
-    def __init__(self) -> None:
+    def __init__(self, gathers: Collection[Tensor]) -> None:
         self.objects: dict[str, Any] = {}
         self.required: dict[str, Any] = {}
+        self._gathers = gathers  # of the step in progress, in which a joiner must take part too
+        self._claimant: Callable[[], Replicated | None] = lambda: None  # weak: a group may outlive it
 
-    def begin_transfer(self) -> None:
-        self.optimizer.begin_transfer()
+    @property
+    def optimizer(self) -> Replicated:
+        claimant = self._claimant()
+        assert claimant is not None
+        return claimant
+
+    def claim(self, optimizer: Replicated) -> None:
+        if self._claimant() not in (None, optimizer):
+            raise ThinwireError(
+                "an ElasticGroup serves one optimizer, since a joiner could not catch up with two: give that "
+                "one a parameter group for each model"
+            )
+        self._claimant = weakref.ref(optimizer)
+
+    def add(self, objects: Mapping[str, Any]) -> None:
+        for name, item in objects.items():
+            if not (hasattr(item, "state_dict") and hasattr(item, "load_state_dict")):
+                kind = type(item).__name__
+                raise TypeError(f"{name} is a {kind}, which has no state_dict and load_state_dict")
+        self.objects.update(objects)
+
+    def add_numbered(self, kind: str, item: Any) -> str:
+        names = (kind if count == 1 else f"{kind} {count}" for count in range(1, len(self.objects) + 2))
+        name = next(name for name in names if self.objects.get(name, item) is item)
+        self.objects[name] = item
+        return name
 
     def facts(self) -> dict[str, Any]:
         shapes = {name: describe_tensor(local(tensor)) for name, tensor in self._module_tensors().items()}
-        return {**self.required, **self.optimizer.facts(), "what is tracked": sorted(self.objects), **shapes}
+        required = {
+            **self.required,
+            "what is gathered with a step": list(map(describe_tensor, self._gathers)),
+        }
+        return {**required, **self.optimizer.facts(), "what is tracked": sorted(self.objects), **shapes}
 
     def tensors(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         changing, frozen = self.optimizer.tensors()

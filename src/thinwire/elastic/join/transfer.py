@@ -1,34 +1,51 @@
-"""One transfer to a joiner, on a thread of its own: the state, and then the steps taken since."""
+"""What a donor and a joiner say to each other, over a connection of their own.
 
+    Transfer, on a thread of the donor      receive_state, on the joiner's training thread
+    an offer: facts, and a hash a tensor    the names of those that it lacks, or a refusal
+    those tensors, and the rest             loads them
+    "steps", those taken since              replays them
+    "drained"                               answers once it has got this far
+    a last offer, while the donor holds     checks every hash, and takes the newest settings
+    its next step back
+
+If the replay was exact, the last offer sends no weights, so the others wait only for its round trips.
+A joiner that is further behind than the state is large gets a first offer again, in place of the steps.
+"""
+
+import contextlib
 import logging
 import time
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
+from thinwire._utils.hashing import hash_json, hash_tensors
+from thinwire.comm.agreement import describe_tensor, first_difference
 from thinwire.comm.groups import Group
 from thinwire.comm.serialization import Payload
 from thinwire.elastic.connection import Connection
-from thinwire.elastic.join.state import fingerprints
+from thinwire.elastic.join.state import TrackedState
 from thinwire.elastic.membership.protocol import Membership
 from thinwire.elastic.membership.view import Member
+from thinwire.elastic.rounds import Ledger
 from thinwire.elastic.settings import POLL_SECONDS
-from thinwire.errors import ExchangeError
+from thinwire.errors import ExchangeError, MismatchError, ThinwireError
 
 logger = logging.getLogger(__name__)
 
-DONOR, JOINER = 0, 1  # their ranks on the connection
+_DONOR, _JOINER = 0, 1  # their ranks on the connection
 _FREE_BYTES = 2**18  # of steps that never wait, which is all that a small model's join takes
 _LABEL_BYTES = 2**10  # about what a step's settings add to its tensors
 _MIN_BACKLOG_BYTES = 2**28
 _BATCH_BYTES = 2**25
+_NOTABLE_BYTES = 2**20  # less takes no time worth explaining
 
 
 @dataclass(frozen=True)
-class StateOffer:
+class _Offer:
     facts: dict[str, Any]
     tensors: dict[str, Tensor]
     rest: Payload
@@ -53,9 +70,7 @@ class Transfer:
         self._changed, self.name, self.joiner, self._share = membership.changed, name, joiner, share
         self.number = int(name, 16)
         self.connection = Connection(membership, name, [Member(membership.id, membership.address), joiner])
-        self._queue: deque[StateOffer | Payload | str] = (
-            deque()
-        )  # a payload is a step, and a string a refusal
+        self._queue: deque[_Offer | Payload | str] = deque()  # offers, steps, and the reason for a refusal
         self._credit, self._backlog, self._most_backlog = float(_FREE_BYTES), 0, _MIN_BACKLOG_BYTES
         self._step_bytes = 0  # of the last one
         self.is_close = self.is_over = self.is_behind = self._is_sending = False
@@ -69,12 +84,21 @@ class Transfer:
     def needs_offer(self) -> bool:
         return self.is_behind and not self._is_sending and not self._queue
 
-    def offer(self, offer: StateOffer) -> None:
-        copied = sum(tensor.nbytes for name, tensor in offer.tensors.items() if name not in offer.live)
-        with self._changed:
-            self._most_backlog, self.is_behind = max(_MIN_BACKLOG_BYTES, 2 * copied), False
-            self._queue.append(offer)
-            self._changed.notify_all()
+    def offer_copy(self, state: TrackedState) -> None:
+        """A first offer, which is sent while the training goes on."""
+        with refusing_on_error(self):
+            state.optimizer.begin_transfer()
+            changing, frozen = state.tensors()
+            copies = {name: tensor.detach().to("cpu", copy=True) for name, tensor in changing.items()}
+            rest = Payload.of([state.rest(with_own_state=True), None])
+            self._offer(_Offer(state.facts(), {**copies, **frozen}, rest, live=frozen.keys()))
+
+    def offer_last(self, state: TrackedState, ledger: Ledger, epoch: int) -> None:
+        """Nothing is copied, so the donor must not step until the joiner has taken it."""
+        with refusing_on_error(self):
+            rest = Payload.of([state.rest(with_own_state=False), ledger.to_tree()])
+            changing, frozen = state.tensors()  # frozen ones too: an average of the weights changes them
+            self._offer(_Offer(state.facts(), {**changing, **frozen}, rest, epoch))
 
     def add_step(self, step: Payload) -> None:
         with self._changed:
@@ -114,7 +138,14 @@ class Transfer:
                 self._queue.clear()
                 self._changed.notify_all()
 
-    def _take(self) -> StateOffer | list[Payload] | str | None:
+    def _offer(self, offer: _Offer) -> None:
+        copied = sum(tensor.nbytes for name, tensor in offer.tensors.items() if name not in offer.live)
+        with self._changed:
+            self._most_backlog, self.is_behind = max(_MIN_BACKLOG_BYTES, 2 * copied), False
+            self._queue.append(offer)
+            self._changed.notify_all()
+
+    def _take(self) -> _Offer | list[Payload] | str | None:
         """Steps go in batches, since each message costs round trips."""
         with self._changed:
             self._is_sending = bool(self._queue)
@@ -131,28 +162,28 @@ class Transfer:
             self._backlog -= nbytes + len(steps) * _LABEL_BYTES
             return steps
 
-    def _send(self, group: Group, item: StateOffer | list[Payload] | str) -> None:
+    def _send(self, group: Group, item: _Offer | list[Payload] | str) -> None:
         if isinstance(item, str):
             logger.warning("the worker at %s cannot join: %s", self.joiner.address, item)
             Payload.of({"refusal": item}).send(group)
-            Payload.receive(group, JOINER)
+            Payload.receive(group, _JOINER)
             raise ExchangeError(item)
-        if isinstance(item, StateOffer):
+        if isinstance(item, _Offer):
             self._send_offer(group, item)
         else:
             Payload.of({"steps": [step.open() for step in item]}, copy=False).send(group, self._note_progress)
         if not self.is_close and len(self._queue) <= 1:
             Payload.of({"drained": True}).send(group)
-            Payload.receive(group, JOINER)
+            Payload.receive(group, _JOINER)
             with self._changed:
                 self.is_close = len(self._queue) <= 1 and not self.is_behind
                 self._changed.notify_all()
 
-    def _send_offer(self, group: Group, offer: StateOffer) -> None:
-        contents = {"hashes": fingerprints(offer.tensors), "rest bytes": offer.rest.nbytes}
+    def _send_offer(self, group: Group, offer: _Offer) -> None:
+        contents = {"hashes": _fingerprints(offer.tensors), "rest bytes": offer.rest.nbytes}
         contents["bytes"] = {name: tensor.nbytes for name, tensor in offer.tensors.items()}
         Payload.of({"facts": offer.facts, "epoch": offer.epoch, **contents}).send(group, self._note_progress)
-        lacking = Payload.receive(group, JOINER).open()
+        lacking = Payload.receive(group, _JOINER).open()
         if isinstance(lacking, str):
             logger.warning("refused the worker at %s: %s", self.joiner.address, lacking)
             raise ExchangeError(lacking)
@@ -171,3 +202,59 @@ class Transfer:
         with self._changed:
             self.progressed_at = time.monotonic()
             self._changed.notify_all()
+
+
+@contextlib.contextmanager
+def refusing_on_error(*transfers: Transfer) -> Iterator[None]:
+    """The run matters more than a joiner, whatever goes wrong in copying the user's state."""
+    try:
+        yield
+    except Exception as error:
+        for transfer in transfers:
+            transfer.refuse(f"the run's state cannot be sent: {error}")
+
+
+def receive_state(group: Group, state: TrackedState) -> tuple[Ledger, int]:
+    """Follows the donor up to a last offer, and returns the donor's ledger and epoch."""
+    while True:
+        message = Payload.receive(group, _DONOR).open()
+        if "steps" in message:
+            for record in message["steps"]:
+                state.replay(record)
+        elif "drained" in message:
+            Payload.of(None).send(group)
+        elif "refusal" in message:
+            Payload.of(None).send(group)
+            raise ThinwireError(f"this worker cannot join: {message['refusal']}")
+        elif ledger := _take_offer(group, message, state):
+            return ledger, message["epoch"]
+
+
+def _take_offer(group: Group, offer: dict[str, Any], state: TrackedState) -> Ledger | None:
+    """Returns the ledger that comes with a last offer."""
+    if difference := first_difference([offer["facts"], state.facts()], ["the members", "the new one"]):
+        with contextlib.suppress(ExchangeError):
+            Payload.of(difference).send(group)
+            Payload.receive(group, _DONOR)  # the donor hangs up once it has read that
+        raise MismatchError(f"this worker cannot join: {difference}")
+
+    def lacking() -> list[str]:
+        changing, frozen = state.tensors()
+        held = _fingerprints({n: t for n, t in {**changing, **frozen}.items() if n in offer["hashes"]})
+        return [name for name, fingerprint in offer["hashes"].items() if held.get(name) != fingerprint]
+
+    wanted = lacking()
+    if (nbytes := offer["rest bytes"] + sum(offer["bytes"][name] for name in wanted)) > _NOTABLE_BYTES:
+        logger.warning("joining: fetching %.1f MB of the run's state", nbytes / 1e6)
+    Payload.of(wanted).send(group)
+    tensors, (rest, ledger) = Payload.receive(group, _DONOR).open()
+    state.load(tensors, rest)
+    if offer["epoch"] is None:
+        return None
+    if wanted and (wrong := lacking()):
+        raise MismatchError(f"this worker cannot join: {wrong[0]} does not keep the value that it was sent")
+    return Ledger.from_tree(ledger)
+
+
+def _fingerprints(tensors: Mapping[str, Tensor]) -> dict[str, int]:
+    return {name: hash_json([describe_tensor(t), hash_tensors([t])]) for name, t in tensors.items()}

@@ -4,11 +4,38 @@ import logging
 import time
 
 from thinwire.comm.agreement import describe_workers
+from thinwire.comm.site import Site
+from thinwire.comm.transport.addresses import Endpoint
 from thinwire.elastic.membership.protocol import Membership
-from thinwire.elastic.settings import POLL_SECONDS
+from thinwire.elastic.membership.view import Member
+from thinwire.elastic.settings import POLL_SECONDS, Limits
 from thinwire.errors import ExchangeError, InputError, MismatchError, ThinwireError
 
 logger = logging.getLogger(__name__)
+
+
+def create_membership(
+    address: str,
+    rank: int | None,
+    world_size: int | None,
+    limits: Limits,
+    secret: str | None,
+    listen: str | None,
+    site: Site,
+) -> Membership:
+    """A worker's, from the arguments of `ElasticGroup`. All the shards of `site` must call it."""
+    founder = None
+    if rank is not None or world_size is not None:
+        if not (isinstance(rank, int) and isinstance(world_size, int) and 0 <= rank < world_size):
+            raise InputError(f"rank must be from 0 to world_size - 1, not {rank!r} of {world_size!r}")
+        founder = [rank * site.size + site.index, world_size * site.size]
+    leads = site.index == 0  # the other shards may be on the same machine
+    endpoint = Endpoint.choose(address, listen, secret, is_first=leads and rank == 0, takes_port=leads)
+    membership = Membership(endpoint, limits, founder, site.size)
+    membership.status.shard = site.index
+    replica = site.share("ElasticGroup()", [membership.id, membership.address])
+    membership.other_shards = [Member(*shard) for shard in replica if shard[0] != membership.id]
+    return membership
 
 
 def find_run(membership: Membership) -> None:

@@ -1,6 +1,7 @@
 """Builds this process's proposal for the next member list. Paxos then chooses one of the proposals."""
 
 import time
+import uuid
 
 from thinwire.elastic.membership.heartbeats import FailureDetector, Status
 from thinwire.elastic.membership.view import Member, View
@@ -48,7 +49,7 @@ class Proposer:
         if any(event.member.id == self._id and event.reason == _UNREACHABLE for event in view.events):
             self.failure = ThinwireError(f"this worker cannot join: {_UNREACHABLE}. Are all TCP ports open?")
 
-    def founders(self, own_address: str) -> tuple[Member, ...] | None:
+    def first_view(self, own_address: str, shards: int) -> View | None:
         """On the first worker: the first list, once everyone is there."""
         if self._status.founder is None or self._status.founder[0] != 0:
             return None
@@ -57,7 +58,19 @@ class Proposer:
         for member, status in self._peers.healthy():
             if status.founder and status.founder[1] == world_size:
                 found.setdefault(status.founder[0], Member(member.id, member.address, status.founder[0]))
-        return tuple(found[rank] for rank in range(world_size)) if len(found) == world_size else None
+        if len(found) < world_size:
+            return None
+        return View(
+            run=uuid.uuid4().hex[:12],
+            epoch=0,
+            members=tuple(found[rank] for rank in range(world_size)),
+            numbered=world_size,
+            origin=own_address,
+            limits=self._limits.common,
+            shards=shards,
+            founders=world_size,
+            began=time.time(),
+        )
 
     def next_view(self, view: View) -> View | None:
         self.needs_news = False

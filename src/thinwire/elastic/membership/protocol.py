@@ -4,7 +4,6 @@ import logging
 import random
 import threading
 import time
-import uuid
 from collections import deque
 from collections.abc import Callable
 from dataclasses import asdict, replace
@@ -269,18 +268,7 @@ class Membership:
     def _begin_run(self) -> None:
         if time.monotonic() < self._may_begin_at or self.survivors:
             return
-        if founders := self.proposer.founders(self.address):
-            view = View(
-                uuid.uuid4().hex[:12],
-                0,
-                founders,
-                numbered=len(founders),
-                origin=self.address,
-                limits=self.limits.common,
-                shards=self.shards or 1,
-                founders=len(founders),
-                began=time.time(),
-            )
+        if view := self.proposer.first_view(self.address, self.shards or 1):
             self._install(view)
 
     def _wanted_view(self) -> View | None:

@@ -3,22 +3,17 @@
 from thinwire.comm.transport.collectives import describe_loss
 from thinwire.errors import first_line
 
-_PHRASES = {
-    "any": ("gloo/transport/", "Gloo connectFullMesh", "Application timeout caused"),
-    # The first is from the wait that expired, and the second from all others on that group.
-    "timeout": ("Timed out waiting", "Application timeout caused"),
-}
+_AFTER_TIMEOUT = "Application timeout caused"  # from every wait on the group but the one that expired
+_ANY = ("gloo/transport/", "Gloo connectFullMesh", _AFTER_TIMEOUT)
+_TIMEOUT = ("Timed out waiting", _AFTER_TIMEOUT)
 
 
 def raised(error: BaseException) -> bool:
     """Whether Gloo raised it, as in a collective that DDP or FSDP runs."""
-    return _is("any", error)
+    return any(phrase in str(error) for phrase in _ANY)
 
 
 def explain(error: BaseException) -> str:
-    what = "did not answer in time" if _is("timeout", error) else "has exited or was cut off"
+    is_timeout = any(phrase in str(error) for phrase in _TIMEOUT)
+    what = "did not answer in time" if is_timeout else "has exited or was cut off"
     return describe_loss(what, first_line(error))
-
-
-def _is(kind: str, error: BaseException) -> bool:
-    return any(phrase in str(error) for phrase in _PHRASES[kind])
