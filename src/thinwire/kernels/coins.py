@@ -22,15 +22,15 @@ def _hash(key: int, position: int) -> int:
     return x
 
 
-def _as_int64(value: int) -> int:
+def as_int64(value: int) -> int:
     return value - 2**64 if value >= 2**63 else value
 
 
 def _hash_words(key: int, position: int, count: int, device: torch.device) -> Tensor:
     """`_hash` at `count` positions. torch has no arithmetic on uint64, and int64 wraps the same way."""
-    x = torch.arange(position, position + count, device=device) * _as_int64(_GOLDEN) + _as_int64(key)
+    x = torch.arange(position, position + count, device=device) * as_int64(_GOLDEN) + as_int64(key)
     for shift, factor in _ROUNDS:
-        x = (x ^ ((x >> shift) & (_ALL_ONES >> shift))) * _as_int64(factor)
+        x = (x ^ ((x >> shift) & (_ALL_ONES >> shift))) * as_int64(factor)
     return x
 
 
@@ -41,7 +41,7 @@ class Coin(NamedTuple):
     flip: int  # all ones to turn every bit over, else 0
 
     def toss(self, position: int, words: int, device: torch.device) -> Tensor:
-        return _hash_words(self.key, position, words, device) ^ _as_int64(self.flip)
+        return _hash_words(self.key, position, words, device) ^ as_int64(self.flip)
 
 
 def tie_break(step: int) -> Coin:

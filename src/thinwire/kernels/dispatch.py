@@ -1,9 +1,9 @@
 """Sends each tensor to the kernels that can take it, whatever its device, dtype and strides."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -14,9 +14,6 @@ from thinwire.kernels.coins import Voter
 from thinwire.kernels.native import DTYPE_CODES, NativeBackend
 from thinwire.kernels.types import Backend, Repeat, Slot, TallyRule
 
-if TYPE_CHECKING:
-    from thinwire.kernels.triton import TritonBackend
-
 try:
     from thinwire.kernels import _native
 
@@ -25,8 +22,6 @@ except ImportError:
     _VARIANTS = []
 
 _NO_C = "thinwire was installed without its C kernels (install GCC or Clang, then reinstall it)"
-
-AnyBackend: TypeAlias = "Backend | TritonBackend"
 
 
 class _Route(NamedTuple):
@@ -58,7 +53,7 @@ class Kernels:
             raise ValueError(f"kernel={name!r} cannot run here: choose from {available_kernels()}")
         self.name = name or available_kernels()[0]
         self._native = None if self.name == "reference" else NativeBackend(_native, self.name)
-        self._choice, self._reference_by_choice = name, name == "reference"
+        self._choice = name
 
     def __reduce__(self) -> tuple[type["Kernels"], tuple[str | None]]:
         return Kernels, (self._choice,)  # a copy may be opened on another CPU
@@ -84,7 +79,8 @@ class Kernels:
             batches.append((backend, batch))
         if len(batches) != 1 or not hasattr(backend, "repeater") or not all(map(_is_contiguous, slots)):
             return None
-        return backend.repeater(batch, list({id(s.coefficients): s.coefficients for s in slots}.values()))
+        settings = {id(slot.coefficients): slot.coefficients for slot in slots}
+        return cast("Repeat | None", backend.repeater(batch, list(settings.values())))
 
     def gradients_finite(self, slots: list[Slot]) -> bool:
         finite: bool | Tensor = True
@@ -114,7 +110,7 @@ class Kernels:
 
     def _batches(
         self, slots: list[Slot], *, writes: bool = False, in_any_order: bool = False
-    ) -> Iterator[tuple[AnyBackend, list[Slot]]]:
+    ) -> Iterator[tuple[Backend, list[Slot]]]:
         """Yields one batch a backend and device. A strided slot comes alone, as contiguous copies."""
         routes: dict[tuple[torch.device, torch.dtype, torch.dtype | None, type[Tensor]], list[Slot]] = {}
         for slot in slots:
@@ -123,13 +119,13 @@ class Kernels:
             if _is_contiguous(slot) or (in_any_order and _is_contiguous(slot := _in_memory_order(slot))):
                 routes.setdefault(route, []).append(slot)
                 continue
-            staged = _with_tensors(slot, [tensor.contiguous() for tensor in _tensors(slot)])
+            staged = _mapped(slot, Tensor.contiguous)
             yield self._backend_for(_Route(*route)), [staged]
             if writes:
                 for original, copy in zip(_tensors(slot), _tensors(staged), strict=True):
                     if original is not slot.grad:
                         original.copy_(copy)
-        batches: dict[tuple[AnyBackend, torch.device], list[Slot]] = {}
+        batches: dict[tuple[Backend, torch.device], list[Slot]] = {}
         for route, alike in routes.items():
             batches.setdefault((self._backend_for(_Route(*route)), route[0]), []).extend(alike)
         for (backend, _), batch in batches.items():
@@ -138,17 +134,17 @@ class Kernels:
             # Autograd must hear of writes through pointers, to refuse a backward over stale weights.
             torch.autograd.graph.increment_version([slot.param for slot in slots])
 
-    def _backend_for(self, route: _Route) -> AnyBackend:
+    def _backend_for(self, route: _Route) -> Backend:
         backend = self._choose(route)
         if not isinstance(backend, str):
             return backend
-        if not self._reference_by_choice:
+        if self._choice != "reference":
             _warn_of_fallback(backend)
         return reference
 
-    def _choose(self, route: _Route) -> "AnyBackend | str":
+    def _choose(self, route: _Route) -> Backend | str:
         """The fused kernels for such tensors, or the reason why there are none."""
-        if self._reference_by_choice:
+        if self._choice == "reference":
             return "they were not asked for"
         if route.device.type not in ("cpu", "cuda"):
             return f"there are no fused kernels for {route.device.type} tensors"
@@ -163,10 +159,10 @@ class Kernels:
         return self._native or _NO_C
 
 
-_triton: dict[torch.device, "TritonBackend | str"] = {}
+_triton: dict[torch.device, Backend | str] = {}
 
 
-def _triton_for(device: torch.device) -> "TritonBackend | str":
+def _triton_for(device: torch.device) -> Backend | str:
     """Triton takes a second to import, so that waits for the first CUDA tensor."""
 
     def give_up(error: Exception) -> None:
@@ -218,16 +214,9 @@ def _tensors(slot: Slot) -> list[Tensor]:
     return [tensor for tensor in (slot.param, slot.grad, slot.exp_avg, slot.residual) if tensor is not None]
 
 
-def _with_tensors(slot: Slot, tensors: list[Tensor]) -> Slot:
-    """The inverse of `_tensors`."""
-    given = iter(tensors)
-    return replace(
-        slot,
-        param=next(given),
-        grad=None if slot.grad is None else next(given),
-        exp_avg=next(given),
-        residual=None if slot.residual is None else next(given),
-    )
+def _mapped(slot: Slot, change: Callable[[Tensor], Tensor]) -> Slot:
+    grad, residual = (None if tensor is None else change(tensor) for tensor in (slot.grad, slot.residual))
+    return replace(slot, param=change(slot.param), grad=grad, exp_avg=change(slot.exp_avg), residual=residual)
 
 
 def _in_memory_order(slot: Slot) -> Slot:
@@ -235,4 +224,4 @@ def _in_memory_order(slot: Slot) -> Slot:
     if slot.param.is_contiguous() or slot.scales is not None:  # blocks of 8-bit momentum fix the order
         return slot
     order = sorted(range(slot.param.dim()), key=slot.param.stride, reverse=True)
-    return _with_tensors(slot, [tensor.permute(order) for tensor in _tensors(slot)])
+    return _mapped(slot, lambda tensor: tensor.permute(order))

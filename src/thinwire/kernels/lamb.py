@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from thinwire.kernels.dispatch import warn_of_missing_c
-from thinwire.kernels.native import address_of
+from thinwire.kernels.types import address_of
 
 try:
     from thinwire.kernels import _native

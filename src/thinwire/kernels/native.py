@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from thinwire.kernels.coins import Voter, tie_break
-from thinwire.kernels.types import Slot, TallyRule, words_for
+from thinwire.kernels.types import Slot, TallyRule, address_of, words_for
 
 # These mirror the enums and structs of csrc/kernels.h.
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
@@ -98,15 +98,3 @@ def _bits_address(bits: Tensor, slots: list[Slot], planes: int) -> int:
     if any(slot.word < 0 or slot.word + words_for(slot.param.numel()) > words for slot in slots):
         raise ValueError(f"a parameter's bits lie outside a bucket of {words} words")
     return address_of(bits, words * planes, torch.int64)
-
-
-def address_of(tensor: Tensor, size: int, dtype: torch.dtype) -> int:
-    if not (tensor.is_cpu and tensor.dtype == dtype and tensor.numel() == size and tensor.is_contiguous()):
-        raise ValueError(
-            f"expected {size} contiguous {dtype} values on the CPU, got a {tensor.dtype} tensor of shape "
-            f"{tuple(tensor.shape)} and strides {tensor.stride()} on {tensor.device}"
-        )
-    address = tensor.data_ptr()
-    if size and not address:
-        raise ValueError(f"a tensor of shape {tuple(tensor.shape)} has no memory: its storage was freed")
-    return address

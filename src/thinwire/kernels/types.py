@@ -91,14 +91,28 @@ It takes one `Coefficients` for each that the slots had, in order of first use. 
 
 
 class Backend(Protocol):
-    """The kernels on contiguous tensors. `reference` documents them."""
+    """The kernels on contiguous tensors. `reference` documents them. On a GPU, a flag is a tensor."""
 
     def local_step(self, slots: list[Slot]) -> None: ...
 
-    def gradients_finite(self, slots: list[Slot]) -> bool: ...
+    def gradients_finite(self, slots: list[Slot]) -> bool | Tensor: ...
 
-    def propose(self, slots: list[Slot], ballots: Tensor, position: int, voter: Voter) -> bool: ...
+    def propose(self, slots: list[Slot], ballots: Tensor, position: int, voter: Voter) -> bool | Tensor: ...
 
     def tally(self, ballots: Tensor, position: int, step: int, rule: TallyRule) -> Tensor: ...
 
     def apply(self, slots: list[Slot], levels: Tensor, top_level: int) -> None: ...
+
+
+def address_of(tensor: Tensor, size: int, dtype: torch.dtype, device: torch.device | None = None) -> int:
+    """Checks a tensor before a kernel gets its pointer. It must be on `device`, or else on the CPU."""
+    is_there = tensor.is_cpu if device is None else tensor.device == device
+    if not (is_there and tensor.dtype == dtype and tensor.numel() == size and tensor.is_contiguous()):
+        raise ValueError(
+            f"expected {size} contiguous {dtype} values on {device or 'the CPU'}, got a {tensor.dtype} "
+            f"tensor of shape {tuple(tensor.shape)} and strides {tensor.stride()} on {tensor.device}"
+        )
+    address = tensor.data_ptr()
+    if size and not address:
+        raise ValueError(f"a tensor of shape {tuple(tensor.shape)} has no memory: its storage was freed")
+    return address

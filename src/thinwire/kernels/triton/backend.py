@@ -8,10 +8,10 @@ import triton.language as tl
 from torch import Tensor
 
 from thinwire.kernels import reference
-from thinwire.kernels.coins import Voter, tie_break
+from thinwire.kernels.coins import Voter, as_int64, tie_break
 from thinwire.kernels.triton import lion, tally
-from thinwire.kernels.triton.tables import Table, Tables, check, coefficients
-from thinwire.kernels.types import Coefficients, Repeat, Slot, TallyRule
+from thinwire.kernels.triton.tables import Table, Tables, coefficients
+from thinwire.kernels.types import Coefficients, Repeat, Slot, TallyRule, address_of
 
 _TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, None: None}
 
@@ -77,7 +77,7 @@ class TritonBackend:
         finite, stream = self._raised_flag(), self._stream()
         tables, settings = self._tables.find(slots, PROPOSE.block, stream)
         self._check_bits(ballots, 1, tables)
-        keys = map(_signed, (*voter.abstention, voter.noise_key))
+        keys = map(as_int64, (*voter.abstention, voter.noise_key))
         shared = (coefficients(settings, 1, self.device, stream), ballots, finite, position, *keys)
         is_stochastic = any(setting.radius for setting in settings)
         for table in tables:
@@ -91,17 +91,10 @@ class TritonBackend:
         voters, words = ballots.shape
         if not voters:
             raise ValueError("a tally needs at least one ballot")
-        check(ballots[0], words, torch.int64, self.device)
+        address_of(ballots[0], words, torch.int64, self.device)
         levels = ballots.new_empty(words, rule.planes(voters))
-        arguments = (
-            ballots,
-            levels,
-            voters,
-            ballots.stride(0),
-            words,
-            position,
-            *map(_signed, tie_break(step)),
-        )
+        coin = map(as_int64, tie_break(step))
+        arguments = (ballots, levels, voters, ballots.stride(0), words, position, *coin)
         blocks, constants = -(-words // TALLY.block), (rule.value, voters.bit_length())
         if words and not self._launch(tally.tally, blocks, TALLY, self._stream(), arguments, constants):
             return reference.tally(ballots, position, step, rule)
@@ -127,7 +120,7 @@ class TritonBackend:
 
     def _check_bits(self, bits: Tensor, planes: int, tables: list[Table]) -> None:
         words = bits.shape[0]
-        check(bits, words * planes, torch.int64, self.device)
+        address_of(bits, words * planes, torch.int64, self.device)
         if any(table.words.start < 0 or table.words.stop > words for table in tables):
             raise ValueError(f"a parameter's bits lie outside a bucket of {words} words")
 
@@ -172,7 +165,3 @@ def _constants(table: Table, planes: int) -> tuple[Any, ...]:
 
 def _members(table: Table, slots: list[Slot]) -> list[Slot]:
     return [slots[index] for index in table.members]
-
-
-def _signed(word: int) -> int:
-    return word - (word >> 63 << 64)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from thinwire.kernels.types import Coefficients, Slot, words_for
+from thinwire.kernels.types import Coefficients, Slot, address_of, words_for
 
 KEPT_TABLES = 256
 _dtype_of = operator.attrgetter("dtype")
@@ -157,15 +157,5 @@ def _addresses(
         and all(found)
     ):
         for tensor, size in zip(tensors, sizes, strict=True):
-            check(tensor, size, dtype, device)
+            address_of(tensor, size, dtype, device)
     return found
-
-
-def check(tensor: Tensor, size: int, dtype: torch.dtype, device: torch.device) -> None:
-    if (tensor.numel(), tensor.dtype, tensor.device) != (size, dtype, device) or not tensor.is_contiguous():
-        raise ValueError(
-            f"expected {size} contiguous {dtype} values on {device}, got a {tensor.dtype} tensor of "
-            f"shape {tuple(tensor.shape)} and strides {tensor.stride()} on {tensor.device}"
-        )
-    if size and not tensor.data_ptr():
-        raise ValueError(f"a tensor of shape {tuple(tensor.shape)} has no memory: its storage was freed")
