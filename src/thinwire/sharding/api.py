@@ -94,8 +94,6 @@ def shard(
     units = [
         Unit(block, mesh, compute_dtype, free_after_forward=stage == 3, ignored=ignored) for block in found
     ]
-    for unit in units:
-        unit.reduce_promptly()
     # What blocks share goes to the outermost unit, which does not look inside them and so must be shown it.
     model.add_module("_tied", nn.ParameterList(tied))
     root = Unit(model, mesh, compute_dtype, free_after_forward=False, ignored=replicated, is_root=True)

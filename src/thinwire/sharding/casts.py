@@ -35,7 +35,7 @@ def _match_weights(module: nn.Module, args: Any, kwargs: Any) -> Any:
 
 
 def cast_inputs(dtype: torch.dtype, _: nn.Module, args: Any, kwargs: Any) -> Any:
-    """A unit's. FSDP's own cast rounds angles, and is left out of a recomputed forward pass in torch 2.11."""
+    """A block's pre-hook. FSDP's cast rounds angles, and torch 2.11 leaves it out of a recomputed pass."""
     floats = [t for t in tree_leaves((args, kwargs)) if torch.is_tensor(t) and t.is_floating_point()]
     kept = {tensor for tensor in floats[1:] if tensor.itemsize > dtype.itemsize and _is_table(tensor, dtype)}
     return _apply_to_tensors(partial(_cast_unless_in, kept, dtype), (args, kwargs))

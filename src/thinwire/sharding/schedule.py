@@ -20,7 +20,7 @@ from thinwire.sharding.mesh import all_reduce, device_of, differing
 from thinwire.sharding.scalars import ScalarParameter
 from thinwire.sharding.unit import Unit, was_replaced
 
-# So many training passes ask before each block whether all ranks are at it, which turns a hang into an error.
+# The first training passes ask before each block whether all ranks are at it, so a hang becomes an error.
 # That is a round trip a block, so later passes compare only a hash of the route, at the end of backward.
 CAREFUL_PASSES = 4
 ROUTE_MODULUS = 1_000_003  # sums of its squares are exact in float64
@@ -47,8 +47,7 @@ class GatherSchedule:
         self._checked: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         for unit in self.units:
             unit.postponed = stage == 1
-            unit.around_end_of_backward(self._end_backward)
-            unit.before_backward(self._before_backward)
+            unit.hook_backward(self._before_backward, self._end_backward)
         call_before_steps(self._before_step)  # optimizers come later, and are not ours
         self._hooks = [
             root.module.register_forward_pre_hook(self._require_same_call, prepend=True),

@@ -24,6 +24,9 @@ class Unit:
     FSDP2 reduces only the gradients that exist, so ranks that used different parameters would hang or add
     one's gradient to another's. A unit fills the gaps with zeros, and records which ones it made up.
 
+    Args:
+        is_root: the module is the outermost one, whose inputs come from the user.
+
     Attributes:
         postponed: gradients stay whole and local when the unit's backward ends.
     """
@@ -42,7 +45,10 @@ class Unit:
 
         self.module: Any = module
         originals = [param for param in module.parameters() if param not in ignored]
-        allocate(originals, device_of(mesh))
+        for param in originals:
+            if param.is_meta:  # it gets memory and stays the same object, so ties hold
+                empty = torch.empty_like(param, device=device_of(mesh), requires_grad=False)
+                torch.utils.swap_tensors(param, nn.Parameter(empty, param.requires_grad))
         reduce_dtype = None if compute_dtype is None else torch.float32
         fully_shard(
             module,
@@ -57,6 +63,8 @@ class Unit:
         if compute_dtype is not None:
             hook = partial(cast_all_inputs if is_root else cast_inputs, compute_dtype)
             module.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
+        if not is_root:
+            module.register_forward_pre_hook(self._require_input_grad, prepend=True, with_kwargs=True)
         self.postponed = False
         self._used: set[nn.Parameter] = set()
         self._made_up: set[nn.Parameter] = set()
@@ -96,26 +104,21 @@ class Unit:
             for part in compress(waiting.split(sizes), are_cleared):
                 part.zero_()
 
-    def before_backward(self, action: Callable[[], None]) -> None:
+    def hook_backward(self, before: Callable[[], None], end: Callable[[Callable[[], None]], None]) -> None:
+        """`end` must call its argument: FSDP's last step of a pass, which reduces the units still waiting."""
         begin = self._state._pre_backward
 
         def hook(grad: torch.Tensor) -> Any:
-            action()
+            before()
             return begin(grad)
 
         self._state._pre_backward = hook
+        self._state._root_post_backward_final_callback = partial(end, self._end_backward)
 
-    def around_end_of_backward(self, wrapper: Callable[[Callable[[], None]], None]) -> None:
-        """`wrapper` gets FSDP's last step of a backward pass, which reduces every unit still waiting."""
-        self._state._root_post_backward_final_callback = partial(wrapper, self._end_backward)
-
-    def reduce_promptly(self) -> None:
+    def _require_input_grad(self, _: nn.Module, args: Any, kwargs: Any) -> Any:
         """FSDP learns that a unit's backward is over from the gradient of an input. If frozen layers come
         before it there is none, and the unit would stay gathered to the end. So ask for one.
         """
-        self.module.register_forward_pre_hook(self._require_input_grad, prepend=True, with_kwargs=True)
-
-    def _require_input_grad(self, _: nn.Module, args: Any, kwargs: Any) -> Any:
         is_trained = torch.is_grad_enabled() and any(param.requires_grad for param in self.parameters())
         return with_input_grad((args, kwargs)) if is_trained else None
 
@@ -168,11 +171,3 @@ def _outside_inference_mode(gather: Callable[[], None]) -> None:
             gather()
     else:
         gather()
-
-
-def allocate(params: Collection[nn.Parameter], device: torch.device) -> None:
-    """Gives memory to the parameters on the meta device. Each stays the same object, so ties hold."""
-    for param in params:
-        if param.is_meta:
-            empty = torch.empty_like(param, device=device, requires_grad=False)
-            torch.utils.swap_tensors(param, nn.Parameter(empty, param.requires_grad))

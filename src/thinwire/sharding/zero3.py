@@ -54,7 +54,6 @@ class Zero3Layer(nn.Module):
         scalars = replicate_scalars(module, mesh, ignored)
         ignored.update(scalar.param for scalar in scalars)
         unit = Unit(self, mesh, None, free_after_forward=True, ignored=ignored)
-        unit.reduce_promptly()
         for name, original in originals.items():
             vars(original)["_shard"] = module.get_parameter(name)  # for a later layer that holds it too
         self._shard_schedule = GatherSchedule(unit, [], scalars, mesh, stage=3)
@@ -99,7 +98,7 @@ class Zero3Sequential(nn.Module):
         units, mesh = [schedule.root for schedule in inner], inner[0].mesh
         for unit, following in pairwise(units):
             unit.module.set_modules_to_forward_prefetch([following.module])  # backward does so by default
-        root = Unit(self, mesh, None, free_after_forward=False, ignored=())
+        root = Unit(self, mesh, None, free_after_forward=False, ignored=(), is_root=True)
         scalars = [scalar for schedule in inner for scalar in schedule.scalars]
         self._shard_schedule = GatherSchedule(root, units, scalars, mesh, stage=3)
 
