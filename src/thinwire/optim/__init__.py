@@ -3,8 +3,9 @@
 from thinwire.optim.base import Stats
 from thinwire.optim.local_sgd import LocalSGD
 from thinwire.optim.plain.adam_fp16 import AdamFP16
+from thinwire.optim.plain.distributed_lamb import DistributedLamb
 from thinwire.optim.plain.fused_lion import FusedLion
-from thinwire.optim.plain.lamb import DistributedLamb, Lamb
+from thinwire.optim.plain.lamb import Lamb
 from thinwire.optim.replicated import ReplicatedOptimizer, SyncedElsewhere
 from thinwire.optim.voting.direction import Direction
 from thinwire.optim.voting.lion import Lion

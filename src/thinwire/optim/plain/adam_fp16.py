@@ -5,9 +5,9 @@ import math
 import torch
 from torch.optim.optimizer import ParamsT
 
-from thinwire.optim.plain.adam_base import AdamBase, Apply, bias_corrections
-from thinwire.optim.plain.axes import Table
-from thinwire.optim.plain.pieces import Batch, SquareSums
+from thinwire.optim.plain.adam.base import AdamBase, Measured, bias_corrections
+from thinwire.optim.plain.adam.batches import Batch, SquareSums
+from thinwire.optim.plain.adam.shard_sums import Table
 
 
 class AdamFP16(AdamBase):
@@ -67,9 +67,7 @@ class AdamFP16(AdamBase):
         options = {"optimized_update": optimized_update, "clip_norm": clip_norm}
         super().__init__(params, {**defaults, **options}, max_skips)
 
-    def _propose(
-        self, batches: list[Batch], rows: int, grad_factor: float
-    ) -> tuple[list[list[float]], Apply]:
+    def _propose(self, batches: list[Batch], rows: int, grad_factor: float) -> Measured:
         squares = SquareSums(rows)
         for batch in batches:
             squares.add(batch.rows, batch.gradients(grad_factor))

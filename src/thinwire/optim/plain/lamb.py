@@ -1,23 +1,20 @@
 """LAMB, whose trust ratio is that of whole tensors however they are sharded."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from thinwire._utils.optimizers import parameters_of
 from thinwire._utils.shards import is_sharded
 from thinwire.comm import FixedGroup
-from thinwire.errors import ThinwireError, warn
+from thinwire.errors import warn
 from thinwire.kernels import lamb as kernel
-from thinwire.optim.plain.adam_base import AdamBase, Apply, bias_corrections
-from thinwire.optim.plain.axes import Table, mesh_axes
-from thinwire.optim.plain.pieces import Batch, Piece, SquareSums
-from thinwire.optim.plain.plain_shards import PlainShards, is_marked
+from thinwire.optim.plain.adam.base import AdamBase, Measured, bias_corrections
+from thinwire.optim.plain.adam.batches import Batch, Piece, SquareSums
+from thinwire.optim.plain.adam.shard_sums import Table, mesh_axes
 
 
 class Lamb(AdamBase):
@@ -69,9 +66,7 @@ class Lamb(AdamBase):
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         super().__init__(params, {**defaults, "adam": adam, "bias_correction": bias_correction}, max_skips)
 
-    def _propose(
-        self, batches: list[Batch], rows: int, grad_factor: float
-    ) -> tuple[list[list[float]], Apply]:
+    def _propose(self, batches: list[Batch], rows: int, grad_factor: float) -> Measured:
         weight_squares, update_squares = SquareSums(rows), SquareSums(rows)
         updates: list[list[Tensor]] = [[] for _ in range(rows)]
         for batch in batches:
@@ -124,6 +119,11 @@ class Lamb(AdamBase):
         return mesh_axes(param)
 
 
+def is_marked(tensor: Tensor) -> bool:
+    """ColossalAI's marks on a tensor-parallel tensor: the usual one, and that of fused layers such as QKV."""
+    return hasattr(tensor, "dist_layout") or (hasattr(tensor, "shard_fn") and hasattr(tensor, "gather_fn"))
+
+
 def _for_the_kernel(batches: list[Batch], grad_factor: float) -> tuple[list[int], kernel.Passes]:
     rows: list[int] = []
     tasks: list[kernel.LambPiece] = []
@@ -157,87 +157,3 @@ def _step_size(group: dict[str, Any], step: int, weight_squares: float, update_s
     if weight_squares > 0 and update_squares > 0 and not group["adam"]:
         size *= math.sqrt(weight_squares / update_squares)
     return size
-
-
-class DistributedLamb(Lamb):
-    """`Lamb` under tensor parallelism and ZeRO, with the arguments of ColossalAI's DistributedLamb.
-
-    DTensor parameters, from FSDP2 or `parallelize_module`, need no set-up. For plain tensors that are
-    shards, call `setup_distributed`. All norms travel in one collective for each axis that splits a tensor.
-
-    Args:
-        params, lr, betas, eps, weight_decay, max_skips: as for `Lamb`.
-        bias_correction: as for `Lamb`, but on by default.
-
-    Example:
-        >>> model = torch.nn.Linear(4, 1)
-        >>> optimizer = DistributedLamb(model.parameters(), lr=1e-2, weight_decay=0.01)
-        >>> model(torch.ones(4)).backward()
-        >>> optimizer.step()
-        >>> optimizer.steps
-        1
-
-    Paper: You et al., Large Batch Optimization for Deep Learning, arXiv 1904.00962.
-    """
-
-    _shards: PlainShards | None = None
-    _needs_setup = False
-    _COPIED = (*Lamb._COPIED, "_needs_setup")
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-6,
-        weight_decay: float = 0,
-        bias_correction: bool = True,
-        *,
-        max_skips: int = 32,
-    ) -> None:
-        super().__init__(params, lr, betas, eps, weight_decay, False, bias_correction, max_skips=max_skips)
-
-    def setup_distributed(
-        self,
-        tp_group: "dist.ProcessGroup | None" = None,
-        dp_group: "dist.ProcessGroup | None" = None,
-        shard_to_working_param: Mapping[int, Tensor] | None = None,
-        padding_map: Mapping[int, int] | None = None,
-        is_zero: bool = False,
-        *,
-        tp_split: Iterable[Tensor] | None = None,
-    ) -> None:
-        """Says how plain tensors are split. It does not communicate.
-
-        Args:
-            tp_group: the workers that tensor-parallel parameters are split over.
-            dp_group: the workers that ZeRO shards are split over. Without `is_zero` they hold equal
-                copies, and nothing is sent.
-            shard_to_working_param: from id(shard) to the parameter that the model computes with.
-            padding_map: from id(working parameter), or id(shard), to the number of entries that were
-                added to the flattened tensor's end. They are left alone.
-            is_zero: every plain parameter here is a shard, split over `dp_group`.
-            tp_split: the parameters, or working parameters, that are split over `tp_group`, beside
-                those that ColossalAI has marked. The others are copies, and count once.
-        """
-        params = parameters_of(self)
-        maps = (shard_to_working_param or {}, padding_map or {})
-        self._shards = PlainShards(params, tp_group, dp_group, *maps, is_zero, tp_split)
-        self._needs_setup = True
-        self._axes.forget_plan()
-
-    def _axes_of(self, param: Tensor) -> Sequence[FixedGroup]:
-        if self._shards is None and self._needs_setup:
-            raise ThinwireError("a copy of DistributedLamb has no groups: call setup_distributed() again")
-        if self._shards is None or is_sharded(param):
-            return super()._axes_of(param)
-        return self._shards.axes_of(param)
-
-    def _may_move(self, param: Tensor) -> bool:
-        if self._shards is None or is_sharded(param):
-            return super()._may_move(param)
-        return bool(self._shards.axes_of(param))  # not requires_grad: ZeRO's shards are detached
-
-    def _own_entries(self, param: Tensor, piece: Piece) -> Piece:
-        length = None if self._shards is None else self._shards.unpadded_length(param)
-        return piece if length is None else Piece(piece.row, *(tensor[:length] for tensor in piece[1:]))

@@ -32,8 +32,8 @@ def mesh_axes(param: Tensor) -> list[FixedGroup]:
     return [FixedGroup(mesh.get_group(axis), local(param)) for axis in split]
 
 
-class Axes:
-    """The groups that an optimizer's parameters are split over.
+class ShardSums:
+    """Adds up each parameter's sums over the groups that it is split over, which are called its axes.
 
     An axis that splits nothing stays silent, so replicas behind a slow link are never waited for.
     """

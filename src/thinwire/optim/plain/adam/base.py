@@ -1,7 +1,8 @@
-"""What LAMB and AdamFP16 share: fp32 moments, and a step that all holders of a model take or skip."""
+"""A step on Adam's moments, which all workers that hold a shard of the model take or skip together."""
 
 import logging
 import math
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -16,19 +17,16 @@ from thinwire.errors import NonFiniteError
 from thinwire.kernels import momentum_dtype
 from thinwire.optim.base import BaseOptimizer, Stats, check_parameter, evaluate
 from thinwire.optim.loss_scale import Scaling, report_skip, scaling_of
-from thinwire.optim.plain.adam_state import AdamFormat, fill_state, state_names
-from thinwire.optim.plain.axes import Axes, Table, mesh_axes
-from thinwire.optim.plain.pieces import Batch, Piece, make_batches
+from thinwire.optim.plain.adam.batches import Batch, Piece, make_batches
+from thinwire.optim.plain.adam.shard_sums import ShardSums, Table, mesh_axes
+from thinwire.optim.plain.adam.state import AdamFormat, fill_state, state_names
 
 logger = logging.getLogger(__name__)
 
 _COMPARED = ("lr", "eps", "weight_decay", "adam", "bias_correction", "optimized_update", "clip_norm")
 
-Entry = tuple[Tensor, dict[str, Any]]
-"""A parameter and its group."""
-
-Apply = Callable[[list[Batch], Table, dict[int, int]], None]
-"""Takes a proposed step, given the batches, the whole tensors' sums, and each moving row's step number."""
+Measured = tuple[list[list[float]], Callable[[list[Batch], Table, dict[int, int]], None]]
+"""Columns of local sums, and what takes the step, given batches, whole sums and each row's step number."""
 
 
 class AdamBase(BaseOptimizer):
@@ -51,13 +49,13 @@ class AdamBase(BaseOptimizer):
             raise ValueError(f"max_skips must be a whole number, at least 1, not {max_skips}")
         self.max_skips = max_skips
         self._skipped = self._skipped_in_a_row = 0
-        self._axes = Axes()
+        self._sums = ShardSums()
         super().__init__(params, defaults)
 
     @property
     def stats(self) -> Stats:
         """Bytes sent, seconds waited, the workers that share a tensor, and skipped steps."""
-        return self._axes.stats(self._skipped)
+        return self._sums.stats(self._skipped)
 
     @torch._disable_dynamo
     @torch.no_grad()
@@ -69,18 +67,14 @@ class AdamBase(BaseOptimizer):
             self._fit_state()
             is_taken = self._try_step(scaling)
             self._end_step(skipped=not is_taken)
-            if is_taken:
-                self._skipped_in_a_row = 0
-            else:
-                report_skip(self)
-                self._skip(logs=not scaling.is_active)
+            self._skipped_in_a_row = 0 if is_taken else self._skipped_in_a_row + 1
+            if not is_taken:
+                self._skip(scaling)
         return loss
 
-    def _propose(
-        self, batches: list[Batch], rows: int, grad_factor: float
-    ) -> tuple[list[list[float]], Apply]:
-        """Returns columns of local sums, and how to finish the step. It changes no state."""
-        raise NotImplementedError
+    @abstractmethod
+    def _propose(self, batches: list[Batch], rows: int, grad_factor: float) -> Measured:
+        """Measures the local shards, and changes no state. Each parameter has one of the `rows`."""
 
     def _kernel_takes(self, piece: Piece) -> bool:
         return False
@@ -98,18 +92,23 @@ class AdamBase(BaseOptimizer):
     def _try_step(self, scaling: Scaling) -> bool:
         entries = list({param: group for group in self.param_groups for param in group["params"]}.items())
         settings = self._settings(scaling)
-        self._axes.plan([param for param, _ in entries], self._axes_of, len(settings))
+        self._sums.plan([param for param, _ in entries], self._axes_of, len(settings))
         grads = [self._local_gradient(param) for param, _ in entries]
         has_gradient = np.array([grad is not None for grad in grads], dtype=bool)
         measured = [
             row for row, (param, _) in enumerate(entries) if has_gradient[row] or self._may_move(param)
         ]
-        batches = self._batches(entries, grads, measured)
+
+        def batches_of(rows: list[int]) -> list[Batch]:
+            pieces = ((entries[row][1], self._piece(row, entries[row][0], grads[row])) for row in rows)
+            return make_batches(pieces, self._kernel_takes)
+
+        batches = batches_of(measured)
         columns, apply = self._propose(batches, len(entries), 1 / scaling.factor)
 
         table = np.column_stack([*columns, has_gradient])
         non_finite = scaling.overflowed or not np.isfinite(table[has_gradient]).all()
-        non_finite = self._axes.add_up(table, settings, non_finite)
+        non_finite = self._sums.add_up(table, settings, non_finite)
         scaling.report(overflowed=non_finite)
         if non_finite:
             return False
@@ -121,13 +120,9 @@ class AdamBase(BaseOptimizer):
             state = self.state[param]
             is_stale |= fill_state(state, param)
             state["step"] = step_numbers[row] = state["step"] + 1
-        apply(self._batches(entries, grads, moving) if is_stale else batches, table, step_numbers)
+        apply(batches_of(moving) if is_stale else batches, table, step_numbers)
         self.steps += 1
         return True
-
-    def _batches(self, entries: list[Entry], grads: list[Tensor | None], rows: list[int]) -> list[Batch]:
-        pieces = ((entries[row][1], self._piece(row, entries[row][0], grads[row])) for row in rows)
-        return make_batches(pieces, self._kernel_takes)
 
     def _piece(self, row: int, param: Tensor, grad: Tensor | None) -> Piece:
         weight, state = local(param), self.state.get(param, {})
@@ -156,7 +151,7 @@ class AdamBase(BaseOptimizer):
         return local(grad)
 
     def _settings(self, scaling: Scaling) -> dict[str, float]:
-        """What must be equal on all holders of a model."""
+        """What must be equal on all workers that hold a shard."""
         settings = {"the step count": float(self.steps), "the loss scale": scaling.factor}
         for index, group in enumerate(self.param_groups):
             values = {name: group.get(name) for name in _COMPARED}
@@ -164,10 +159,10 @@ class AdamBase(BaseOptimizer):
             settings |= {f"{name} of group {index}": float(value or 0) for name, value in values.items()}
         return settings
 
-    def _skip(self, *, logs: bool) -> None:
+    def _skip(self, scaling: Scaling) -> None:
+        report_skip(self)
         self._skipped += 1
-        self._skipped_in_a_row += 1
-        if logs:
+        if not scaling.is_active:  # a GradScaler overflows on purpose, to find its scale
             logger.warning("step %d was skipped for an inf or NaN", self.steps + 1)
         if self._skipped_in_a_row >= self.max_skips:
             raise NonFiniteError(
@@ -177,7 +172,7 @@ class AdamBase(BaseOptimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        vars(self).setdefault("_axes", Axes())  # load_state_dict comes here too, and keeps its own
+        vars(self).setdefault("_sums", ShardSums())  # load_state_dict comes here too, and keeps its own
 
 
 def bias_corrections(group: dict[str, Any], step: int) -> tuple[float, float]:

@@ -1,0 +1,1 @@
+"""What LAMB and AdamFP16 share."""
