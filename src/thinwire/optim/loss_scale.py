@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from thinwire._utils.introspection import calling_scaler, calling_wrappers
 from thinwire.errors import warn
 
-_TOLD = "_told_of_a_skip"
+_TOLD = "_told_of_a_skip"  # on an optimizer: the Accelerate wrapper whose flag the next step must clear
 
 
 class Scaling:

@@ -21,7 +21,7 @@ _REMEDY = "Use thinwire.save and thinwire.load, or have each worker torch.save i
 
 
 class _Owner(tuple[int, int]):
-    """A worker's place among those that hold the same parameters, and their number."""
+    """A worker's rank among the replicas, and how many replicas there are."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return torch.Size, (tuple(self),)  # torch.load refuses classes that it does not know
@@ -116,7 +116,7 @@ def _owner_of(state_dict: dict[str, Any]) -> tuple[int, ...] | None:
 
 
 def _place_in(group_of: Callable[[], Group]) -> tuple[int, int] | None:
-    """None for a worker that is alone, or has no place that a later run could be held to."""
+    """This worker's replica, and their number. None if it is alone, or its rank says nothing."""
     try:
         group = group_of()
     except (ThinwireError, ValueError):  # there is no process group yet, which is for the first step to say

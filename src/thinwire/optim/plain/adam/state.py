@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thinwire._utils.shards import is_sharded, local
+from thinwire._utils.shards import copy_like, is_sharded, local
 from thinwire.kernels import momentum_dtype
 from thinwire.optim.base import StateFormat, check_factor
 from thinwire.optim.voting import momentum
@@ -55,8 +55,7 @@ class AdamFormat(StateFormat):
                 raise ValueError(
                     f"the saved {name} of parameter {key} has {theirs}, but the parameter has {ours}"
                 )
-            state[name] = torch.empty_like(param, dtype=momentum_dtype(param.dtype))
-            local(state[name]).copy_(local(saved[name]).detach())
+            state[name] = copy_like(param, saved[name], momentum_dtype(param.dtype))
         return state
 
 
