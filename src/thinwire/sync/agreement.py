@@ -66,7 +66,7 @@ def lasting_facts(replica: Replica) -> dict[str, Any]:
 
 def in_fp32(setting: Any) -> Any:
     """A setting as workers compare it. Two hosts' cos() may differ in the last bit of a double."""
-    if setting is None or isinstance(setting, bool | str):
+    if setting is None or isinstance(setting, bool | str) or (type(setting) is int and abs(setting) > 2**24):
         return setting
     if isinstance(setting, list | tuple):
         return list(map(in_fp32, setting))

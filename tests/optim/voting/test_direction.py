@@ -17,7 +17,6 @@ from tests.support.ranks import clones, make_params, noise, run_ranks, same_bits
 from thinwire import Lion, Muon, VotingOptimizer
 from thinwire.errors import CheckpointError, MismatchError, ThinwireWarning
 from thinwire.exchange import layout
-from thinwire.optim.voting.lion import LionDirection
 
 SHAPES, LR, DECAY, BETA = elastic.SHAPES, 0.01, 0.1, 0.9
 PLACE = "directions.md", "Your own voting optimizer"
@@ -335,6 +334,11 @@ def test_workers_must_agree_on_the_direction_and_its_settings(differs, match):
         ),
         ({"propose": lambda p, g, *_: g.flatten()}, ValueError, r"shape \(33, 7\), not .* \(231,\)"),
         ({"propose": lambda p, g, *_: g > 0}, ValueError, "signed numbers.*torch.bool"),
+        ({"propose": lambda p, g, *_: (g > 0).byte()}, ValueError, "signed numbers.*torch.uint8"),
+        ({"propose": lambda p, g, *_: g * 1j}, ValueError, "signed numbers.*torch.complex64"),
+        ({"propose": lambda p, g, _, settings: g * settings["gain"]}, KeyError, "pass gain=... to Voting"),
+        ({"propose": lambda p, g, *_: 0 / (g * 0)}, ThinwireWarning, "made a NaN of a finite gradient"),
+        ({"commit": lambda p, g, state: None}, TypeError, r"commit\(param, grad, state, settings\)"),
         ({"propose": lambda *_: None}, ValueError, "not None"),
         ({"init": lambda *_: None}, TypeError, "must return a dict"),
         ({"init": lambda p, _: {"residual": p * 0}}, ValueError, "another name"),
@@ -348,10 +352,56 @@ def test_a_faulty_direction_is_named_and_moves_nothing(methods, error, match):
     assert same_bits(params, make_params(*SHAPES))
 
 
-@pytest.mark.parametrize("direction", [Signs, LionDirection().propose, 1e-3])
-def test_what_is_no_direction_is_refused(direction):
-    with pytest.raises(TypeError, match="object with the methods init, propose and commit"):
-        VotingOptimizer(make_params(*SHAPES), direction)
+@pytest.mark.parametrize(
+    ("commit", "error", "match"),
+    [
+        (lambda p, g, state, _: {**state}, TypeError, "not return one"),
+        (lambda p, g, *_: p.add_(g), RuntimeError, "only the vote may move"),
+        (lambda p, g, state, _: state.clear(), ValueError, "removed 'exp_avg'"),
+    ],
+)
+def test_a_faulty_commit_is_named(commit, error, match):
+    vars(direction := Centred()).update(commit=commit)
+    params = make_params(*SHAPES)
+    with pytest.raises(error, match=match):
+        train(VotingOptimizer(params, direction), params, 0, 1)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_state_that_remembers_the_weights_is_a_copy_and_commit_sees_its_step_counted(size):
+    class Remembering:
+        def init(self, param, settings):
+            return {"first": param, "latest": param.detach(), "seen": 0}
+
+        def propose(self, param, grad, state, settings):
+            return torch.ones_like(grad)
+
+        def commit(self, param, grad, state, settings):
+            assert torch.equal(state["latest"], param + 0.5)
+            state.update(latest=param.data, seen=settings["step"])
+
+    def worker(rank, group):
+        params = [nn.Parameter(torch.zeros(3))]
+        train(optimizer := VotingOptimizer(params, Remembering(), lr=0.5, group=group), params, rank, 3)
+        state = optimizer.state[params[0]]
+        return state["first"].tolist(), state["latest"].tolist(), state["seen"]
+
+    assert run_ranks(size, worker) == [([0] * 3, [-1.5] * 3, 3)] * size
+
+
+@pytest.mark.parametrize(
+    ("direction", "settings", "match"),
+    [
+        (Signs, {}, r"such as Signs\(\), not a class"),
+        (1e-3, {}, r"needs a method init\(param, settings\), and 0.001 has none"),
+        (Signs(), {"step": 5}, '"step" is taken'),
+        (Signs(), {"table": {"a": 1}}, "table must be a number.*not a dict"),
+        (Signs(), {"gains": [torch.ones(2)]}, "gains must be a number.*not a Tensor"),
+    ],
+)
+def test_what_is_no_direction_or_no_setting_is_refused(direction, settings, match):
+    with pytest.raises((TypeError, ValueError), match=match):
+        VotingOptimizer(make_params(*SHAPES), direction, **settings)
 
 
 @pytest.mark.parametrize("option", ["chek_every", "momentum_bits"])

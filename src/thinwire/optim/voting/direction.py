@@ -1,7 +1,7 @@
 """A direction says what a worker votes for. It is all that a new voting optimizer has to write."""
 
 from collections.abc import Mapping
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -9,7 +9,6 @@ Settings = Mapping[str, Any]
 State = dict[str, Tensor]
 
 
-@runtime_checkable
 class Direction(Protocol):
     """Three methods, which are called for each trained parameter, without autograd.
 

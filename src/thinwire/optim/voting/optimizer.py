@@ -94,10 +94,6 @@ class VotingOptimizer(BaseOptimizer, ReplicatedOptimizer):
         kernel: str | None = None,
         **settings: Any,
     ) -> None:
-        if isinstance(direction, type) or not isinstance(direction, Direction):
-            raise TypeError(
-                f"direction must be an object with the methods init, propose and commit, not {direction!r}"
-            )
         if aggregate not in ("vote", "average"):
             raise ValueError(f'aggregate must be "vote" or "average", not {aggregate!r}')
         if ties not in ("alternate", "zero"):

@@ -65,8 +65,8 @@ class VotingReplica(Replica):
         is_finite, take_step = self.direction.prepare_alone(self._kernels, self.slots(scaling.factor))
         name, outcome = f"step {self.optimizer.steps + 1}", Outcome(standings=[Standing.NON_FINITE])
         if not self.replicas.site.any(scaling.overflowed or not is_finite):
+            self.optimizer.steps += 1  # before the direction commits, as after a vote
             take_step()
-            self.optimizer.steps += 1
             outcome = Outcome(standings=[], result=Result(tensors=[], details=None))
         on_end("result" not in outcome)
         self.transaction.count(name, outcome, is_news=not scaling.is_active)

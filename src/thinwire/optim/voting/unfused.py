@@ -1,9 +1,7 @@
 """Runs any `Direction` through its three methods. The kernels only pack its signs and move the weights."""
 
-import contextlib
 import copy
-from collections import UserDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
@@ -11,9 +9,9 @@ import torch
 from torch import Tensor
 
 from thinwire._utils.shards import copy_like, is_sharded, local
-from thinwire.errors import warn
 from thinwire.kernels import Coefficients, Kernels, Slot, momentum_dtype
 from thinwire.optim.voting import momentum
+from thinwire.optim.voting.checked import CheckedDirection, check_setting
 from thinwire.optim.voting.direction import Direction, Settings
 from thinwire.optim.voting.slots import RESIDUAL, FusedDirection, Slots
 from thinwire.sync import in_fp32
@@ -28,29 +26,22 @@ class _Origin(NamedTuple):
     has_state: bool
 
 
-class _WatchedSettings(UserDict[str, Any]):
-    """A parameter group that notes which settings are read."""
-
-    def __init__(self, group: Any, unread: set[str]) -> None:
-        self.data, self._unread = group, unread
-
-    def __getitem__(self, name: str) -> Any:
-        self._unread.discard(name)
-        return self.data[name]
-
-
 class Unfused(FusedDirection):
     """`settings` are the names that the optimizer was given for the direction."""
 
     state_kind = "VotingOptimizer"
 
     def __init__(self, direction: Direction, settings: Sequence[str]) -> None:
-        self.compared, self._unread = tuple(settings), set(settings)
-        self._direction, self._name = direction, type(direction).__name__
+        self.compared, self._direction = tuple(settings), CheckedDirection(direction, settings)
         self._origins: dict[Tensor, _Origin] = {}
 
+    def check(self, settings: Settings) -> None:
+        super().check(settings)
+        for name in self.compared:
+            check_setting(name, settings[name])
+
     def options(self, params: list[Tensor]) -> dict[str, Any]:
-        return {"the direction": self._name}
+        return {"the direction": self._direction.name}
 
     def coefficients(self, settings: Settings, grad_scale: float) -> Coefficients:
         """With these betas the kernels take the signs of a slot's `grad`, and leave its `exp_avg` be."""
@@ -64,23 +55,8 @@ class Unfused(FusedDirection):
         return local(param), None  # a stand-in, which `ballot` and `apply` replace
 
     def ballot(self, slots: Slots, param: Tensor, slot: Slot) -> Slot:
-        grad, state = _gradient(param, slot), _own(slots.state[param])
-        before = _versions(param, state)
-        with self._calling(param, slots.settings_of(param)) as settings:
-            ballot = self._direction.propose(param, grad, state, settings)
-        if _versions(param, state) != before:
-            raise RuntimeError(
-                f"{self._name}.propose() changed the parameter or its state, but a step may be skipped or "
-                "tried again: compute out of place there, and update the state in commit()"
-            )
-        if not torch.is_tensor(ballot) or ballot.shape != param.shape or ballot.dtype == torch.bool:
-            got = (
-                f"{ballot.dtype} of shape {tuple(ballot.shape)}" if torch.is_tensor(ballot) else repr(ballot)
-            )
-            raise ValueError(
-                f"{self._name}.propose() must return signed numbers in the parameter's shape "
-                f"{tuple(param.shape)}, not {got}"
-            )
+        grad = _gradient(param, slot)
+        ballot = self._direction.propose(param, grad, _own(slots.state[param]), slots.settings_of(param))
         ballot = local(_cut_like(param, ballot)).reshape(slot.param.shape).to(local(grad))
         # The kernels compute 0 * exp_avg + grad. So they see an inf in the gradient that the ballot hides.
         return replace(
@@ -94,15 +70,11 @@ class Unfused(FusedDirection):
 
     def finish(self, slots: Slots, moved: Callable[[], dict[Tensor, Slot]]) -> None:
         for param, slot in moved().items():
-            state = _own(whole := slots.state[param])
-            with self._calling(param, slots.settings_of(param)) as settings:
-                self._direction.commit(param, _gradient(param, slot), state, settings)
-            for name in _own(whole):
-                del whole[name]
-            whole.update(self._storable(param, state))
-        if self._unread and self._origins:
-            unread, self._unread = ", ".join(sorted(self._unread)), set()
-            warn(f"{unread} had no effect: VotingOptimizer has no such option, and {self._name} did not ask")
+            state, settings = slots.state[param], slots.settings_of(param)
+            committed = self._direction.commit(param, _gradient(param, slot), _own(state), settings)
+            state.update(_storable(param, committed))
+        if self._origins:
+            self._direction.warn_of_unread_settings()
 
     def prepare_alone(self, kernels: Kernels, slots: Slots) -> tuple[bool, Callable[[], None]]:
         moving = slots.with_gradients()
@@ -124,8 +96,8 @@ class Unfused(FusedDirection):
         initial, state = self._initial_state(param, settings), {}
         if not initial.keys() <= saved.keys():
             raise ValueError(
-                f"this is not the state of {self._name}: parameter {key} has {sorted(saved)}, and needs "
-                f"{sorted(initial)}"
+                f"this is not the state of {self._direction.name}: parameter {key} has {sorted(saved)}, and "
+                f"needs {sorted(initial)}"
             )
         for name, value in saved.items():
             like = initial.get(name, value)
@@ -158,40 +130,17 @@ class Unfused(FusedDirection):
     def _note_origin(self, param: Tensor, state: dict[str, Any]) -> None:
         self._origins[param] = _Origin(param.shape, param.device, bool(_own(state)))
 
-    def _initial_state(self, param: Tensor, group: Settings) -> dict[str, Any]:
-        with self._calling(param, group) as settings:
-            state = self._direction.init(param.to(momentum_dtype(param.dtype)), settings)
-        if not isinstance(state, dict):
-            raise TypeError(
-                f"{self._name}.init() must return a dict of tensors, not a {type(state).__name__}"
-            )
-        return self._storable(param, state)
+    def _initial_state(self, param: Tensor, settings: Settings) -> dict[str, Any]:
+        return _storable(param, self._direction.init(param.to(momentum_dtype(param.dtype)), settings))
 
-    def _storable(self, param: Tensor, state: dict[str, Any]) -> dict[str, Any]:
-        """A checkpoint can hold tensors that are cut as their parameter is, and whole ones."""
-        if RESIDUAL in state:
-            raise ValueError(
-                f'"{RESIDUAL}" is taken: give that part of the state of {self._name} another name'
-            )
-        return {
-            name: (_cut_like(param, value) if value.shape == param.shape else value.full_tensor())
-            if is_sharded(value)
-            else value
-            for name, value in state.items()
-        }
 
-    @contextlib.contextmanager
-    def _calling(self, param: Tensor, group: Settings) -> Iterator[Settings]:
-        with (
-            contextlib.ExitStack() as stack,
-            torch.no_grad(),
-            torch.autocast(param.device.type, enabled=False),
-        ):
-            if is_sharded(param):
-                from torch.distributed.tensor.experimental import implicit_replication
-
-                stack.enter_context(implicit_replication())  # a plain tensor is the same on all shards
-            yield _WatchedSettings(group, self._unread) if self._unread else group
+def _storable(param: Tensor, state: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint can hold tensors that are cut as their parameter is, and whole ones."""
+    sharded = {name: value for name, value in state.items() if is_sharded(value)}
+    return state | {
+        name: _cut_like(param, value) if value.shape == param.shape else value.full_tensor()
+        for name, value in sharded.items()
+    }
 
 
 def _own(state: dict[str, Any]) -> dict[str, Any]:
@@ -205,10 +154,6 @@ def _gradient(param: Any, slot: Slot) -> Tensor:
         return torch.zeros_like(param, dtype=dtype)
     gradient: Tensor = param.grad.to(dtype) * slot.coefficients.gain1
     return gradient
-
-
-def _versions(param: Tensor, state: dict[str, Any]) -> list[Any]:
-    return [(id(value), getattr(value, "_version", None)) for value in (param, *state.values())]
 
 
 def _cut_like(param: Any, tensor: Any) -> Any:
