@@ -210,3 +210,23 @@ def test_a_worker_with_no_momentum_does_not_count_in_the_mean_of_8_bit_momenta(t
     with pytest.warns(ThinwireWarning, match="loaded by 1"):
         thinwire.load(tmp_path, model, optimizer := torch.optim.SGD(model.parameters()))
     assert optimizer.state[model[0]]["exp_avg"].tolist() == pytest.approx([3.0] * 4)
+
+
+def test_a_direction_inside_local_sgd_resumes_bit_for_bit(tmp_path):
+    def fresh():
+        model = nn.Linear(4, 3)
+        inner = thinwire.VotingOptimizer(model.parameters(), RowScaled(), lr=0.01, group=SoloGroup())
+        return model, thinwire.LocalSGD(inner, sync_interval=2)
+
+    def run(model, optimizer, steps):
+        for index in steps:
+            optimizer.zero_grad()
+            model(noise(5, 4, seed=index)).sin().sum().backward()
+            optimizer.step()
+        return model.state_dict()
+
+    unbroken, resumed = fresh(), fresh()
+    run(*unbroken, range(3))
+    thinwire.save(tmp_path, *unbroken)
+    thinwire.load(tmp_path, *resumed)
+    assert_same(run(*resumed, range(3, 8)), run(*unbroken, range(3, 8)))
