@@ -79,6 +79,16 @@ def test_a_grad_scaler_overflow_is_shared_in_the_warm_up_and_local_after_it(unsc
     assert_close(list(before), expected(2, 4, interval=2, warmup=2, inner=inner))
 
 
+@pytest.mark.parametrize("name", ["FusedLion", "Lion", "Lamb", "AdamFP16"])
+def test_the_loss_scale_never_reaches_the_inner_momentum(name):
+    options = {"group": thinwire.SoloGroup()} if name == "Lion" else {}
+    param, scaler = torch.nn.Parameter(torch.ones(3)), torch.amp.GradScaler("cpu")
+    optimizer = LocalSGD(getattr(thinwire, name)([param], betas=(0.5, 0.5), **options), sync_interval=2)
+    scaler.scale(param.sum() / 4).backward()
+    scaler.step(optimizer)
+    assert optimizer.state[param]["exp_avg"].tolist() == [0.125] * 3
+
+
 def test_inside_accelerates_wrapper(tmp_path):
     accelerate = pytest.importorskip("accelerate")
     params, optimizer = build(None, sync_interval=2)

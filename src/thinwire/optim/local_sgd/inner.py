@@ -25,7 +25,7 @@ class Inner:
         self.optimizer = optimizer
         self.masters: dict[Tensor, Tensor] = {}
         self.needs_closure = isinstance(optimizer, torch.optim.LBFGS)
-        self._is_ours = compensates(optimizer)
+        self._unscales = compensates(optimizer) and getattr(optimizer, "_step_supports_amp_scaling", False)
         self._can_restart = not optimizer.state  # some, such as Adagrad, make their state only when built
 
     @property
@@ -57,9 +57,9 @@ class Inner:
     def step(self, grad_scale: float, closure: Callable[[], Any] | None = None) -> Any:
         if self.needs_closure:
             return self.optimizer.step(closure)
-        moving = [param for param in self.params() if param.grad is not None]
-        if self._is_ours:
+        if self._unscales:
             return self._step_scaled(grad_scale)
+        moving = [param for param in self.params() if param.grad is not None]
         for param in moving:
             self.weight(param)
         with self._showing_masters():
@@ -97,7 +97,7 @@ class Inner:
         return param.dtype in (torch.bfloat16, torch.float16) and gets_masters(self.optimizer)
 
     def _step_scaled(self, grad_scale: float) -> None:
-        """Ours unscale in fp32, where an fp16 gradient does not underflow."""
+        """Most of ours unscale in fp32, where an fp16 gradient does not underflow."""
         vars(self.optimizer)["grad_scale"] = grad_scale
         try:
             self.optimizer.step()
