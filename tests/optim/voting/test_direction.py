@@ -38,8 +38,8 @@ class Centred:
         return grad - grad.mean() + state["last"] / (state["step"] - 99) + rows
 
     def commit(self, param, grad, state, settings):
-        state["exp_avg"] = state["exp_avg"] / 2 + (grad.sum(1) if grad.dim() > 1 else grad) / 8
-        state["last"].copy_(grad)
+        state["exp_avg"].div_(2).add_((grad.sum(1) if grad.dim() > 1 else grad) / 8)
+        state["last"] = grad
         state["step"] += 1
 
 

@@ -71,7 +71,9 @@ class Unfused(FusedDirection):
     def finish(self, slots: Slots, moved: Callable[[], dict[Tensor, Slot]]) -> None:
         for param, slot in moved().items():
             state, settings = slots.state[param], slots.settings_of(param)
-            committed = self._direction.commit(param, _gradient(param, slot), _own(state), settings)
+            committed = self._direction.commit(
+                param, _gradient(param, slot), _writable(param, state), settings
+            )
             state.update(_storable(param, committed))
         if self._origins:
             self._direction.warn_of_unread_settings()
@@ -132,6 +134,20 @@ class Unfused(FusedDirection):
 
     def _initial_state(self, param: Tensor, settings: Settings) -> dict[str, Any]:
         return _storable(param, self._direction.init(param.to(momentum_dtype(param.dtype)), settings))
+
+
+def _writable(param: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """A plain tensor cannot be updated in place from a sharded one, so it is shown as a replicated one."""
+    if not is_sharded(param):
+        return _own(state)
+    from torch.distributed.tensor import DTensor
+
+    return {
+        name: DTensor.from_local(value, param.device_mesh)
+        if type(value) is Tensor and value.device == param.device
+        else value
+        for name, value in _own(state).items()
+    }
 
 
 def _storable(param: Tensor, state: dict[str, Any]) -> dict[str, Any]:
