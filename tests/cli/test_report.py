@@ -159,7 +159,9 @@ def test_refusals_lose_nothing(report, tmp_path, capsys):
     folder = run(tmp_path / "a", [row(1)])
     before = (folder / "metrics.jsonl").read_bytes()
     os.mkfifo(pipe := tmp_path / "pipe")
+    (run(tmp_path / "torn", []) / "results.json").write_text('{"held_out": [{"step": 0}]}')
     for arguments, message in [
+        ([tmp_path / "torn"], "has a damaged"),
         ([tmp_path], "has no metrics.jsonl"),
         ([folder / "metrics.jsonl"], "is not a folder"),
         ([run(tmp_path / "array", [[row(1)]])], "line 1 is not a JSON object"),

@@ -1,6 +1,5 @@
 """A direction and one row of the table make a method that every front end offers."""
 
-import argparse
 import re
 
 import pytest
@@ -48,8 +47,8 @@ def assert_steps_by_the_gradients_sign(optimizer):
 
 
 def train_options(*words):
-    TrainOptions.add_flags(parser := argparse.ArgumentParser())
-    return TrainOptions.from_values(vars(parser.parse_args(["--optimizer", "sign", *words])))
+    flags = cli._build_parser().parse_args(["train", "--optimizer", "sign", *words])
+    return TrainOptions.from_flags(vars(flags))
 
 
 def test_in_thinwire_train():

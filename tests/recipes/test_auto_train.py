@@ -6,6 +6,7 @@ import logging
 import math
 import os
 import re
+import signal
 import subprocess
 import sys
 import warnings
@@ -69,11 +70,41 @@ def test_a_signal_to_one_rank_saves_and_a_resume_in_mid_epoch_has_the_same_bits(
     flags, folder = f"--model_type gpt2 --layer_num 1 {methods}", f"--output_dir {tmp_path}/out"
     whole, _ = on_ranks(2, running, flags)
     stopped, _ = on_ranks(2, running, f"{flags} {folder}", 3)
-    resumed, _ = on_ranks(2, running, f"--model_type gpt2 {folder}")
+    resumed, _ = on_ranks(2, running, folder)
     assert 3 <= len(stopped["weights"]) < 10 and stopped["weights"] + resumed["weights"] == whole["weights"]
     assert summary_of(tmp_path / "out")["initial_val_loss"] == pytest.approx(math.log(256), abs=0.1)
     assert [row["step"] for row in metrics_of(tmp_path / "out")] == list(range(1, 21))
     assert main(["report", str(tmp_path / "out"), "--out", str(tmp_path / "report.html")]) == 0
+    assert ("not counted" in (tmp_path / "report.html").read_text()) == (methods == SHARDED)
+
+
+def test_a_run_that_overwrites_another_replaces_its_checkpoint_at_once(tmp_path, monkeypatch):
+    flags = f"--model_type toy --load_strategy --output_dir {tmp_path}"
+    whole = running(0, flags)
+    assert "without --overwrite_output_dir" in running(0, f"{flags} --overwrite_output_dir", 2)["output"]
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(auto_train.AutoJob, "update", lambda job: 1 / 0)
+        running(0, f"{flags} --overwrite_output_dir")
+    assert running(0, flags)["weights"] == whole["weights"]
+
+
+@pytest.mark.slow
+def test_ctrl_c_saves_and_the_same_command_resumes(tmp_path):
+    flags = ["--model_type", "toy", "--load_strategy", "--datasize", "400000", "--output_dir", tmp_path]
+    command, step = [sys.executable, "-m", "thinwire.recipes.auto_train", *flags], 0
+    for opening in ("step", "resuming at step"):
+        with subprocess.Popen(
+            command,
+            stdout=subprocess.PIPE,
+            text=True,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job ignores it
+        ) as process:
+            first = next(line for line in process.stdout if "validation loss" in line)
+            process.send_signal(signal.SIGINT)
+            rest = process.stdout.read()
+        assert first.startswith(f"{opening} {step}/") and process.returncode == 130
+        step = metrics_of(tmp_path)[-1]["step"]
+        assert f"stopped at step {step}:" in rest
 
 
 def test_a_resume_keeps_the_strategy_that_the_search_found(tmp_path, monkeypatch):
@@ -146,6 +177,8 @@ def test_transformers_models_keep_their_losses_when_split_fused_and_recomputed(k
         ("--model_type toy --distributed", "needs a launcher"),
         ("--model_type llama --hidden_size 30", "multiple of 8"),
         ("--model_type toy --batchsize 0", "at least 1"),
+        ("--epoch 1", "required: --model_type"),
+        ("--model_type toy --output_dir=", "--output_dir is empty"),
     ],
 )
 def test_bad_flags_get_one_line(flags, message, capsys, monkeypatch):

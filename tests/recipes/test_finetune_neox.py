@@ -164,10 +164,12 @@ def test_a_signal_to_one_worker_saves_and_a_resume_takes_the_runs_options(pair, 
     assert pair(tune, command(seed=5), 2) == ((130, ""), (130, ""))
     assert results(tmp_path / "out")["step"] == 2 and not (tmp_path / "out/model").exists()
     unset = dict.fromkeys(("block_size", "per_device_train_batch_size", "learning_rate", "max_steps"))
+    unset |= dict.fromkeys(("model_name_or_path", "train_file"))
     assert pair(tune, command(**unset)) == ((0, ""), (0, ""))
     assert not changed(weights(tmp_path / "whole/model"), weights(tmp_path / "out/model"))
     assert summary_of(tmp_path / "out")["initial_val_loss"] == pytest.approx(held_out_loss(neox), abs=1e-5)
     assert main(["report", str(tmp_path / "out"), "--out", str(tmp_path / "report.html")]) == 0
+    assert "not counted" in (tmp_path / "report.html").read_text()  # FSDP's bytes, which are not 0
 
 
 @pytest.mark.slow
@@ -248,7 +250,7 @@ def test_on_a_gpu_a_model_from_bf16_runs_in_bf16(
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps({**config, "dtype": declared}))
     options = parse(command(model_name_or_path=folder))
-    _, is_from_bf16 = finetune_neox.ModelFiles(options).read_dtypes()
+    _, is_from_bf16 = finetune_neox.NeoxModel(options).read_dtypes()
     monkeypatch.setattr(type(options), "uses_cuda", True)
     assert options.compute_dtype(is_from_bf16=is_from_bf16) == expected
 
@@ -279,7 +281,7 @@ def test_bad_input_is_refused_before_any_worker_starts(command, gpt2, tmp_path):
     (save_neox(tmp_path / "empty", torch.float16) / "model.safetensors").unlink()
     for message, changes in {
         "required: --train_file": {"train_file": None},
-        "--workers must be finite and above 0": {"workers": 0},
+        "--workers must be at least 1": {"workers": 0},
         "--learning_rate must be finite": {"learning_rate": "nan"},
         "--max_grad_norm must be finite and at least 0": {"max_grad_norm": -1},
         "is a gpt2": {"model_name_or_path": gpt2},

@@ -3,13 +3,14 @@
 import os
 import shutil
 import signal
+from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from tests.support.command import TEXT, run, train
-from tests.support.ranks import same_bits
+from tests.support.ranks import run_ranks, same_bits
 from tests.train.commands import (
     TINY,
     contents,
@@ -23,12 +24,14 @@ from tests.train.commands import (
     wait_until,
 )
 from thinwire.cli.main import main
+from thinwire.comm import FixedGroup, SoloGroup
 from thinwire.train.folder import Program, RunFolder
-from thinwire.train.job import Job
+from thinwire.train.job import Job, Totals
 from thinwire.train.launcher import LaunchOptions, launch
 from thinwire.train.lm.job import LanguageModelJob
 from thinwire.train.loop import TrainingLoop
 from thinwire.train.run_record import RunRecord
+from thinwire.train.stopping import StopSignal
 
 
 @pytest.mark.slow
@@ -95,9 +98,7 @@ class NoisyJob(Job):
         super().__init__(worker)
         self.folder = RunFolder(str(out), Program("noisy", fixed=(), results=["weight.txt"]))
         self.model, self.optimizer = linear_model()
-
-    def record(self):
-        return RunRecord("noisy", {}, {}, self.initial_loss)
+        self.record = RunRecord("noisy", {}, {})
 
     def backward(self):
         return noisy_backward(self.model)
@@ -133,7 +134,7 @@ def run_noisy_job(out, stop_in):
         return launch(
             LaunchOptions(device="cpu"),
             None,
-            lambda worker: TrainingLoop(NoisyJob(worker, out), worker).run(),
+            lambda worker: TrainingLoop(NoisyJob(worker, out)).run(),
         )
 
 
@@ -153,6 +154,46 @@ def test_any_job_stops_resumes_and_evaluates_without_leaving_a_plain_loops_path(
     assert losses == {step: weights[step] for step in (2, 3, 4, 6)}
 
 
+class CountingJob(NoisyJob):
+    """Its loss is its rank, and it keeps the rows that it is asked to describe."""
+
+    folder, log_every = None, 1
+
+    def __init__(self, group, local_steps=0):
+        place = {"launcher_id": group.rank(), "number": group.rank(), "local_rank": 0, "may_print": True}
+        groups = {"group": FixedGroup(group), "replica": SoloGroup()}
+        Job.__init__(self, SimpleNamespace(**place, **groups, device=torch.device("cpu"), stop=StopSignal()))
+        self.model, self.optimizer = linear_model()
+        self.record, self.local_steps, self.rows = RunRecord("counting", {}, {}), local_steps, []
+        self.optimizer.sync = lambda: None
+
+    def backward(self):
+        return float(self.group.rank)
+
+    def describe_step(self, row, seconds):
+        self.rows.append(row)
+        return ""
+
+
+@pytest.mark.parametrize(("local_steps", "losses"), [(0, [0.5, 0.5]), (4, [0, 1])])
+def test_the_loss_is_the_workers_mean_but_under_local_sgd_each_ones_own(local_steps, losses):
+    def worker(rank, group):
+        TrainingLoop(job := CountingJob(group, local_steps)).run()
+        return [(row["loss"], row["tokens"]) for row in job.rows]
+
+    assert run_ranks(2, worker) == [[(loss, 2 * step) for step in range(1, 7)] for loss in losses]
+
+
+def test_the_others_follow_the_leaders_totals():
+    def worker(rank, group):
+        job = CountingJob(group)
+        job.totals = Totals(seconds=6e8 - 3e8 * rank, bytes_sent=10**12 + 1 + rank, seconds_waited=0.1 + rank)
+        TrainingLoop(job).run()
+        return round(job.totals.seconds, -6), job.totals.bytes_sent, job.totals.seconds_waited
+
+    assert run_ranks(3, worker) == [(6e8, 10**12 + 1, 0.1)] * 3
+
+
 def train_until_signal(folder, words):
     with signal_in_step(LanguageModelJob, 3):
         return train(folder, words)[0]
@@ -169,3 +210,7 @@ def test_a_signal_to_one_worker_stops_all_and_a_resume_needs_only_the_folder(cro
     assert same_bits(
         *(load_file(tmp_path / out / "model.safetensors").values() for out in ("out0", "whole0"))
     )
+    first_loss = summary_of(tmp_path / "whole0")["initial_val_loss"]
+    assert summary_of(tmp_path / "out0")["initial_val_loss"] == first_loss == pytest.approx(5.55, abs=0.4)
+    assert main(["report", str(tmp_path / "out0"), "--out", str(page := tmp_path / "report.html")]) == 0
+    assert f"step 0: validation loss {first_loss:.4g}" in page.read_text()

@@ -1,10 +1,14 @@
 """Signals as requests to stop, and when the workers hear of them."""
 
 import signal
+import time
 
 import pytest
+import torch
 
-from tests.support.ranks import run_ranks
+from tests.support.fleet import PATIENCE, Worker, in_thread, wait_until
+from tests.support.ranks import run_ranks, same_bits, set_gradients
+from thinwire import LocalSGD
 from thinwire.comm import FixedGroup
 from thinwire.train.stopping import Request, StopPoll, StopSignal
 
@@ -52,3 +56,35 @@ def test_local_steps_are_polled_every_two_seconds_of_the_slowest(step_seconds, l
         return met, stops
 
     assert run_ranks(2, worker) == [(list(polls), [step for step in polls if step >= 6])] * 2
+
+
+@pytest.mark.parametrize("options", [{}, {"fragments": 2, "delay": 2}])
+def test_elastic_workers_of_unequal_speed_stop_together_after_a_loss_and_a_join(fleet, options):
+    class Local(Worker):
+        def __init__(self, group, seed):
+            super().__init__(group, seed)
+            inner = torch.optim.SGD(self.params, 0.1)
+            self.optimizer = LocalSGD(inner, sync_interval=10, group=group, **options)
+            self.stop = StopSignal()
+            self.poll = StopPoll(group, self.stop, launcher=seed)
+
+        def run(self):
+            while (self.seed, self.steps) != (0, 7):
+                set_gradients(self.params, self.seed, self.steps)
+                read_poll = self.poll.start(0.1 * (1 + (self.seed + self.steps) % 7), 10)
+                self.optimizer.step()
+                if (result := read_poll()) and result.run_stops:
+                    self.optimizer.sync()
+                    return self.steps, int(result.took_part.sum())
+                if self.group.members[-1].number == 4 and self.steps % 10 == 3:
+                    self.stop.ask(Request.SIGNAL)
+                time.sleep(0.002)
+            self.kill()
+
+    founders = fleet.found(4, worker=Local)
+    running = [in_thread(founder.run) for founder in founders]
+    wait_until(lambda: founders[1].steps > 12)
+    running.append(in_thread(fleet.add(founders[1], worker=Local).run))
+    _, (steps, batches), *others = (future.result(PATIENCE) for future in running)
+    assert others == [(steps, batches)] * 3 and batches == 4
+    assert same_bits(*(worker.params for worker in fleet.workers[1:]))

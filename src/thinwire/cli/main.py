@@ -6,7 +6,6 @@ import itertools
 import os
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
 
 from thinwire import __version__
 from thinwire._utils.console import printable, route_notices
@@ -16,31 +15,23 @@ from thinwire.cli.info import info
 from thinwire.cli.report import report
 from thinwire.cli.witness import witness
 from thinwire.elastic.settings import Limits
-from thinwire.errors import InputError
-from thinwire.train.flags import flag, options_of
+from thinwire.train.flags import Parser, add_flag, flag, options_of
 from thinwire.train.launcher import LaunchOptions
 from thinwire.train.lm import TrainOptions, sample, train
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise InputError(f"{message} (see `{self.prog} --help`)")
-
-
 def _build_parser() -> argparse.ArgumentParser:
-    # Abbreviated flags would break whenever a new flag began alike.
-    parser = _Parser(prog="thinwire", description="Train across slow links.", allow_abbrev=False)
+    parser = Parser(prog="thinwire", description="Train across slow links.")
     parser.add_argument("--version", action="version", version=f"thinwire {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def add(name: str, summary: str) -> argparse.ArgumentParser:
-        return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        return commands.add_parser(name, help=summary, description=summary)
 
     training = add("train", "train a language model on local workers, or under torchrun")
     launching = training.add_argument_group("the workers")
-    for option in options_of(TrainOptions):  # None is a flag that was not given
-        section = launching if hasattr(LaunchOptions, option.name) else training
-        section.add_argument(flag(option.name), default=None, **option.metadata["argument"])
+    for option in options_of(TrainOptions):
+        add_flag(launching if hasattr(LaunchOptions, option.name) else training, option, flag)
     sampling = add("sample", "generate text from a trained model")
     sampling.add_argument("folder", metavar="DIR", help="the --out of a run")
     sampling.add_argument("--prompt", default="", metavar="TEXT", help="the text to continue")
@@ -59,7 +50,7 @@ def _build_parser() -> argparse.ArgumentParser:
         voting.add_argument(name, type=float, default=default, help=f"{meaning} (default: {default:g})")
     plan.add_flags(add("plan", "predict the memory, traffic and step time of each method"))
     drawing = add("report", "draw the loss of runs against steps, time and bytes, as one HTML file")
-    drawing.add_argument("folders", nargs="+", metavar="DIR", help="the --out of a run")
+    drawing.add_argument("folders", nargs="+", metavar="DIR", help="the --out or --output_dir of a run")
     drawing.add_argument("--out", default="report.html", metavar="FILE", help="(default: report.html)")
     add("info", "print versions, devices and the kernel in use")
     return parser

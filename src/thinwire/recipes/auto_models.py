@@ -1,8 +1,7 @@
 """The models of `auto_train`, each with synthetic data that it can learn."""
 
-import argparse
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import MISSING, dataclass
 from typing import Any
 
 import torch
@@ -10,9 +9,22 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from thinwire.errors import InputError
+from thinwire.train.flags import Options, option
 
-MODEL_TYPES = ("toy", "gpt2", "llama")
 VOCABULARY, TOY_LAYERS = 256, 8
+
+
+@dataclass(frozen=True)
+class ExampleOptions(Options):
+    model_type: str = option(MISSING, "gpt2 and llama need the extra hf", choices=["toy", "gpt2", "llama"])
+    datasize: int = option(200, "examples", least=1)
+    batchsize: int = option(8, "examples in a step, over all ranks", least=1)
+    hidden_size: int = option(32, "the model's width", least=1)
+    head_num: int = option(4, "attention heads", least=1)
+    layer_num: int = option(3, "blocks", least=1)
+    seq_length: int = option(16, "tokens in an example", least=1)
+    in_size: int = option(16, "the toy's inputs", least=1)
+    out_size: int = option(8, "the toy's outputs", least=1)
 
 
 class TensorColumns(Dataset[dict[str, Tensor]]):
@@ -48,7 +60,7 @@ class Toy(nn.Module):
         return self.last(x)
 
 
-def example_for(args: argparse.Namespace) -> Example:
+def example_for(args: ExampleOptions) -> Example:
     apart = torch.Generator().manual_seed(1)  # so that the held-out data takes no numbers from the model's
     if args.model_type == "toy":
         inputs, weights = torch.randn(args.datasize, args.in_size), torch.randn(args.in_size, args.out_size)
@@ -71,7 +83,7 @@ def _squared_error(batch: dict[str, Tensor], output: Tensor) -> Tensor:
     return (output - batch["label"]).square().mean()
 
 
-def _language_model(args: argparse.Namespace) -> nn.Module:
+def _language_model(args: ExampleOptions) -> nn.Module:
     try:
         import transformers
     except ImportError:

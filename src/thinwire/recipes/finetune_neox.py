@@ -18,23 +18,21 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from tqdm import tqdm
-from transformers import AutoModelForCausalLM
 
 from thinwire._utils.console import route_notices, say
 from thinwire._utils.hashing import hash_json
 from thinwire._utils.processes import exit_status, is_first_on_host
 from thinwire._utils.shards import local
 from thinwire._utils.weight_files import find_files, read_regions, shapes_in
-from thinwire.checkpoint import export
-from thinwire.comm import run_on_all
-from thinwire.data import Corpus, write_tokens
-from thinwire.errors import CheckpointError, InputError, NonFiniteError, ThinwireError, first_line
+from thinwire.data import Columns, Corpus, write_tokens
+from thinwire.errors import InputError, NonFiniteError, ThinwireError, first_line
 from thinwire.optim import AdamFP16
-from thinwire.recipes.neox_options import PROGRAM, NeoxOptions, parse
+from thinwire.recipes.neox_options import PATHS, PROGRAM, NeoxOptions, parse
 from thinwire.sharding import ShardedGradScaler, accumulating, shard
 from thinwire.train import pretrained
 from thinwire.train.job import Job
 from thinwire.train.launcher import Ending, LaunchOptions, Worker, launch, under_torchrun
+from thinwire.train.lm.models import PretrainedModel
 from thinwire.train.loop import TrainingLoop
 from thinwire.train.run_record import RunRecord
 
@@ -43,20 +41,16 @@ RESULTS, RESULTS_VERSION = "results.json", 1
 _COUNTS = ("step", "tokens", "skipped_steps")
 
 
-class ModelFiles:
-    """The pretrained model's configuration and tokenizer, checked before any weight is loaded."""
+class NeoxModel(PretrainedModel):
+    """Its configuration and tokenizer are checked before any weight is loaded."""
 
     def __init__(self, options: NeoxOptions) -> None:
         self.source = pretrained.readable(options.model_name_or_path)  # a folder, or a name on the hub
-        self.config = config = pretrained.load_config(self.source)
-        if config.model_type != "gpt_neox":
-            raise InputError(
-                f"{self.source} is a {config.model_type}, and this recipe is for gpt_neox: see run_clm"
-            )
-        self.tokenizer = pretrained.load_tokenizer(self.source)
-        pretrained.require_vocabulary(self.tokenizer, config)
+        super().__init__(self.source)
+        if (kind := self.config.model_type) != "gpt_neox":
+            raise InputError(f"{self.source} is a {kind}, and this recipe is for gpt_neox: see run_clm")
         wanted = options.block_size
-        self.block_size = pretrained.fit_length("--block_size", wanted, config, default=wanted)
+        self.block_size = pretrained.fit_length("--block_size", wanted, self.config, default=wanted)
 
     def read_dtypes(self) -> tuple[torch.dtype, bool]:
         """A dtype that holds every weight exactly, and whether the model was trained in bf16.
@@ -77,12 +71,12 @@ def prepare(options: NeoxOptions, scratch: Path) -> None:
     """The quick checks come first: the weights may be a download of 40 GB."""
     if is_first_on_host():
         _show_machine()
-    files, folder, tokens = ModelFiles(options), options.folder, scratch / "tokens"
+    files, folder, tokens = NeoxModel(options), options.folder, scratch / "tokens"
     folder.protect(files.source)
     folder.check(RunRecord(PROGRAM.name, {"block_size": files.block_size}, {}))
     if (folder.path / RESULTS).exists() and not (folder.overwrite or folder.checkpoint.exists()):
         raise folder.refusal(f"{folder.path / RESULTS} would be overwritten, and there is no run to resume")
-    text, columns = options.train_file, options.columns
+    text, columns = options.train_file, Columns.named_by(options)
     write_tokens(tokens, text, files.block_size, folder.path, columns=columns, tokenizer=files.tokenizer)
     files.read_dtypes()
 
@@ -98,21 +92,25 @@ class NeoxJob(Job):
     """No worker ever holds the whole network. `model` is its trained biases, so checkpoints are small."""
 
     steps_flag = "--max_steps or --num_train_epochs"
-    saves_first_state = True  # which replaces an overwritten run's checkpoint, and finds a bad folder early
+    saves_first_state = True  # which finds a bad folder early
+    counts_bytes = False  # they are FSDP's
     exports_when_stopped = False  # the model may be 40 GB
     optimizer: AdamFP16
     scaler: ShardedGradScaler
 
     def __init__(self, options: NeoxOptions, worker: Worker) -> None:
         super().__init__(worker)
-        self._options, self._files = options, ModelFiles(options)
-        self.folder = self._folder = options.folder
+        self._options, self._files = options, NeoxModel(options)
+        self.folder, block_size = options.folder, self._files.block_size
         self.eval_every, self.save_every = options.eval_steps, options.save_steps
         self.log_every, self.exporters = options.logging_steps, self.group.size
-        self._corpus = Corpus(worker.scratch / "tokens", self._files.block_size, wide=True)
+        self._windows_a_step = options.per_device_train_batch_size * options.gradient_accumulation_steps
+        self.tokens_a_step = self._windows_a_step * block_size
+        self._tokens_of_all = self.group.size * self.tokens_a_step
+        self._corpus = Corpus(worker.scratch / "tokens", block_size, wide=True)
         self._held_out: list[dict[str, Any]] = []
         common = {**options.recorded, "overwrite_output_dir": options.overwrite_output_dir}
-        flags = {f"--{name}": value for name, value in common.items()}
+        flags = {f"--{name}": value for name, value in common.items() if name not in PATHS}
         self.require_agreement({**flags, "the text": self._corpus.fingerprint})
 
         self._stored_dtype, is_from_bf16 = self._files.read_dtypes()
@@ -132,58 +130,39 @@ class NeoxJob(Job):
         needs_scale = torch.float16 in (self._dtype, self._stored_dtype)
         self.scaler = ShardedGradScaler(self.device.type, enabled=needs_scale)
         torch.manual_seed(options.seed + self.group.rank)
-        self._fingerprints = {"model": _fingerprint(self._network), "data": self._corpus.fingerprint}
+        fingerprints = {"model": _fingerprint(self._network), "data": self._corpus.fingerprint}
+        self.record = RunRecord(PROGRAM.name, {**options.recorded, "block_size": block_size}, fingerprints)
 
     def _load_sharded(self) -> nn.Module:
         """Shards keep the checkpoint's dtype, so frozen weights are exported bit for bit."""
-        with torch.device("meta"):
-            network: nn.Module = AutoModelForCausalLM.from_config(
-                self._files.config, dtype=self._stored_dtype
-            )
+        network, weights = self._files.build_to_shard(self._stored_dtype)
         for name, param in network.named_parameters():
             param.requires_grad_(name.endswith(TRAINED))
         return shard(
             network,
             compute_dtype=self._dtype,
             checkpoint_activations=self._options.activation_checkpointing,
-            pretrained=self._files.source,
+            pretrained=weights,
         )
 
-    @property
-    def steps(self) -> int:
-        """Epochs are counted in tokens, so that they keep their meaning on a resume with other workers."""
+    def start(self) -> None:
+        # Epochs are counted in tokens, so that they keep their meaning on a resume with other workers.
         left = max(0.0, self._options.num_train_epochs * self._corpus.size - self.totals.tokens)
-        return self._options.max_steps or self.totals.step + math.ceil(left / self._tokens_of_all)
+        self.steps = self._options.max_steps or self.totals.step + math.ceil(left / self._tokens_of_all)
 
-    @property
-    def tokens_a_step(self) -> int:
-        options = self._options
-        return (
-            options.per_device_train_batch_size * options.gradient_accumulation_steps * self._files.block_size
-        )
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "held_out": self._held_out}
 
-    @property
-    def _tokens_of_all(self) -> int:
-        return self.group.size * self.tokens_a_step
-
-    def record(self) -> RunRecord:
-        options = {**self._options.recorded, "block_size": self._files.block_size}
-        return RunRecord(PROGRAM.name, options, self._fingerprints, self.initial_loss)
-
-    def extra(self) -> dict[str, Any]:
-        return {**super().extra(), "held_out": self._held_out}
-
-    def resume(self, extra: dict[str, Any], saved: RunRecord) -> None:
-        if "totals" not in extra:  # version 1, which left three of the options to the optimizer
-            extra = {**extra, "totals": {name: extra[name] for name in _COUNTS}}
-            saved.options |= self._folder.resume_options({})
-        super().resume(extra, saved)
-        self._held_out = extra["held_out"]
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        totals = state.get("totals") or {name: state[name] for name in _COUNTS}  # as version 1 has them
+        super().load_state_dict({**state, "totals": totals})
+        self.start()
+        self._held_out = state["held_out"]
         for name in ("lr", "weight_decay", "clip_norm"):  # the command's win over the checkpoint's
             self.optimizer.param_groups[0][name] = self.optimizer.defaults[name]
 
     def backward(self) -> float:
-        options, count = self._options, self.tokens_a_step // self._files.block_size
+        options, count = self._options, self._windows_a_step
         windows = self._corpus.training_windows(options.seed, self.totals.step, self.group.rank, count)
         batches = windows.to(self.device).split(options.per_device_train_batch_size)
         total = torch.zeros((), device=self.device)
@@ -223,21 +202,16 @@ class NeoxJob(Job):
 
     def _token_losses(self, windows: Tensor) -> Tensor:
         """In fp32, for each token of the windows but the first."""
-        logits = self._network(input_ids=windows[:, :-1], use_cache=False).logits.flatten(0, 1).float()
+        logits = self._files.logits(self._network, windows[:, :-1]).flatten(0, 1).float()
         return nn.functional.cross_entropy(logits, windows[:, 1:].flatten(), reduction="none")
 
     def after_save(self) -> None:
         counts = {name: getattr(self.totals, name) for name in _COUNTS}
         results = {"version": RESULTS_VERSION, **counts, "held_out": self._held_out}
-
-        def write() -> None:
-            if self.group.rank == 0:
-                self._folder.write_json(RESULTS, results)
-
-        run_on_all(self.group, RESULTS, write, CheckpointError)
+        self._options.folder.write_json(RESULTS, results)
 
     def export(self, folder: Path) -> None:
-        export(folder / "model", self._network, tokenizer=self._files.tokenizer)
+        self._files.export(self._network, folder / "model")
 
     def describe(self) -> list[str]:
         trained, whole = (sum(p.numel() for p in part.parameters()) for part in (self.model, self._network))
@@ -281,7 +255,7 @@ def main(argv: Sequence[str]) -> int:
 def _launch(options: NeoxOptions, argv: Sequence[str]) -> int:
     def work(worker: Worker) -> Ending:
         try:
-            return TrainingLoop(NeoxJob(options, worker), worker).run()
+            return TrainingLoop(NeoxJob(options, worker)).run()
         except torch.OutOfMemoryError as error:
             raise ThinwireError(
                 "out of memory: add --activation_checkpointing, lower --per_device_train_batch_size, or use "

@@ -1,76 +1,57 @@
 """The flags of `finetune_neox`, and those of them that a resume inherits."""
 
-import argparse
-import math
 from collections.abc import Sequence
-from dataclasses import MISSING, dataclass, fields
-from typing import Any
+from dataclasses import MISSING, dataclass
 
 import torch
 
-from thinwire.data import Columns
-from thinwire.errors import InputError
-from thinwire.recipes.flags import Parser, flag
+from thinwire.train.flags import Options, option
 from thinwire.train.folder import Program, RunFolder
 
-PROGRAM = Program("finetune_neox", fixed=["block_size"], results=["model"])
-_MAY_BE_ZERO = ("weight_decay", "max_grad_norm", "seed")
-_OF_ONE_START = (
-    *("model_name_or_path", "train_file", "output_dir", "overwrite_output_dir"),
-    *("workers", "use_cpu", "ddp_timeout"),
-)
+PATHS = ("model_name_or_path", "train_file")  # their content is compared, so they may move
+PROGRAM = Program("finetune_neox", fixed=["block_size"], results=["model"], data_options=PATHS)
 
 
 @dataclass(frozen=True)
-class NeoxOptions:
+class NeoxOptions(Options):
     """They are spelled as in the other recipes, and the defaults are labml's."""
 
-    model_name_or_path: str = flag(MISSING, "A GPT-NeoX, by its name on the hub or its folder.")
-    train_file: list[str] = flag(MISSING, "Files, folders or globs. The end of the text is held out.")
-    output_dir: str = flag(MISSING, "For the checkpoint, the held-out losses and the tuned model.")
-    overwrite_output_dir: bool = flag(False, "Start again, in place of resuming.")
+    of_one_start = ("output_dir", "overwrite_output_dir", "workers", "use_cpu", "ddp_timeout")
 
-    learning_rate: float = flag(3e-4, "It stays constant.")
-    weight_decay: float = flag(0.0, "Decoupled.")
-    max_grad_norm: float = flag(1.0, "Clip to this norm over all shards. 0 turns clipping off.")
-    block_size: int = flag(128, "Tokens in a sequence.")
-    per_device_train_batch_size: int = flag(16, "Sequences in each worker's pass, also in evaluation.")
-    gradient_accumulation_steps: int = flag(1, "Passes in a step.")
-    num_train_epochs: float = flag(16.0, "Train on this many times the text's tokens.")
-    max_steps: int | None = flag(None, "Train until this step, whatever --num_train_epochs says.")
-    seed: int = flag(0, "For the order of the data, and for dropout.")
+    model_name_or_path: str = option(MISSING, "a GPT-NeoX, by its name on the hub or its folder")
+    train_file: Sequence[str] = option(MISSING, "files, folders or globs; the end is held out", nargs="+")
+    output_dir: str = option(MISSING, "for the checkpoint, the losses and the tuned model", required=True)
+    overwrite_output_dir: bool = option(False, "start again, in place of resuming")
 
-    dtype: str | None = flag(
+    learning_rate: float = option(3e-4, "it stays constant", positive=True)
+    weight_decay: float = option(0.0, "decoupled")
+    max_grad_norm: float = option(1.0, "clip to this norm over all shards; 0 turns clipping off")
+    block_size: int = option(128, "tokens in a sequence", least=1)
+    per_device_train_batch_size: int = option(16, "sequences in a worker's pass, also in evaluation", least=1)
+    gradient_accumulation_steps: int = option(1, "passes in a step", least=1)
+    num_train_epochs: float = option(16.0, "train on this many times the text's tokens", positive=True)
+    max_steps: int | None = option(None, "train until this step, whatever --num_train_epochs says", least=1)
+    seed: int = option(0, "for the order of the data, and for dropout")
+
+    dtype: str | None = option(
         None,
-        "Of the arithmetic. By default float32 on a CPU, and on a GPU float16, or a checkpoint's bfloat16.",
+        "of the arithmetic (default: float32 on a CPU; on a GPU float16, or a checkpoint's bfloat16)",
         choices=["float16", "bfloat16", "float32"],
     )
-    activation_checkpointing: bool = flag(False, "Recompute each block's activations in backward.")
-    workers: int | None = flag(None, "Processes to start. By default one for each GPU, or one on a CPU.")
-    use_cpu: bool = flag(False, "Even if there are GPUs.")
-    ddp_timeout: int = flag(1800, "Seconds to wait for another worker.")
+    activation_checkpointing: bool = option(False, "recompute each block's activations in backward")
+    workers: int | None = option(None, "processes to start (default: one a GPU, or one on a CPU)", least=1)
+    use_cpu: bool = option(False, "even if there are GPUs")
+    ddp_timeout: int = option(1800, "seconds to wait for another worker", least=1)
 
-    logging_steps: int = flag(10, "Steps between lines of progress.")
-    eval_steps: int = flag(100, "Steps between measurements of the held-out loss.")
-    save_steps: int = flag(100, "Steps between checkpoints.")
-    max_eval_samples: int | None = flag(None, "Evaluate on no more than this many sequences.")
+    logging_steps: int = option(10, "steps between lines of progress", least=1)
+    eval_steps: int = option(100, "steps between measurements of the held-out loss", least=1)
+    save_steps: int = option(100, "steps between checkpoints", least=1)
+    max_eval_samples: int | None = option(None, "evaluate on no more than this many sequences", least=1)
 
-    text_column: str | None = flag(None, "The column to read, where it has an unusual name.")
-    prompt_column: str | None = flag(None, "Likewise.")
-    completion_column: str | None = flag(None, "Likewise.")
-    messages_column: str | None = flag(None, "Likewise.")
-
-    def __post_init__(self) -> None:
-        for field in fields(self):
-            value, may_be_zero = getattr(self, field.name), field.name in _MAY_BE_ZERO
-            if type(value) in (int, float) and not (0 < value < math.inf or (may_be_zero and value == 0)):
-                bound = "at least" if may_be_zero else "above"
-                raise InputError(f"--{field.name} must be finite and {bound} 0, not {value}")
-
-    @property
-    def recorded(self) -> dict[str, Any]:
-        """The options that a resume inherits."""
-        return {name: value for name, value in vars(self).items() if name not in _OF_ONE_START}
+    text_column: str | None = option(None, "the column to read, where it has an unusual name")
+    prompt_column: str | None = option(None, "likewise")
+    completion_column: str | None = option(None, "likewise")
+    messages_column: str | None = option(None, "likewise")
 
     @property
     def folder(self) -> RunFolder:
@@ -79,10 +60,6 @@ class NeoxOptions:
     @property
     def uses_cuda(self) -> bool:
         return not self.use_cpu and torch.cuda.is_available()
-
-    @property
-    def columns(self) -> Columns:
-        return Columns.named_by(self)
 
     def compute_dtype(self, *, is_from_bf16: bool) -> torch.dtype:
         """Most CPUs only emulate fp16, and a model that was trained in bf16 may overflow it."""
@@ -94,21 +71,11 @@ class NeoxOptions:
         return torch.bfloat16 if is_from_bf16 else torch.float16
 
 
-class _Help(argparse.RawDescriptionHelpFormatter, argparse.ArgumentDefaultsHelpFormatter):
-    pass
-
-
 def parse(argv: Sequence[str], description: str | None = None) -> NeoxOptions:
     """A flag that is not given comes from the run that resumes, or else is the default."""
-    program = "python -m thinwire.recipes.finetune_neox"
-    parser = Parser(
-        NeoxOptions, prog=program, description=description, formatter_class=_Help, allow_abbrev=False
-    )
-    unset = argparse.Namespace(**{field.name: MISSING for field in fields(NeoxOptions)})
-    given = {
-        name: value for name, value in vars(parser.parse_args(argv, unset)).items() if value is not MISSING
-    }
+    given = NeoxOptions.read_flags(argv, "python -m thinwire.recipes.finetune_neox", description)
     if "num_train_epochs" in given:  # or a recorded --max_steps would win over it
         given.setdefault("max_steps", None)
+    folder = RunFolder(given["output_dir"], PROGRAM, overwrite=given.get("overwrite_output_dir", False))
     # --block_size is compared later, once it has been cut to the model's positions.
-    return NeoxOptions(**NeoxOptions(**given).folder.resume_options({}) | given)
+    return NeoxOptions.from_values(folder.resume_options({}) | given)

@@ -24,7 +24,7 @@ from thinwire.train.run_record import (
 )
 
 METRICS, SUMMARY = "metrics.jsonl", "summary.json"
-RESCUE_PREFIX = ".rescue-"  # of the folder in which a last checkpoint is written
+RESCUE_PREFIX = ".rescue-"  # of the folder in which a replica that was cut off drafts its checkpoint
 _NOT_WEIGHTS = ("config.json", "tokenizer.json")
 
 
@@ -57,8 +57,10 @@ class RunFolder:
         self.path, self.program, self.overwrite = expand_user(path), program, overwrite
         self.checkpoint = self.path / "checkpoint"
         self.metrics, self.summary = self.path / METRICS, self.path / SUMMARY
-        self._flag = program.spell(program.folder_option)
+        self.flag = program.spell(program.folder_option)
         self._lock: int | None = None
+        if not path:
+            raise InputError(f"{self.flag} is empty: name a folder")
 
     def resumed(self) -> RunRecord | None:
         """The record of the run that would resume. A checkpoint's comes first, since every disk has it."""
@@ -91,14 +93,14 @@ class RunFolder:
     def refusal(self, problem: str) -> InputError:
         switch = self.program.overwrite_option
         start_again = f"add {self.program.spell(switch)}, or " if switch else ""
-        return InputError(f"{problem}: {start_again}choose another {self._flag}")
+        return InputError(f"{problem}: {start_again}choose another {self.flag}")
 
     def check(self, record: RunRecord) -> None:
         """Raises unless this run may write here. It writes nothing itself."""
         results = [self.path / name for name in self.program.results]
         for folder in (self.path, self.checkpoint, *(path for path in results if not path.suffix)):
             if folder.exists() and not folder.is_dir():
-                raise InputError(f"{folder} is a file, not a folder: choose another {self._flag}")
+                raise InputError(f"{folder} is a file, not a folder: choose another {self.flag}")
         if self.overwrite:
             return
         if saved := self.resumed():
@@ -123,7 +125,7 @@ class RunFolder:
         written = _existing([*(self.path / name for name in self.program.results), *self._numbered()])
         folders = {(path if path.is_dir() else path.parent).resolve() for path in written}
         if expand_user(str(model)).resolve() in folders:
-            raise InputError(f"the run would overwrite its own model, {model}: choose another {self._flag}")
+            raise InputError(f"the run would overwrite its own model, {model}: choose another {self.flag}")
 
     def check_restart(self, save_every: float = math.inf) -> None:
         """For a run that has found no checkpoint. Its metrics may show that there was one."""

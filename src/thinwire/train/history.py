@@ -58,8 +58,11 @@ def read_history(name: str) -> RunHistory:
     rows = list(_logged_rows(folder / METRICS)) if (folder / METRICS).is_file() else []
     # A run that began without a metrics.jsonl has its earlier losses in other files.
     began = rows[0]["step"] if rows else math.inf
-    others = [*_trainers_rows(folder, state), *_held_out_rows(folder)]
-    rows = [*(row for row in others if row["step"] < began), *rows]
+    try:
+        others = [*_trainers_rows(folder, state), *_held_out_rows(folder)]
+        rows = [*(row for row in others if row["step"] < began), *rows]
+    except (KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{folder} has a damaged {TRAINER_STATE} or results.json: {error!r}") from None
     if not (rows or record or state or (folder / METRICS).is_file()):
         raise InputError(f"{folder} has no {METRICS}: give the --out or --output_dir of a run")
 

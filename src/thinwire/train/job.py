@@ -10,10 +10,9 @@ from torch import nn
 from torch.optim import Optimizer
 
 from thinwire.comm import require_equal
-from thinwire.optim import LocalSGD, Stats
+from thinwire.optim import Stats
 from thinwire.train.folder import RunFolder
 from thinwire.train.launcher import Worker
-from thinwire.train.launcher.mesh import replica_in
 from thinwire.train.run_record import RunRecord
 
 
@@ -36,49 +35,30 @@ class Totals:
 class Job(ABC):
     """One worker's part of a training program. The loop makes each call on all workers, unless it says so.
 
-    A subclass sets the attributes, and defines the abstract methods. The others have defaults.
-
-    Attributes:
-        folder: where the run is kept. None keeps nothing.
-        model: what checkpoints hold, with `optimizer` and `scaler`.
-        log_every: the steps between lines of progress. None is a live bar, or a line every few seconds.
-        exporters: how many workers, from the leader on, take part in `export`.
-        saves_first_state: whether a new run saves before its first step.
-        exports_when_stopped: whether a run that is stopped also evaluates and writes its results.
-        steps_flag: the flag that makes the run longer.
+    A subclass sets the attributes and defines the abstract methods. `start` and `load_state_dict` may change
+    the attributes.
     """
 
-    folder: RunFolder | None
-    model: nn.Module
+    folder: RunFolder | None  # None keeps nothing
+    record: RunRecord
+    model: nn.Module  # checkpoints hold it, with the optimizer and the scaler
     optimizer: Optimizer
     scaler: torch.amp.GradScaler | None
+    steps: int  # the length of the run
+    steps_flag: str  # the flag that makes it longer
+    tokens_a_step: int  # of one worker
     eval_every: int
     save_every: int
-    log_every: int | None = None
-    exporters = 1
-    saves_first_state = False
-    exports_when_stopped = True
-    steps_flag: str
+    log_every: int | None = None  # None is a live bar, or a line every few seconds
+    local_steps = 0  # in a round of local SGD. 0 if the workers meet in every step
+    counts_bytes = True  # whether `traffic_since` knows what the workers send
+    exporters = 1  # how many workers, from the leader on, take part in `export`
+    saves_first_state = False  # whether a new run saves before its first step
+    exports_when_stopped = True  # whether a run that is stopped also evaluates and writes its results
 
     def __init__(self, worker: Worker) -> None:
-        self.group, self.device = worker.group, worker.device
-        self.replica = replica_in(worker.mesh)  # the workers that hold the model between them
+        self.worker, self.group, self.device = worker, worker.group, worker.device
         self.totals = Totals()
-        self.initial_loss: float | None = None
-
-    @property
-    @abstractmethod
-    def steps(self) -> int:
-        """The length of the run."""
-
-    @property
-    @abstractmethod
-    def tokens_a_step(self) -> int:
-        """Of one worker."""
-
-    @abstractmethod
-    def record(self) -> RunRecord:
-        """What the run is, with the options that a resume inherits."""
 
     @abstractmethod
     def backward(self) -> float:
@@ -103,34 +83,22 @@ class Job(ABC):
     def start(self) -> None:  # noqa: B027
         """For a run that has found no checkpoint."""
 
-    def resume(self, extra: dict[str, Any], saved: RunRecord) -> None:
-        """Takes up what `extra` returned. The model and the optimizer have been loaded."""
-        self.totals, self.initial_loss = Totals(**extra["totals"]), saved.initial_loss
+    def state_dict(self) -> dict[str, Any]:
+        """What a checkpoint holds, and a joiner gets, beside the model, the optimizer and the scaler."""
+        return {"record": self.record.to_json(), "totals": asdict(self.totals)}
 
-    def extra(self) -> dict[str, Any]:
-        """What a checkpoint holds beside the model, the optimizer and the scaler."""
-        return {"record": self.record().to_json(), "totals": asdict(self.totals)}
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.totals, self.record.initial_loss = Totals(**state["totals"]), state["record"]["initial_loss"]
 
     def after_save(self) -> None:  # noqa: B027
-        """For files that follow each checkpoint."""
+        """For files that follow each checkpoint. Only the leader is asked."""
 
     def export(self, folder: Path) -> None:  # noqa: B027
         """Writes the trained model. Only the `exporters` are asked."""
 
-    def summary(self) -> dict[str, Any]:
-        """More entries for summary.json."""
-        return {}
-
-    def describe_summary(self, summary: dict[str, Any]) -> list[str]:
-        """The lines to print at the end."""
-        return []
-
-    def state_dict(self) -> dict[str, Any]:
-        """What a joiner gets beside the model and the optimizer."""
-        return self.extra()
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.resume(state, RunRecord.from_json(state["record"]))
+    def summary(self) -> tuple[dict[str, Any], list[str]]:
+        """More entries for summary.json, and the lines to print at the end."""
+        return {}, []
 
     @property
     def learning_rate(self) -> float:
@@ -138,30 +106,13 @@ class Job(ABC):
         return float(self.optimizer.param_groups[0]["lr"])
 
     @property
-    def local_steps(self) -> int:
-        """The steps in a round of local SGD, or 0 if the workers meet in every step."""
-        return 0
-
-    @property
-    def applied_steps(self) -> int | None:
-        """The steps that were not skipped. torch's own optimizers do not count them."""
-        return getattr(self.optimizer, "steps", None)
-
-    @property
     def stats(self) -> Stats:
         return getattr(self.optimizer, "stats", Stats())
 
     def traffic_since(self, before: Stats) -> tuple[int, float | None]:
         """The bytes that this replica has sent and the seconds that it has waited, since `stats` was that."""
-        sent = self.replica.size * (self.stats.bytes_sent - before.bytes_sent)  # all shards send as much
+        sent = self.worker.replica.size * (self.stats.bytes_sent - before.bytes_sent)  # shards send alike
         return sent, self.stats.seconds_waited - before.seconds_waited
-
-    def end_round(self) -> None:
-        """Under local SGD, gives all workers the same weights."""
-        if isinstance(self.optimizer, LocalSGD) and self.group.is_member:
-            before = self.stats
-            self.optimizer.sync()
-            self.totals.add_traffic(*self.traffic_since(before))
 
     def require_agreement(self, facts: dict[str, Any]) -> None:
         """Refuses workers and later joiners that differ in these. Call it before building the model."""

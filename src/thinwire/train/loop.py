@@ -7,18 +7,18 @@ from typing import Any
 
 import torch
 
-from thinwire._utils.console import say
+from thinwire.elastic import ElasticGroup, Event
 from thinwire.errors import ExchangeError, NonFiniteError
-from thinwire.train.coordinator import Coordinator, StepReport
-from thinwire.train.display import Progress
+from thinwire.train.display import Display
 from thinwire.train.job import Job
-from thinwire.train.launcher import Ending, Worker
+from thinwire.train.launcher import Ending
 from thinwire.train.launcher.mesh import naming_lost_workers
+from thinwire.train.stopping import PollResult, StopPoll
 from thinwire.train.storage import Storage
 
 
 class TrainingLoop:
-    """Every worker runs it in step. The leader also writes the results.
+    """Every worker runs it in step. The leader, which is the first member, also writes the results.
 
     An elastic worker can cease to be a member in any call that all make. It then goes straight to its next
     step, inside which it joins and gets the job's state.
@@ -27,44 +27,41 @@ class TrainingLoop:
     replica's shards.
     """
 
-    def __init__(self, job: Job, worker: Worker) -> None:
-        self._job, self._worker, self._group = job, worker, worker.group
-        self._coordinator = Coordinator(worker)
-        self._storage = None if job.folder is None else Storage(job, job.folder, self._coordinator)
-        self._progress: Progress | None = None
+    def __init__(self, job: Job) -> None:
+        self._job, self._group, self._display = job, job.group, Display(job)
+        self._poll = StopPoll(job.group, job.worker.stop, job.worker.launcher_id)
+        self._storage = None if job.folder is None else Storage(job, job.folder)
         self._val_loss, self._step_seconds = math.nan, math.inf
+        self._departures: list[Event] = []  # of members that the last step still had
 
     def run(self) -> Ending:
         """Trains until the last step, or until a stop is requested."""
         try:
             return self._train() if self._begin() else Ending.FINISHED
         finally:
-            self._end_display()
+            self._display.close()
             if self._storage:
                 self._storage.close()
 
     def _begin(self) -> bool:
         """Starts or resumes, and evaluates. Returns whether there is anything left to do."""
-        job, group, storage = self._job, self._group, self._storage
+        job, group, storage, say = self._job, self._group, self._storage, self._display.say
         resumes = storage is not None and storage.resume()
         if group.is_member and not resumes:
             job.start()
         group.track(model=job.model, job=job)
         step = job.totals.step
         if storage and step >= job.steps and storage.has_results():
-            self._say(
-                f"the run in {storage.folder.path} has taken {step} steps: raise {job.steps_flag} for more"
-            )
+            say(f"the run in {storage.folder.path} has taken {step} steps: raise {job.steps_flag} for more")
             return False
-        self._say(*job.describe())
+        say(*job.describe())
         self._val_loss = self._evaluate()
         if group.is_member:
-            job.initial_loss = job.initial_loss if resumes else self._val_loss
-            self._say(
-                f"{'resuming at ' * resumes}step {step}/{job.steps}  validation loss {self._val_loss:.3f}"
-            )
+            job.record.initial_loss = job.record.initial_loss if resumes else self._val_loss
+            say(f"{'resuming at ' * resumes}step {step}/{job.steps}  validation loss {self._val_loss:.3f}")
         if storage:
-            if job.saves_first_state and not resumes:
+            # A run that overwrites another must not leave that one's checkpoint to be resumed.
+            if not resumes and (job.saves_first_state or storage.folder.overwrite):
                 storage.save(is_last=False)
             storage.begin()
         return True
@@ -77,62 +74,90 @@ class TrainingLoop:
         except ExchangeError as error:
             if not (storage and group.is_elastic and group.is_member and job.totals.step):
                 raise
-            raise ExchangeError(f"{error}. {storage.rescue()}: {self._how_to_resume}") from error
+            raise ExchangeError(f"{error}. {storage.save_alone()}: {self._how_to_resume()}") from error
 
     def _take_steps(self) -> Ending:
         job, group, storage = self._job, self._group, self._storage
         is_last = job.totals.step >= job.steps
         while not (is_last and group.is_member and self._finish()):
-            if self._worker.stop.request and not group.is_member:
+            if job.worker.stop.request and not group.is_member:
                 return Ending.LEFT
-            row, report, seconds = self._step()
+            row, poll, seconds = self._step()
             if storage:
                 storage.add_row(row)
             step = job.totals.step
             is_done = step == job.steps
-            is_last = is_done or report.run_stops
+            is_last = is_done or (poll is not None and poll.run_stops)
             if is_done:
-                job.end_round()
+                self._end_round(row)
             if is_done or step % job.eval_every == 0:
                 self._validate(row)
             if storage and (is_last or step % job.save_every == 0):
                 self._require_finite_model()
                 storage.save(is_last=is_last)
             if is_last and not is_done and job.exports_when_stopped:
-                job.end_round()  # after the save: the checkpoint keeps the round, and so resumes exactly
+                self._end_round(row)  # after the save: the checkpoint keeps the round, and so resumes exactly
                 self._validate(row)
-            if is_last:
-                row.update(asdict(job.totals))
             if storage:
                 storage.write_metrics()
-            self._show(row, seconds)
-            if report.worker_leaves and not is_last:
-                self._say(f"leaving after step {step}: the run goes on")
+            self._display.show(row, seconds)
+            if poll and poll.worker_leaves and not is_last:
+                self._display.say(f"leaving after step {step}: the run goes on")
                 return Ending.LEFT
         return Ending.FINISHED if job.totals.step >= job.steps else Ending.STOPPED
 
-    def _step(self) -> tuple[dict[str, Any], StepReport, float]:
+    def _step(self) -> tuple[dict[str, Any], PollResult | None, float]:
         """Returns the step's row of metrics, what the workers told each other, and its seconds."""
         job, began = self._job, time.monotonic()
         before = job.stats  # under overlap, most of a step's bytes leave in the backward pass
         loss = job.backward()
-        read_report = self._coordinator.start_report(loss, job.totals, self._step_seconds, job.local_steps)
+        numbers = [loss, job.totals.seconds, job.totals.bytes_sent, job.totals.seconds_waited or 0.0]
+        read_poll = self._poll.start(self._step_seconds, job.local_steps, numbers)
         job.update()
-        report, seconds = read_report(), time.monotonic() - began
+        poll, seconds = read_poll(), time.monotonic() - began
 
-        totals, lr, tokens = job.totals, job.learning_rate, job.tokens_a_step * report.batches
-        sent, waited = job.traffic_since(before)
-        # The time that a worker took to join is not the run's.
-        self._step_seconds, waited = (seconds, waited) if report.own_batch_counts else (0.0, 0.0)
-        report.follow_leader(totals)
+        totals, lr, batches = job.totals, job.learning_rate, self._group.size
+        self._step_seconds, (sent, waited) = seconds, job.traffic_since(before)
+        if poll is not None:
+            self._display.neighbours = poll.neighbours
+            losses = poll.numbers[poll.took_part, 0]  # a joiner's is from weights that it has replaced
+            # Under local SGD most steps have no poll, so the loss is always this worker's own.
+            loss, batches = loss if job.local_steps else losses.mean().item(), len(losses)
+            if not poll.took_part[self._group.rank]:  # the time that it took to join is not the run's
+                self._step_seconds = waited = 0.0
+            # All take the leader's counts, so that the metrics go on from them if another comes to lead.
+            leaders_seconds, leaders_bytes, totals.seconds_waited = poll.numbers[0, 1:].tolist()
+            totals.seconds, totals.bytes_sent = max(totals.seconds, leaders_seconds), round(leaders_bytes)
         totals.add_traffic(sent, waited)
         totals.seconds += self._step_seconds
         totals.step += 1
-        totals.tokens += tokens
-        if (applied := job.applied_steps) is not None:
-            totals.skipped_steps = totals.step - applied
-        figures = {"loss": report.loss, "lr": lr, "tokens_per_second": tokens / seconds}
-        return {**asdict(totals), **figures, **self._coordinator.membership()}, report, seconds
+        totals.tokens += job.tokens_a_step * batches
+        totals.skipped_steps = totals.step - getattr(job.optimizer, "steps", totals.step)  # torch's have none
+        figures = {"loss": loss, "lr": lr, "tokens_per_second": job.tokens_a_step * batches / seconds}
+        return {**self._counts(), **figures, **self._membership()}, poll, seconds
+
+    def _counts(self) -> dict[str, Any]:
+        uncounted = () if self._job.counts_bytes else ("bytes_sent", "seconds_waited")
+        return {name: value for name, value in asdict(self._job.totals).items() if name not in uncounted}
+
+    def _membership(self) -> dict[str, Any]:
+        """The members and their changes, for the row of the step that has just ended."""
+        group, settled = self._group, []
+        if isinstance(group, ElasticGroup):
+            # A departure waits for the first step without that member, so that all put it into the same row.
+            events = [*self._departures, *group.take_events()]
+            self._departures = [e for e in events if e.kind != "joined" and e.member in group.members]
+            settled = [asdict(event) for event in events if event not in self._departures]
+        return {"members": len(group.numbers), **({"events": settled} if settled else {})}
+
+    def _end_round(self, row: dict[str, Any]) -> None:
+        """Under local SGD, gives all workers the same weights."""
+        job = self._job
+        if job.local_steps and self._group.is_member:
+            before = job.stats
+            job.optimizer.sync()  # type: ignore[attr-defined]
+            job.totals.add_traffic(*job.traffic_since(before))
+            row.update(self._counts())
 
     def _evaluate(self, *, briefly: bool = False) -> float:
         """It leaves the random state as it was, so how often a run evaluates does not change its weights."""
@@ -154,45 +179,25 @@ class TrainingLoop:
 
     def _finish(self) -> bool:
         """Writes the results. Returns whether this worker was a member to the end."""
-        self._end_display()
-        job, storage, totals = self._job, self._storage, asdict(self._job.totals)
-        step = totals.pop("step")
+        self._display.close()
+        job, storage, counts = self._job, self._storage, self._counts()
+        step = counts.pop("step")
         is_finished = step >= job.steps
         if storage and (is_finished or job.exports_when_stopped):
-            summary = {"val_loss": self._val_loss, "initial_val_loss": job.initial_loss, "steps": step}
-            summary |= {"finished": is_finished, "workers": self._group.size, **job.summary(), **totals}
-            storage.write_results(summary)
-            if not self._group.is_member:
+            summary = {"val_loss": self._val_loss, "initial_val_loss": job.record.initial_loss, "steps": step}
+            summary |= {"finished": is_finished, "workers": self._group.size}
+            more, lines = job.summary()
+            if (place := storage.write_results(summary | more | counts)) is None:
                 return False
-            program = storage.folder.program
-            place = self._coordinator.place_of_results(
-                storage.folder.path, program.spell(program.folder_option)
-            )
-            self._say(*job.describe_summary(summary), f"results are in {place}")
+            self._display.say(*lines, f"results are in {place}")
         if not is_finished:
-            self._say(f"stopped at step {step}: {self._how_to_resume}")
+            self._display.say(f"stopped at step {step}: {self._how_to_resume()}")
         return True
 
-    def _say(self, *lines: str) -> None:
-        for line in lines if self._coordinator.speaks else ():
-            say(line)
-
-    def _show(self, row: dict[str, Any], seconds: float) -> None:
-        if self._coordinator.speaks:
-            self._progress = self._progress or Progress(self._job)
-            self._progress.show(row, seconds)
-        else:
-            self._end_display()
-
-    def _end_display(self) -> None:
-        if self._progress is not None:
-            self._progress.close()
-            self._progress = None
-
-    @property
     def _how_to_resume(self) -> str:
         if not self._storage:
             return "the run has no folder, so nothing was saved"
-        return "the same command resumes" + ", with --elastic in place of --join" * bool(
-            self._worker.options.join
-        )
+        if self._storage.folder.overwrite:
+            return "the same command resumes, without --overwrite_output_dir"
+        joined = self._job.worker.options.join
+        return "the same command resumes" + (", with --elastic in place of --join" if joined else "")

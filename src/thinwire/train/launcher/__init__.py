@@ -1,5 +1,6 @@
 """Runs a program in workers: local ones that it starts, or those that torchrun has started."""
 
+import json
 import os
 import tempfile
 from collections.abc import Callable, Sequence
@@ -7,7 +8,7 @@ from pathlib import Path
 
 from thinwire.train.launcher.local import run_local_workers
 from thinwire.train.launcher.options import LaunchOptions
-from thinwire.train.launcher.worker import Ending, Launcher, Worker, under_torchrun
+from thinwire.train.launcher.worker import LAUNCHER_VARIABLE, Ending, Worker, under_torchrun
 
 __all__ = ["Ending", "LaunchOptions", "Worker", "launch", "under_torchrun"]
 
@@ -27,8 +28,9 @@ def launch(
         prepare: checks the inputs, and writes what `work` needs into a temporary folder, `Worker.scratch`.
             It runs once before any local worker starts, and under torchrun in every worker.
     """
-    if launcher := Launcher.decode(os.environ.pop(Launcher.VARIABLE, None)):
-        return Worker(options, Path(launcher.scratch), launcher).run(work, lambda _: None)
+    if launcher := os.environ.pop(LAUNCHER_VARIABLE, None):
+        scratch, address = json.loads(launcher)
+        return Worker(options, Path(scratch), address).run(work, lambda _: None)
     with tempfile.TemporaryDirectory(prefix="thinwire-") as scratch:
         if command is None or under_torchrun():
             return Worker(options, Path(scratch), None).run(work, prepare)

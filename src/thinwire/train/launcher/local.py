@@ -1,8 +1,8 @@
 """Starts workers on this machine, watches over them, and leaves none behind."""
 
 import contextlib
+import json
 import os
-import secrets
 import signal
 import socket
 import subprocess
@@ -21,7 +21,7 @@ from thinwire.errors import InputError, warn
 from thinwire.train.launcher.notices import Notices
 from thinwire.train.launcher.options import LaunchOptions
 from thinwire.train.launcher.witness import local_witness
-from thinwire.train.launcher.worker import HAS_GROUP, LAUNCHER_IDS, Ending, Launcher
+from thinwire.train.launcher.worker import HAS_GROUP, LAUNCHER_VARIABLE, Ending
 from thinwire.train.stopping import StopSignal
 
 MAX_LOCAL_WORKERS = 64
@@ -37,20 +37,18 @@ def run_local_workers(
     _check_machine(options)
     Notices(scratch).install()
     prepare(scratch)
-    launcher = Launcher(str(scratch), secrets.randbelow(LAUNCHER_IDS), _address_of_run(options))
+    address = _address_of_run(options)
     environment = {  # the user's variables hold, but none takes a worker off loopback
         "OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // count)),
         **({MMAP_VARIABLE: str(MMAP_BYTES)} if options.shards_on_cpu else {}),
         **os.environ,
         **LOOPBACK_VARIABLES,
         "WORLD_SIZE": str(count),
-        Launcher.VARIABLE: launcher.encode(),
+        LAUNCHER_VARIABLE: json.dumps([str(scratch), address]),
     }
     with contextlib.ExitStack() as stack:
         if options.is_elastic and not options.join:
-            stack.enter_context(
-                local_witness(launcher.address, count, options.limits, (scratch / HAS_GROUP).exists)
-            )
+            stack.enter_context(local_witness(address, count, options.limits, (scratch / HAS_GROUP).exists))
         workers: list[subprocess.Popen[bytes]] = []
         stack.callback(_kill, workers)
         for rank in map(str, range(count)):

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from thinwire._utils.shards import REPLICA, SHARD
-from thinwire.comm import FixedGroup, Group, SoloGroup, require_equal, resolve_group
+from thinwire.comm import require_equal, resolve_group
 from thinwire.comm.job import backends_for, is_backend_error
 from thinwire.errors import ExchangeError, first_line
 from thinwire.train.launcher.options import LaunchOptions
@@ -39,8 +39,3 @@ def form_mesh(options: LaunchOptions, device: torch.device) -> DeviceMesh | None
         for rows, backend in ((ranks.T, options.backend), (ranks, backends_for(device, ranks.tolist())))
     ]
     return DeviceMesh.from_group(groups, device.type, ranks, mesh_dim_names=(REPLICA, SHARD))
-
-
-def replica_in(mesh: DeviceMesh | None) -> Group:
-    """The workers that hold this one's model between them."""
-    return SoloGroup() if mesh is None else FixedGroup(mesh.get_group(SHARD))

@@ -6,19 +6,18 @@ import torch
 
 from thinwire.elastic.settings import MAX_SECONDS, Limits
 from thinwire.errors import InputError
-from thinwire.train.flags import flag, option, options_of
+from thinwire.train.flags import Options, flag, option
 
 DEFAULT_WORKERS = 4
 _LIMITS = ("min_workers", "heartbeat_timeout", "straggler_timeout")
 
 
 @dataclass(frozen=True)
-class LaunchOptions:
+class LaunchOptions(Options):
+    spell, limit = staticmethod(flag), 2**31
+
     workers: int | None = option(
-        None,
-        f"local worker processes (default: {DEFAULT_WORKERS}, one replica with --join, or torchrun's)",
-        type=int,
-        least=1,
+        None, f"local processes (default: {DEFAULT_WORKERS}, one replica with --join, or torchrun's)", least=1
     )
     shard: int = option(1, "workers that split one replica of the model between them", least=1, metavar="K")
     device: str = option("auto", "auto is cuda if there is one", choices=["auto", "cpu", "cuda"])
@@ -27,37 +26,27 @@ class LaunchOptions:
     timeout: float = option(600.0, "seconds to wait for another worker", least=1)
 
     elastic: bool = option(False, "go on when workers die, freeze or leave, and let others join")
-    join: str | None = option(
-        None, "join the elastic run that has a member there", type=str, metavar="HOST:PORT"
-    )
+    join: str | None = option(None, "join the elastic run that has a member there", metavar="HOST:PORT")
     listen: str | None = option(
         None,
         "where others reach this machine; off loopback, set THINWIRE_SECRET (default: loopback, or the "
         "interface that leads to the run)",
-        type=str,
         metavar="HOST[:PORT]",
     )
     min_workers: int | None = option(
-        None, f"with fewer, steps wait for joiners (default: {Limits.min_workers})", type=int, least=1
+        None, f"with fewer, steps wait for joiners (default: {Limits.min_workers})", least=1
     )
     heartbeat_timeout: float | None = option(
-        None,
-        f"seconds of silence after which a worker is dropped (default: {Limits.heartbeat_timeout:g})",
-        type=float,
+        None, f"seconds of silence after which a worker is dropped (default: {Limits.heartbeat_timeout:g})"
     )
     straggler_timeout: float | None = option(
-        None,
-        f"seconds for which a live worker may hold up the others (default: {Limits.straggler_timeout:g})",
-        type=float,
+        None, f"seconds that a live worker may hold up the others (default: {Limits.straggler_timeout:g})"
     )
 
     shards_itself: bool = False  # whether the program splits its model without `shard`
 
     def __post_init__(self) -> None:
-        for entry in options_of(self):
-            value, least = getattr(self, entry.name), entry.metadata["least"]
-            if isinstance(value, int | float) and not least <= value < 2**31:
-                raise InputError(f"{flag(entry.name)} must be from {least} to {2**31 - 1}, not {value}")
+        super().__post_init__()
         self._check_elastic()
         if self.device == "cuda" and not torch.cuda.is_available():
             raise InputError("--device cuda: torch finds no GPU here")

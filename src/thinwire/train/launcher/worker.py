@@ -1,35 +1,34 @@
 """One worker process: it takes its device, finds its group, works, and leaves."""
 
-import contextlib
-import json
 import os
-import secrets
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Callable
+from dataclasses import asdict
 from enum import IntEnum
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from thinwire._utils.console import say
+from thinwire._utils.hashing import hash_json
 from thinwire._utils.processes import FAILED, INTERRUPTED, exit_status, tune_allocator
-from thinwire.comm import Group, resolve_group, run_on_all
+from thinwire._utils.shards import SHARD
+from thinwire.comm import FixedGroup, Group, SoloGroup, resolve_group, run_on_all
 from thinwire.comm.job import job_scope, local_store, start_default_group, take_gpu
 from thinwire.comm.transport.addresses import split_address
 from thinwire.elastic import ElasticGroup
 from thinwire.errors import ExchangeError, InputError, ThinwireError, warn
-from thinwire.train.launcher.mesh import form_mesh, naming_lost_workers, replica_in
+from thinwire.train.launcher.mesh import form_mesh, naming_lost_workers
 from thinwire.train.launcher.notices import Notices
 from thinwire.train.launcher.options import LaunchOptions
 from thinwire.train.stopping import Request, StopSignal
 
-LAUNCHER_IDS = 2**48  # whole numbers below this are exact in a float64
+LAUNCHER_VARIABLE = "THINWIRE_LAUNCHER"  # tells a worker its launcher's scratch folder and the run's address
 HAS_GROUP = "has-group"  # a file in the scratch folder, once a worker has met the others
 
 
@@ -42,24 +41,6 @@ class Ending(IntEnum):
     LOST_A_SHARD = 4  # of its replica, which need not end an elastic run. Users see FAILED
 
 
-@dataclass(frozen=True)
-class Launcher:
-    """What the launcher tells its workers, in an environment variable."""
-
-    VARIABLE: ClassVar[str] = "THINWIRE_LAUNCHER"
-
-    scratch: str
-    id: int
-    address: str  # of an elastic run
-
-    def encode(self) -> str:
-        return json.dumps(asdict(self))
-
-    @classmethod
-    def decode(cls, text: str | None) -> Self | None:
-        return cls(**json.loads(text)) if text else None
-
-
 def under_torchrun() -> bool:
     """Whether something else has started the workers."""
     return dist.is_initialized() or all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"))
@@ -68,58 +49,76 @@ def under_torchrun() -> bool:
 class Worker:
     """A worker's place in the run.
 
+    Args:
+        scratch: a temporary folder, which the workers of one launcher share.
+        address: from the launcher, that of its elastic run, or "" for a fixed one. None without a launcher.
+
     Attributes:
         group: all workers, the shards of each replica included.
+        replica: the workers that hold this one's model between them.
         mesh: of replicas by shards, if `options.shard` is above 1.
         stop: holds this worker's request to stop.
         launcher_id: a random number that the workers of one launcher share.
-        may_speak: whether it may be the one that prints the progress on its terminal.
+        may_print: whether it may be the one that prints the progress on its terminal.
     """
 
     group: Group
 
-    def __init__(self, options: LaunchOptions, scratch: Path, launcher: Launcher | None) -> None:
-        self.options, self.scratch, self._launcher = options, scratch, launcher
+    def __init__(self, options: LaunchOptions, scratch: Path, address: str | None) -> None:
+        self.options, self.scratch, self._address = options, scratch, address
+        self._has_launcher = address is not None
         self.local_rank = int(os.environ.get("LOCAL_RANK", 0))
-        self.launcher_id = launcher.id if launcher else secrets.randbelow(LAUNCHER_IDS)
-        self.may_speak = launcher is not None or self.local_rank == 0
+        self.launcher_id = hash_json(str(scratch)) % 2**48  # it must be exact in a float64
+        self.may_print = self._has_launcher or self.local_rank == 0
         self.device = torch.device("cpu")
+        self.replica: Group = SoloGroup()
         self.mesh: DeviceMesh | None = None
         self.stop = StopSignal(self._leave_unless_member)
         self._has_group = self._is_leaving = False
-        self._ending: Ending | None = None  # None while it works, and after an error
-        # Under torchrun every worker shows its error, since the rest are ended as soon as one exits.
-        self._errors = Notices(scratch if launcher else None)
+
+    @property
+    def number(self) -> int:
+        """Among the members. A worker that joins again gets a new one."""
+        return self.group.numbers[self.group.rank] if self.group.is_member else -1
 
     def run(self, work: Callable[["Worker"], Ending], prepare: Callable[[Path], None]) -> int:
         """Returns the exit status."""
-        Notices(self.scratch if self._launcher else None, show=self.may_speak).install()
-        status = exit_status(lambda: self._run(work, prepare), self._errors.complain)
+        shared = self.scratch if self._has_launcher else None
+        Notices(shared, show=self.may_print).install()
+        errors = Notices(shared)  # under torchrun every worker shows its own: all are ended once one exits
+        try:
+            status = exit_status(lambda: self._run(work, prepare), errors.complain)
+        except _EndNow as end:
+            if (status := end.args[0]) is Ending.LOST_A_SHARD:
+                errors.complain(
+                    f"process {os.getpid()} ends, since its replica has lost a shard. Any other replicas go "
+                    "on, and --join adds one. If none is left, --elastic resumes from the last checkpoint"
+                )
         for_users: dict[int, int] = {Ending.LEFT: INTERRUPTED, Ending.LOST_A_SHARD: FAILED}
-        return int(status if self._launcher else for_users.get(status, status))
+        return int(status if self._has_launcher else for_users.get(status, status))
 
     def _run(self, work: Callable[["Worker"], Ending], prepare: Callable[[Path], None]) -> Ending:
-        try:
-            with job_scope():  # which must see an error, to abort the process group
-                self._start_process_group()  # a handler could not run while torch waits for the others
-                with self._heeding_signals(), self._leaving_the_group():
-                    self._join(prepare)
-                    self._ending = work(self)
-        except _LeaveNow:
-            pass
-        except ExchangeError:
-            if self._ending is not Ending.LOST_A_SHARD:
-                raise
-            self._errors.complain(
-                f"process {os.getpid()} ends, since its replica has lost a shard. Any other replicas go "
-                "on, and --join adds one. If none is left, --elastic resumes from the last checkpoint"
-            )
-        assert self._ending is not None
-        return self._ending
+        ending = None
+        with job_scope():  # which must see an error, to abort the process group
+            self._start_process_group()  # a signal's handler could not run while torch waits for the others
+            if self._has_launcher:  # whose request may also come as this worker exits
+                signal.signal(signal.SIGTERM, lambda *_: None)
+            with self.stop:
+                try:
+                    with naming_lost_workers():
+                        self._join(prepare)
+                        ending = work(self)
+                except ExchangeError as error:
+                    if not self._has_lost_a_shard():
+                        raise
+                    raise _EndNow(ending := Ending.LOST_A_SHARD) from error
+                finally:
+                    self._leave(Ending.LEFT if self._is_leaving else ending)
+        return ending
 
     def _start_process_group(self) -> None:
         options, size = self.options, int(os.environ.get("WORLD_SIZE") or 1)
-        if not self._launcher:  # what the launcher does for its own workers
+        if not self._has_launcher:  # what the launcher does for its own workers
             options.check_shards(size, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
             if options.shards_on_cpu:
                 tune_allocator()
@@ -128,42 +127,29 @@ class Worker:
         if options.uses_cuda:
             self.device = take_gpu(self.local_rank)
         # An elastic run needs a process group only to form the one among a replica's shards.
-        if (self._launcher or under_torchrun()) and (options.shard > 1 or not options.is_elastic):
+        if (self._has_launcher or under_torchrun()) and (options.shard > 1 or not options.is_elastic):
             if not dist.is_initialized():
-                store = local_store(self.scratch) if self._launcher else None
+                store = local_store(self.scratch) if self._has_launcher else None
                 start_default_group(options.backend, options.timeout, store, device_id=self.device)
             self.mesh = form_mesh(options, self.device)
+        if self.mesh is not None:
+            self.replica = FixedGroup(self.mesh.get_group(SHARD))
 
-    @contextlib.contextmanager
-    def _heeding_signals(self) -> Iterator[None]:
-        if self._launcher:  # whose request may also come as this worker exits
-            signal.signal(signal.SIGTERM, lambda *_: None)
-        with self.stop:
-            if self._launcher:
-                threading.Thread(target=self._stop_at_end_of_input, daemon=True).start()
-            yield
-
-    @contextlib.contextmanager
-    def _leaving_the_group(self) -> Iterator[None]:
-        """Tells the other members of an elastic run why this worker goes."""
-        try:
-            with naming_lost_workers():
-                yield
-        except ExchangeError:
-            self._ending = Ending.LOST_A_SHARD if self._has_lost_a_shard() else None
-            raise
-        finally:
-            self._is_leaving = True
-            if self._has_group and isinstance(self.group, ElasticGroup):
-                reasons = {
-                    None: "it met an error",
-                    Ending.LEFT: f"{'it' if self.options.shard == 1 else 'its replica'} was asked to stop",
-                    Ending.LOST_A_SHARD: "its replica has lost a shard",
-                }
-                self.group.close(reasons.get(self._ending, ""))
+    def _leave(self, ending: Ending | None) -> None:
+        """Tells the other members of an elastic run why this worker goes. None stands for an error."""
+        self._is_leaving = True
+        if self._has_group and isinstance(self.group, ElasticGroup):
+            reasons = {
+                None: "it met an error",
+                Ending.LEFT: f"{'it' if self.options.shard == 1 else 'its replica'} was asked to stop",
+                Ending.LOST_A_SHARD: "its replica has lost a shard",
+            }
+            self.group.close(reasons.get(ending, ""))
 
     def _join(self, prepare: Callable[[Path], None]) -> None:
         options = self.options
+        if self._has_launcher:
+            threading.Thread(target=self._stop_at_end_of_input, daemon=True).start()
         if options.is_elastic:
             prepare(self.scratch)
             self.group = self._find_elastic_run()
@@ -182,22 +168,22 @@ class Worker:
         options, shards = self.options, self.options.shard
         least = -(-options.limits.min_workers // shards)  # the group counts replicas
         arguments: dict[str, Any] = {**asdict(options.limits), "min_workers": least, "mesh": self.mesh}
-        own = self._launcher.address if self._launcher and not options.join else options.listen
+        own = self._address if self._address and not options.join else options.listen
         if own is not None:  # only one worker of a machine can have the port
             has_port = split_address(own, needs_port=False)[1] > 0
             arguments["listen"] = own.rpartition(":")[0] if has_port and self.local_rank else own
         if options.join:
             return ElasticGroup(options.join, **arguments)
-        if self._launcher is None:
+        if self._address is None:
             return ElasticGroup.from_env(**arguments)
         rank, size = int(os.environ["RANK"]) // shards, int(os.environ["WORLD_SIZE"]) // shards
-        return ElasticGroup(self._launcher.address, rank=rank, world_size=size, **arguments)
+        return ElasticGroup(self._address, rank=rank, world_size=size, **arguments)
 
     def _has_lost_a_shard(self) -> bool:
         """In an elastic run, whose other replicas go on."""
         try:
             if self.options.is_elastic:
-                replica_in(self.mesh).share("an error", None)
+                self.replica.share("an error", None)
         except ThinwireError as error:
             return isinstance(error, ExchangeError)
         return False
@@ -205,8 +191,8 @@ class Worker:
     def _leave_unless_member(self) -> None:
         """Runs in a signal's handler. A worker that is not a member has no step to finish."""
         if not self._is_leaving and not (self._has_group and self.group.is_member):
-            self._is_leaving, self._ending = True, Ending.LEFT
-            raise _LeaveNow
+            self._is_leaving = True
+            raise _EndNow(Ending.LEFT)
 
     def _stop_at_end_of_input(self) -> None:
         """The launcher asks for a stop by closing our input, which also happens if it is killed."""
@@ -215,5 +201,5 @@ class Worker:
         os.kill(os.getpid(), signal.SIGTERM)  # for the main thread, which may be waiting to join
 
 
-class _LeaveNow(BaseException):
-    """No `except Exception` on its way may catch it."""
+class _EndNow(BaseException):
+    """Carries an `Ending`. No `except Exception` on its way may catch it."""

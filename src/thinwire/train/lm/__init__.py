@@ -8,7 +8,6 @@ from thinwire.train.lm.inputs import prepare
 from thinwire.train.lm.job import LanguageModelJob
 from thinwire.train.lm.options import TrainOptions
 from thinwire.train.lm.sampling import sample
-from thinwire.train.lm.sharded import ShardedLanguageModelJob
 from thinwire.train.loop import TrainingLoop
 
 __all__ = ["TrainOptions", "sample", "train"]
@@ -18,7 +17,6 @@ def train(options: TrainOptions, command: Sequence[str]) -> int:
     """Returns the exit status. `command` is as for `launch`."""
 
     def work(worker: Worker) -> Ending:
-        kind = LanguageModelJob if options.shard == 1 else ShardedLanguageModelJob
-        return TrainingLoop(kind(options, worker), worker).run()
+        return TrainingLoop(LanguageModelJob(options, worker)).run()
 
     return launch(options, command, work, partial(prepare, options))

@@ -14,9 +14,9 @@ from tqdm import tqdm
 
 from thinwire._utils.console import quantity
 from thinwire._utils.hashing import hash_json, hash_tensors
-from thinwire._utils.shards import local
-from thinwire.comm import GroupLike
+from thinwire._utils.shards import REPLICA, SHARD, local
 from thinwire.optim import Stats
+from thinwire.sharding import ShardedGradScaler, accumulating, clip_grad_norm_, shard
 from thinwire.train.flags import flag
 from thinwire.train.job import Job
 from thinwire.train.launcher import Worker
@@ -28,35 +28,41 @@ from thinwire.train.run_record import RunRecord
 
 
 class LanguageModelJob(Job):
-    """It holds the whole model. The options that are left open change as the run starts, resumes or joins."""
+    """With --shard, it is ZeRO-3 inside a replica, and the method runs between replicas.
+
+    The options that are left open get their values as the run starts, resumes or joins.
+    """
 
     steps_flag = "--steps"
     scaler: torch.amp.GradScaler
-    _scaler_class = torch.amp.GradScaler
 
     def __init__(self, options: TrainOptions, worker: Worker) -> None:
         super().__init__(worker)
-        self._source, self._scratch = model_source(vars(options)), worker.scratch
+        self._source, self._mesh, method = model_source(vars(options)), worker.mesh, options.method
         if "context" in options.left_open:
-            options = replace(
-                options, context=min(options.context, self._source.positions or options.context)
-            )
+            context = min(options.context, self._source.positions or options.context)
+            options = replace(options, context=context)
         self._options, self._corpus = options, open_corpus(options, worker.scratch)
         self.folder = run_folder(options.out, options.model)
+        self.record = RunRecord(PROGRAM, options.recorded, {"data": self._corpus.fingerprint})
         self.eval_every, self.save_every = options.eval_every, options.save_every
+        self.local_steps = options.sync_interval if method.sync == "rounds" else 0
+        self._settle(vars(options))
         self.require_agreement({flag(name): value for name, value in self._common_options().items()})
 
-        method = options.method
-        self._autocasts = not method.votes and options.dtype != "fp32" and options.shard == 1
         torch.manual_seed(options.seed)
-        self.model = self._build_model(weight_dtype(options.optimizer, options.dtype))
+        self.model = self._forward = self._build_model()
+        self._parameters = sum(param.numel() for param in self.model.parameters())  # of all shards
         torch.manual_seed(hash_json([options.seed, self.group.rank]))  # each worker's own dropout
-        self._forward: nn.Module = self.model
-        if method.uses_ddp and options.shard == 1:  # a batch may not reach all parts of a pretrained model
+        voters: Any = self.group if options.is_elastic else None  # None is the default process group
+        if self._mesh is not None:
+            voters = voters or self._mesh.get_group(REPLICA)
+            self.exporters = self.group.size if method.uses_ddp else options.shard
+        elif method.uses_ddp:  # a batch may not reach all parts of a pretrained model
             self._forward = DistributedDataParallel(self.model, find_unused_parameters=bool(options.model))
-        voters = self.group if options.is_elastic else self._fixed_voters()
         self.optimizer = build_optimizer(options, self.model, voters)
-        self.scaler = self._scaler_class(self.device.type, enabled=options.dtype == "fp16")
+        scaler_class = torch.amp.GradScaler if self._mesh is None else ShardedGradScaler
+        self.scaler = scaler_class(self.device.type, enabled=options.dtype == "fp16")
 
     def _common_options(self) -> dict[str, Any]:
         """Those that all workers must give alike. The data may have another path on each machine."""
@@ -64,33 +70,26 @@ class LanguageModelJob(Job):
         common = {name: value for name, value in options.recorded.items() if name not in own}
         common |= {"data": self._corpus.fingerprint, "min_workers": options.min_workers or 1}
         common |= {"vote_rounds": options.vote_rounds, **dict.fromkeys(options.left_open, "the default")}
-        if (
-            not options.is_elastic
-        ):  # one worker's early ballots would meet another's loss, and Gloo would abort
+        if not options.is_elastic:  # one worker's early ballots would meet another's loss, and Gloo abort
             common["overlap"] = options.overlap
         return common
 
-    @property
-    def steps(self) -> int:
-        return self._options.steps
-
-    @property
-    def tokens_a_step(self) -> int:
-        return self._options.batch_size * self._options.accumulation * self._options.context
+    def _build_model(self) -> nn.Module:
+        options = self._options
+        dtype = weight_dtype(options.optimizer, options.dtype)
+        if self._mesh is None:
+            return self._source.build(dtype).to(self.device)
+        model, weights = self._source.build_to_shard(dtype)
+        # A voting replica never meets the others in FSDP's collectives, and so can outlive them.
+        mesh = self._mesh if options.method.uses_ddp else self._mesh[SHARD]
+        # Not autocast, which would keep a copy of each gathered weight for backward.
+        compute_dtype = None if options.dtype == "fp32" else DTYPES[options.dtype]
+        return shard(model, mesh, stage=3, compute_dtype=compute_dtype, pretrained=weights)
 
     @property
     def learning_rate(self) -> float:
         # A worker that was dropped after the last step takes one more, to learn how the run ended.
         return self._options.learning_rate(min(self.totals.step, self.steps - 1))
-
-    @property
-    def local_steps(self) -> int:
-        return self._options.sync_interval if self._options.method.sync == "rounds" else 0
-
-    def record(self) -> RunRecord:
-        return RunRecord(
-            PROGRAM, self._options.recorded, {"data": self._corpus.fingerprint}, self.initial_loss
-        )
 
     @torch.no_grad()
     def start(self) -> None:
@@ -106,16 +105,18 @@ class LanguageModelJob(Job):
             )
             self._settle(self.group.share("the defaults", defaults)[0])
 
-    def resume(self, extra: dict[str, Any], saved: RunRecord) -> None:
-        super().resume(extra, saved)
-        self._settle(saved.options)
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._settle(state["record"]["options"])
 
     def _settle(self, values: dict[str, Any]) -> None:
         """Gives the options that are left open their values."""
         before = self._options
-        self._options = replace(before, **{name: values[name] for name in before.left_open})
-        if self._options.context != before.context:
-            self._corpus = open_corpus(self._options, self._scratch)
+        self._options = options = replace(before, **{name: values[name] for name in before.left_open})
+        self.steps, self.record.options = options.steps, options.recorded
+        self.tokens_a_step = options.batch_size * options.accumulation * options.context
+        if options.context != before.context:
+            self._corpus = open_corpus(options, self.worker.scratch)
 
     def backward(self) -> float:
         options = self._options
@@ -127,7 +128,7 @@ class LanguageModelJob(Job):
         set_hyperparameters(self.optimizer, options)
         batches, total = windows.split(options.batch_size), torch.zeros((), device=self.device)
         for batch in batches:
-            with self._last_pass() if batch is batches[-1] else self._accumulating():
+            with self._backward_pass(is_last=batch is batches[-1]):
                 loss = self._loss(self._forward, batch) / len(batches)
                 self.scaler.scale(loss).backward()
             total += loss.detach()
@@ -145,7 +146,7 @@ class LanguageModelJob(Job):
     def traffic_since(self, before: Stats) -> tuple[int, float | None]:
         if not self._options.method.uses_ddp:
             return super().traffic_since(before)
-        replicas, whole = self.group.size // self.replica.size, self.model.parameters()
+        replicas, whole = self.group.size // self._options.shard, self.model.parameters()
         ring_all_reduce = 2 * (replicas - 1) / replicas
         return round(ring_all_reduce * sum(param.numel() * param.element_size() for param in whole)), None
 
@@ -165,18 +166,19 @@ class LanguageModelJob(Job):
     def export(self, folder: Path) -> None:
         self._source.export(self.model, folder)
 
-    def summary(self) -> dict[str, Any]:
-        options, totals = self._options, self.totals
+    def summary(self) -> tuple[dict[str, Any], list[str]]:
+        options, bits = self._options, 8 * self.totals.bytes_sent / self._parameters / self.totals.step
         hashes = self.group.share("the summary", hash_tensors(map(local, self.model.parameters())))
-        return {
-            "shard": options.shard,
-            "optimizer": options.optimizer,
-            "dtype": options.dtype,
+        are_identical = all(own == hashes[rank % options.shard] for rank, own in enumerate(hashes))
+        entries = {
+            **{name: getattr(options, name) for name in ("shard", "optimizer", "dtype")},
             "parameters": self._parameters,
-            "bits_per_param_step": 8 * totals.bytes_sent / self._parameters / totals.step,
+            "bits_per_param_step": bits,
             "kernel": getattr(self.optimizer, "kernel", None),
-            "replicas_identical": all(own == hashes[rank % options.shard] for rank, own in enumerate(hashes)),
+            "replicas_identical": are_identical,
         }
+        verdict = "identical" if are_identical else "DIFFERENT"
+        return entries, [f"{bits:.2f} bits a parameter a step; replicas are {verdict}"]
 
     def describe(self) -> list[str]:
         options, size = self._options, self.group.size
@@ -195,45 +197,35 @@ class LanguageModelJob(Job):
         waited = "" if row["seconds_waited"] is None else f"  waited {row['seconds_waited']:.1f}s"
         return f"loss {row['loss']:.3f}  {speed} tokens/s  sent {sent}{waited}  members {row['members']}"
 
-    def describe_summary(self, summary: dict[str, Any]) -> list[str]:
-        replicas = "identical" if summary["replicas_identical"] else "DIFFERENT"
-        return [f"{summary['bits_per_param_step']:.2f} bits a parameter a step; replicas are {replicas}"]
-
-    @property
-    def _parameters(self) -> int:
-        """Of the whole model."""
-        return sum(param.numel() for param in self.model.parameters())
-
     def _summed_loss(self, windows: Tensor) -> float:
         self.model.eval()
         batches = windows.split(self._options.batch_size) if len(windows) else ()
-        passes = max(self.replica.share("validation", len(batches)))
+        passes = max(self.worker.replica.share("validation", len(batches)))
         total = sum(self._loss(self.model, batch).item() * len(batch) for batch in batches)
         for _ in range(passes - len(batches)):  # the other shards still need our weights
             self._loss(self.model, windows.new_zeros(1, windows.shape[1]))
         return total
 
     def _loss(self, model: nn.Module, windows: Tensor) -> Tensor:
-        windows = windows.to(self.device)
-        with torch.autocast(self.device.type, DTYPES[self._options.dtype], enabled=self._autocasts):
+        options, windows = self._options, windows.to(self.device)
+        autocasts = not options.method.votes and options.dtype != "fp32" and self._mesh is None
+        with torch.autocast(self.device.type, DTYPES[options.dtype], enabled=autocasts):
             logits = self._source.logits(model, windows[:, :-1])
         return cross_entropy(logits.float().flatten(0, 1), windows[:, 1:].flatten())
 
-    def _build_model(self, dtype: torch.dtype) -> nn.Module:
-        return self._source.build(dtype).to(self.device)
-
-    def _fixed_voters(self) -> GroupLike:
-        """The workers that hold the same weights as this one. None is the default process group."""
-        return None
-
-    def _last_pass(self) -> contextlib.AbstractContextManager[Any]:
-        optimizer: Any = self.optimizer  # only a voting method accepts --overlap
-        return optimizer.overlap() if self._options.overlap else contextlib.nullcontext()
-
-    def _accumulating(self) -> contextlib.AbstractContextManager[Any]:
+    def _backward_pass(self, *, is_last: bool) -> contextlib.AbstractContextManager[Any]:
+        """Only the last of a step communicates."""
+        if is_last:
+            optimizer: Any = self.optimizer  # only a voting method accepts --overlap
+            return optimizer.overlap() if self._options.overlap else contextlib.nullcontext()
+        if self._mesh is not None:
+            return accumulating(self.model)
         return getattr(self._forward, "no_sync", contextlib.nullcontext)()
 
     def _clip(self, limit: float) -> None:
+        if self._mesh is not None:
+            clip_grad_norm_(self.model.parameters(), limit)
+            return
         params = [p for group in self.optimizer.param_groups for p in group["params"] if p.grad is not None]
         norms = torch._foreach_norm([param.grad for param in params], 2, dtype=torch.float32)
         norm = torch.linalg.vector_norm(torch.stack(norms))

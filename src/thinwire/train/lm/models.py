@@ -72,7 +72,7 @@ class PretrainedModel:
             raise missing_extra("--model") from error
         logging.disable_progress_bar()  # every worker would draw its own
         self._name, self._pretrained = name, pretrained
-        self._config = config = pretrained.load_config(name)
+        self.config = config = pretrained.load_config(name)
         self.positions = pretrained.max_positions(config)
         self.tokenizer: Any = pretrained.load_tokenizer(name)
         pretrained.require_vocabulary(self.tokenizer, config)
@@ -87,7 +87,7 @@ class PretrainedModel:
 
         place = self._pretrained.readable(self._name)
         with self._pretrained.loading("model", self._name), torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(self._config, dtype=dtype)
+            model = AutoModelForCausalLM.from_config(self.config, dtype=dtype)
         return model, place
 
     def logits(self, model: nn.Module, tokens: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """The options of `thinwire train`. The dataclass is the source of the flags."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, Self
 
 import torch
@@ -20,25 +20,20 @@ from thinwire.train.lm.optimizers import methods_that_take
 PROGRAM = "thinwire train"
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 PRETRAINED_CONTEXT = 512
-DATA_OPTIONS = (
-    "data",
-    *(f"{kind}_column" for kind in ("text", "prompt", "completion", "messages", "chosen")),
-)
+DATA_OPTIONS = ("data", *(f"{entry.name}_column" for entry in fields(Columns)))
 _SIZES = ("layers", "width", "heads")
 _FIXED = ("model", *_SIZES, "context", "dtype", "optimizer", "seed")
 _FROM_THE_MODEL = ("context", "batch_size", "steps", "lr", "weight_decay")
-# Like the launch options, these suit a machine or its link, and so a resume does not inherit them.
-_OF_ONE_START = ("out", "kernel", "overlap", "vote_rounds")
+_LAUNCH_OPTIONS = [entry.name for entry in fields(LaunchOptions)]
+_DEFAULT_RATES = ", ".join(f"{method.lr:g} for {name}" for name, method in METHODS.items())
 
 
 @dataclass(frozen=True)
 class TrainOptions(LaunchOptions):
+    of_one_start = ("out", "kernel", "overlap", "vote_rounds", "left_open", *_LAUNCH_OPTIONS)
+
     data: tuple[str, ...] = option(
-        (),
-        "files, folders or globs of text or tables (default: Python's help topics)",
-        type=str,
-        nargs="+",
-        metavar="PATH",
+        (), "files, folders or globs of text or tables (default: Python's help)", nargs="+", metavar="PATH"
     )
     out: str = option("runs/train", "the folder for results; a run that is there resumes", metavar="DIR")
     steps: int = option(
@@ -53,21 +48,19 @@ class TrainOptions(LaunchOptions):
     accumulation: int = option(1, "forward passes in one step", least=1)
     seed: int = option(0, "for the weights and the batches")
 
-    text_column: str | None = option(None, "of a table (default: found by name)", type=str, metavar="NAME")
-    prompt_column: str | None = option(None, "likewise", type=str, metavar="NAME")
-    completion_column: str | None = option(None, "likewise", type=str, metavar="NAME")
-    messages_column: str | None = option(None, "likewise", type=str, metavar="NAME")
-    chosen_column: str | None = option(None, "likewise", type=str, metavar="NAME")
+    text_column: str | None = option(None, "of a table (default: found by name)", metavar="NAME")
+    prompt_column: str | None = option(None, "likewise", metavar="NAME")
+    completion_column: str | None = option(None, "likewise", metavar="NAME")
+    messages_column: str | None = option(None, "likewise", metavar="NAME")
+    chosen_column: str | None = option(None, "likewise", metavar="NAME")
 
-    model: str | None = option(
-        None, "a Hugging Face model, by name or folder (default: the built-in one)", type=str, metavar="NAME"
-    )
+    model: str | None = option(None, "a Hugging Face model's name or folder (default: the built-in model)")
     layers: int = option(2, "transformer blocks", least=1)
     width: int = option(96, "the hidden size", least=1)
     heads: int = option(4, "attention heads", least=1)
     context: int = option(
         32,
-        f"tokens in a sequence (default: 32; with --model, its positions up to {PRETRAINED_CONTEXT})",
+        f"tokens in a sequence (default: 32; with --model, at most {PRETRAINED_CONTEXT})",
         least=1,
     )
     dtype: str = option("fp32", "of the weights with a vote, and else of autocast", choices=list(DTYPES))
@@ -76,24 +69,20 @@ class TrainOptions(LaunchOptions):
         "vote", "; ".join(f"{method.name} {method.help}" for method in METHODS.values()), choices=METHODS
     )
     lr: float | None = option(
-        None,
-        "the peak learning rate (default: 0.002, or 0.008 for adamw and local; with --model, measured on it)",
-        type=float,
+        None, f"the peak rate (default: {_DEFAULT_RATES}; with --model, measured on it)", positive=True
     )
-    betas: tuple[float, float] = option((0.9, 0.95), "the optimizer's", type=float, nargs=2, metavar="BETA")
+    betas: tuple[float, float] = option((0.9, 0.95), "the optimizer's", nargs=2, metavar="BETA")
     weight_decay: float = option(0.1, "on matrices only (default: 0.1; with --model, 0)")
     warmup: float = option(0.1, "the share of steps before the cosine decay")
-    clip: float | None = option(
-        None, "the largest gradient norm; 0 for none (default: 1, or 0 with --overlap)", type=float
-    )
+    clip: float | None = option(None, "the largest gradient norm; 0 for none (default: 1, 0 with --overlap)")
     overlap: bool = option(False, "send signs during the backward pass")
     vote_rounds: int = option(2, "1 saves a round trip, and sends N - 1 bits a parameter", choices=[1, 2])
     momentum_bits: int = option(32, "of Lion's and Muon's momentum", choices=[8, 32])
     kernel: str = option("auto", "the CPU kernels", choices=["auto", *available_kernels()])
 
-    sync_interval: int = option(50, "with --optimizer local: the steps in a round", least=1)
+    sync_interval: int = option(50, "the steps in a round of local SGD", least=1)
     compress: str = option("none", "of what a round sends", choices=["none", "int8", "int4", "sparse"])
-    outer_lr: float = option(1.0, "the share of the workers' mean move that a round takes")
+    outer_lr: float = option(1.0, "the share of the workers' mean move that a round takes", positive=True)
     outer_momentum: float = option(0.5, "Nesterov's, from round to round; 0 for none")
     fragments: int = option(1, "parts of the model that sync in turn", least=1)
     delay: int = option(0, "steps to take while a fragment is in flight")
@@ -107,16 +96,15 @@ class TrainOptions(LaunchOptions):
 
     @classmethod
     def from_flags(cls, flags: dict[str, Any]) -> Self:
-        """A flag that is None was not given. It comes from the run that resumes, or else is the default."""
-        given = {entry.name: v for entry in options_of(cls) if (v := flags.get(entry.name)) is not None}
+        """An option that is not among `flags` comes from the run that resumes, or else is the default."""
+        given = {entry.name: flags[entry.name] for entry in options_of(cls) if entry.name in flags}
         values = run_folder(given.get("out", cls.out), None).resume_options(given)
         values = {name: v for name, v in values.items() if name in given or _has_effect(name, values)}
         if values.get("overlap") and "clip" not in given:
             values.pop("clip", None)
         if values.get("model") is not None:
             values["left_open"] = [name for name in _FROM_THE_MODEL if name not in given]
-        values |= {name: tuple(value) for name, value in values.items() if isinstance(value, list)}
-        return cls(**values)
+        return cls.from_values(values)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -125,10 +113,6 @@ class TrainOptions(LaunchOptions):
         if self.lr is None:
             object.__setattr__(self, "lr", self.method.lr)
         self._check_optimizer()
-        if not self.out:
-            raise InputError("--out is empty: name a folder")
-        if self.lr == 0:
-            raise InputError("--lr must be above 0")
         if self.warmup > 1:
             raise InputError(f"--warmup is a share of the steps, from 0 to 1, not {self.warmup}")
         if not all(0 <= beta < 1 for beta in self.betas):
@@ -157,8 +141,8 @@ class TrainOptions(LaunchOptions):
         if self.overlap and (self.clip or self.dtype == "fp16"):
             cause = "--clip" if self.clip else "the loss scaling of --dtype fp16"
             raise InputError(f"--overlap sends signs during the backward pass, so it cannot go with {cause}")
-        if self.outer_lr == 0 or self.outer_momentum >= 1:
-            raise InputError("--outer-lr must be above 0, and --outer-momentum below 1")
+        if self.outer_momentum >= 1:
+            raise InputError(f"--outer-momentum must be below 1, not {self.outer_momentum}")
         if self.fragments * max(self.delay, 1) > self.sync_interval:
             raise InputError(
                 f"--sync-interval {self.sync_interval} has no room for --fragments {self.fragments} with "
@@ -167,10 +151,7 @@ class TrainOptions(LaunchOptions):
 
     @property
     def recorded(self) -> dict[str, Any]:
-        """The options that a resume inherits."""
-        left_out = {*_OF_ONE_START, *(entry.name for entry in options_of(LaunchOptions))}
-        names = (entry.name for entry in options_of(self) if entry.name not in left_out)
-        return {name: getattr(self, name) for name in names if _has_effect(name, vars(self))}
+        return {name: value for name, value in super().recorded.items() if _has_effect(name, vars(self))}
 
     @property
     def method(self) -> Method:

@@ -134,7 +134,7 @@ def test_a_pretrained_model_is_sharded_under_torchrun(data, tmp_path, monkeypatc
 @pytest.mark.parametrize(
     ("options", "world", "cause"),
     [
-        (["--shard", "0"], None, "--shard must be from 1"),
+        (["--shard", "0"], None, "--shard must be at least 1"),
         (["--shard", "3"], None, "and it is 4: start 3 or 6"),
         (["--shard", "4", "--workers", "2", "--elastic"], None, "and it is 2: start 4"),
         (["--shard", "2"], "5", "and it is 5: start 4 or 6"),
