@@ -25,7 +25,7 @@ from thinwire._utils.processes import exit_status, is_first_on_host
 from thinwire._utils.shards import local
 from thinwire._utils.weight_files import find_files, read_regions, shapes_in
 from thinwire.data import Columns, Corpus, write_tokens
-from thinwire.errors import InputError, NonFiniteError, ThinwireError, first_line
+from thinwire.errors import CheckpointError, InputError, NonFiniteError, ThinwireError, first_line
 from thinwire.optim import AdamFP16
 from thinwire.recipes.neox_options import PATHS, PROGRAM, NeoxOptions, parse
 from thinwire.sharding import ShardedGradScaler, accumulating, shard
@@ -78,7 +78,10 @@ def prepare(options: NeoxOptions, scratch: Path) -> None:
         raise folder.refusal(f"{folder.path / RESULTS} would be overwritten, and there is no run to resume")
     text, columns = options.train_file, Columns.named_by(options)
     write_tokens(tokens, text, files.block_size, folder.path, columns=columns, tokenizer=files.tokenizer)
-    files.read_dtypes()
+    try:
+        files.read_dtypes()
+    except CheckpointError as error:  # the model is an input here, so the command is refused
+        raise InputError(str(error)) from error
 
 
 def _show_machine() -> None:
