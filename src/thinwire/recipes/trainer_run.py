@@ -15,13 +15,13 @@ from thinwire.comm import require_equal, resolve_group, run_on_all
 from thinwire.comm.job import job_scope
 from thinwire.errors import InputError, ThinwireError, warn
 from thinwire.hf.checkpoints import disks
-from thinwire.hf.checkpoints.folders import SUBFOLDER, checkpoints_in, newest_checkpoint, read_state, remove
+from thinwire.hf.checkpoints.folders import SUBFOLDER, newest_checkpoint, read_state, remove
 from thinwire.recipes import builders
 from thinwire.recipes.callbacks import MetricsCallback, StopCallback, Stopped
 from thinwire.recipes.flags import DATA_FLAGS, Flags, fixed_flags, parse
 from thinwire.train.folder import Program, RunFolder
 from thinwire.train.metrics import MetricsLog
-from thinwire.train.run_record import RunRecord
+from thinwire.train.run_record import RunRecord, checkpoints_in
 from thinwire.train.stopping import StopSignal
 
 _TOPIC = "the recipe"

@@ -19,6 +19,7 @@ from thinwire.train.run_record import (
     RECIPE_RECORD_V1,
     RECORD,
     RunRecord,
+    checkpoints_in,
     read_checkpoints_record,
     read_record,
 )
@@ -58,6 +59,7 @@ class RunFolder:
         self.checkpoint = self.path / "checkpoint"
         self.metrics, self.summary = self.path / METRICS, self.path / SUMMARY
         self.flag = program.spell(program.folder_option)
+        self._results = [self.path / name for name in program.results]
         self._lock: int | None = None
         if not path:
             raise InputError(f"{self.flag} is empty: name a folder")
@@ -97,7 +99,7 @@ class RunFolder:
 
     def check(self, record: RunRecord) -> None:
         """Raises unless this run may write here. It writes nothing itself."""
-        results = [self.path / name for name in self.program.results]
+        results = self._results
         for folder in (self.path, self.checkpoint, *(path for path in results if not path.suffix)):
             if folder.exists() and not folder.is_dir():
                 raise InputError(f"{folder} is a file, not a folder: choose another {self.flag}")
@@ -122,7 +124,7 @@ class RunFolder:
 
     def protect(self, model: str | Path) -> None:
         """Raises if the run would write over `model`, the folder that it starts from."""
-        written = _existing([*(self.path / name for name in self.program.results), *self._numbered()])
+        written = [*_existing(self._results), *checkpoints_in(self.path).values()]
         folders = {(path if path.is_dir() else path.parent).resolve() for path in written}
         if expand_user(str(model)).resolve() in folders:
             raise InputError(f"the run would overwrite its own model, {model}: choose another {self.flag}")
@@ -190,18 +192,14 @@ class RunFolder:
 
     def has_current_results(self) -> bool:
         """The summary is written after the results, and removed before a newer checkpoint."""
-        models = [self.path / name for name in self.program.results if not name.endswith(_NOT_WEIGHTS)]
+        models = [path for path in self._results if not path.name.endswith(_NOT_WEIGHTS)]
         return self.summary.exists() and (not models or bool(_existing(models)))
 
     def outdate_results(self) -> None:
         self.summary.unlink(missing_ok=True)
 
     def _has_checkpoint(self) -> bool:
-        return snapshots.has_saved_state(self.checkpoint) or bool(self._numbered())
-
-    def _numbered(self) -> list[Path]:
-        """The checkpoints of a Hugging Face trainer."""
-        return [path for path in self.path.glob("checkpoint-*") if path.name.partition("-")[2].isdigit()]
+        return snapshots.has_saved_state(self.checkpoint) or bool(checkpoints_in(self.path))
 
 
 def without_nan(values: dict[str, Any]) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -98,10 +99,16 @@ def read_checkpoints_record(checkpoint: Path) -> RunRecord | None:
     return None
 
 
+def checkpoints_in(folder: str | Path) -> dict[int, Path]:
+    """The checkpoints of a Hugging Face trainer by step, complete or not."""
+    paths = [p for p in Path(folder).glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", p.name)]
+    return {int(path.name.partition("-")[2]): path for path in paths if path.is_dir()}
+
+
 def read_trainer_state(folder: Path) -> dict[str, Any]:
     """The trainer_state.json of a recipe's newest checkpoint, or else of its folder. Empty without any."""
-    numbered = sorted(folder.glob("checkpoint-[0-9]*"), key=lambda path: (len(path.name), path.name))
-    return next(filter(None, (read_json(path / TRAINER_STATE) for path in [*numbered[::-1], folder])), {})
+    newest_first = [path for _, path in sorted(checkpoints_in(folder).items(), reverse=True)]
+    return next(filter(None, (read_json(path / TRAINER_STATE) for path in [*newest_first, folder])), {})
 
 
 def read_json(path: Path) -> dict[str, Any]:

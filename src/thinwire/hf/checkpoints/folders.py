@@ -1,7 +1,6 @@
 """The `checkpoint-N` folders of a run: which to resume from, whether one is whole, and which to remove."""
 
 import logging
-import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from thinwire.checkpoint import durable
 from thinwire.comm import Group, resolve_group, run_on_all
 from thinwire.errors import CheckpointError, warn
 from thinwire.hf.checkpoints.disks import is_first_on_its_disk
-from thinwire.train.run_record import TRAINER_STATE, read_json
+from thinwire.train.run_record import TRAINER_STATE, checkpoints_in, read_json
 
 logger = logging.getLogger(__name__)
 
@@ -23,12 +22,6 @@ RECORD = "thinwire"
 _TOPIC = "Trainer's checkpoint"
 _UNCHECKED = (SUBFOLDER, "training_args.bin", "README.md")  # the first has its own, and the rest is not read
 _CHUNK_BYTES = 2**25
-
-
-def checkpoints_in(output_dir: str | Path) -> dict[int, Path]:
-    """By step, complete or not."""
-    paths = [p for p in Path(output_dir).glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", p.name)]
-    return {int(path.name.partition("-")[2]): path for path in paths if path.is_dir()}
 
 
 def read_state(checkpoint: Path) -> dict[str, Any]:

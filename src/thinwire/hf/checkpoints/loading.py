@@ -16,6 +16,7 @@ from thinwire.errors import CheckpointError, NoCheckpointError, warn
 from thinwire.hf.checkpoints import folders
 from thinwire.hf.checkpoints.disks import is_first_on_its_disk
 from thinwire.hf.checkpoints.saving import local_weights, own_weights
+from thinwire.train.run_record import checkpoints_in
 
 logger = logging.getLogger(__name__)
 
@@ -179,6 +180,6 @@ class CheckpointLoader(TrainerCallback):
         trainer = self._trainer
         keeps_one = trainer.args.save_total_limit == 1 and trainer.state.best_model_checkpoint is not None
         if keeps_one and is_first_on_its_disk(resolve_group(trainer.group), root):
-            best, paths = self._find_best(), folders.checkpoints_in(root).values()
+            best, paths = self._find_best(), checkpoints_in(root).values()
             if best is not None and best.parent.resolve() == root.resolve():
                 folders.remove(p for p in paths if p.name != best.name and folders.read_state(p))
