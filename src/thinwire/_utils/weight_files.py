@@ -14,7 +14,6 @@ from thinwire.errors import CheckpointError, first_line
 
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 NAMES = (SINGLE_FILE, INDEX_FILE, "pytorch_model.bin", "pytorch_model.bin.index.json")
-Region = tuple[slice, ...]
 
 
 class UnknownFileError(CheckpointError):
@@ -89,15 +88,15 @@ def shapes_in(path: Path) -> dict[str, tuple[int, ...]]:
         raise CheckpointError(f"{path} cannot be read: {error}") from error
 
 
-def read_regions(path: Path, regions: Iterable[tuple[str, Region]]) -> Iterator[Tensor]:
+def read_slices(path: Path, wanted: Iterable[tuple[str, tuple[slice, ...]]]) -> Iterator[Tensor]:
     if path.suffix != ".safetensors":
         tensors = _map_archive(path)
-        yield from (tensors[key][region] for key, region in regions)
+        yield from (tensors[key][slices] for key, slices in wanted)
         return
-    for key, region in regions:
+    for key, slices in wanted:
         # Pages that were read count as this process's memory until the file is closed.
         with safe_open(path, "pt") as file:
-            yield file.get_slice(key)[region] if region else file.get_tensor(key)
+            yield file.get_slice(key)[slices] if slices else file.get_tensor(key)
 
 
 def _map_archive(path: Path) -> Mapping[str, Tensor]:

@@ -23,7 +23,7 @@ from thinwire._utils.console import route_notices, say
 from thinwire._utils.hashing import hash_json
 from thinwire._utils.processes import exit_status, is_first_on_host
 from thinwire._utils.shards import local
-from thinwire._utils.weight_files import find_files, read_regions, shapes_in
+from thinwire._utils.weight_files import find_files, read_slices, shapes_in
 from thinwire.data import Columns, Corpus, write_tokens
 from thinwire.errors import CheckpointError, InputError, NonFiniteError, ThinwireError, first_line
 from thinwire.optim import AdamFP16
@@ -60,7 +60,7 @@ class NeoxModel(PretrainedModel):
         found: set[torch.dtype] = set()
         for path in find_files(self.source):
             first_rows = [(key, (slice(1),)) for key in shapes_in(path) if key.endswith(".weight")]
-            found.update(row.dtype for row in read_regions(path, first_rows))
+            found.update(row.dtype for row in read_slices(path, first_rows))
         if not found or not found <= {torch.float16, torch.bfloat16, torch.float32}:
             raise InputError(f"{self.source} must hold weights in fp16, bf16 or fp32, and no quantized ones")
         # Checkpoints from bf16 often keep some weights in fp32, and some have been converted as a whole.

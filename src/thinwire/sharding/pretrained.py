@@ -13,11 +13,10 @@ from torch import Tensor, nn
 
 from thinwire._utils.shards import Box, box_of, local
 from thinwire._utils.weight_files import (
-    Region,
     UnknownFileError,
     fetch,
     find_files,
-    read_regions,
+    read_slices,
     shapes_in,
 )
 from thinwire.errors import CheckpointError, warn
@@ -63,9 +62,9 @@ class PretrainedLoader:
         tensors = model.state_dict(keep_vars=True)
         for path, reads in self._reads.items():
             reads = [(name, key) for name, key in reads if local(tensors[name]).numel()]
-            regions = [(key, _own_region(tensors[name], name)) for name, key in reads]
+            wanted = [(key, _own_slices(tensors[name], name)) for name, key in reads]
             with torch.device("cpu"):  # safetensors makes its tensors on the default device
-                for (name, _), values in zip(reads, read_regions(path, regions), strict=True):
+                for (name, _), values in zip(reads, read_slices(path, wanted), strict=True):
                     local(tensors[name]).copy_(values)
 
 
@@ -152,5 +151,5 @@ def _fill_buffers(module: nn.Module, prefix: str, owner: Any) -> None:
         _fill_buffers(child, f"{prefix}{name}.", owner)
 
 
-def _own_region(tensor: Tensor, name: str) -> Region:
+def _own_slices(tensor: Tensor, name: str) -> tuple[slice, ...]:
     return box_of(tensor, name).within(Box.whole(tensor.shape))
