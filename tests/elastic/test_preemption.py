@@ -108,11 +108,13 @@ def test_sigterm_is_a_clean_leave_even_for_the_first_of_a_pair(job):
 def test_a_forked_child_neither_hides_a_death_nor_ignores_sigterm(job):
     fork = """
 import multiprocessing
-children = [multiprocessing.get_context("fork").Process(target=time.sleep, args=(300,)) for _ in range(2)]
+context = multiprocessing.get_context("fork")
+started = context.Semaphore(0)
+children = [context.Process(target=lambda: (started.release(), time.sleep(300))) for _ in range(2)]
 for child in children:
     child.daemon = True
     child.start()
-time.sleep(0.2)
+    started.acquire()  # Python drops a signal that comes before the child runs
 children[0].terminate()
 children[0].join()
 assert children[0].exitcode == -15

@@ -128,13 +128,17 @@ class Fleet:
     def found(self, size, *, worker=Worker, **options):
         # The timeout is long, so that a loaded machine drops nobody. Tests of freezes shorten it.
         self.options = {"heartbeat_timeout": 4.0, "timeout": PATIENCE, **options}
+        patient = {**self.options, "timeout": max(self.options["timeout"], PATIENCE)}
         starting = [
-            in_thread(
-                lambda rank=rank: ElasticGroup(self.address, rank=rank, world_size=size, **self.options)
-            )
+            in_thread(lambda rank=rank: ElasticGroup(self.address, rank=rank, world_size=size, **patient))
             for rank in range(size)
         ]
         self.workers += [worker(group.result(PATIENCE), rank) for rank, group in enumerate(starting)]
+        if patient != self.options:  # a short timeout is for the test's fault, and not for meeting
+            groups = [group.result() for group in starting]
+            wait_until(lambda: all(group._rounds.session.group for group in groups))
+            for group in groups:
+                group._membership.limits.timeout = self.options["timeout"]
         return self.workers[-size:]
 
     def add(self, through, *, worker=Worker, **options):
