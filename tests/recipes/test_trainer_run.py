@@ -132,6 +132,18 @@ def test_a_resume_takes_what_it_is_not_given_from_the_record(gpt2, questions, tm
     assert "has taken all its steps" in run_recipe("sft_llama2", f"--output_dir {out}")[1]
 
 
+def test_a_resume_writes_tensorboards_events_where_the_run_did(gpt2, text, tmp_path, monkeypatch):
+    out = tmp_path / "out"
+    monkeypatch.setenv("TENSORBOARD_LOGGING_DIR", "")
+    flags = f"{QUICK} --model_name_or_path {gpt2} --train_file {text} --block_size 16 --do_train"
+    flags += f" --max_steps 1 --report_to tensorboard --logging_dir {tmp_path}/events"
+    run_recipe("run_clm", f"{flags} --output_dir {out}")
+    shutil.rmtree(tmp_path / "events")
+    monkeypatch.delenv("TENSORBOARD_LOGGING_DIR")  # as in a new process
+    run_recipe("run_clm", f"--max_steps 2 --output_dir {out}")
+    assert list(tmp_path.glob("events/events.out.*"))
+
+
 def test_a_released_record_gives_what_it_holds_and_knows_its_data_by_name(tmp_path, monkeypatch):
     shutil.copytree(RELEASED / "stopped-runs", tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)

@@ -161,6 +161,8 @@ def parse(
     flags = flag_class(**{name: value for name, value in values.items() if name in own_names})
     flags.given, flags.inherited, flags.output_dir = typed, inherited, output_dir
     flags.options = {name: v for name, v in (usual | values).items() if not name.startswith(_NOT_RECORDED)}
+    if folder := values.pop("logging_dir", None):
+        os.environ["TENSORBOARD_LOGGING_DIR"] = folder
     voting = [name for name in _switches() if values.get(name)]
     values["optim_args"] = _choose_optimizer(flags, voting, values.get("optim_args"))
     _check(flags, own_names)
@@ -224,8 +226,6 @@ def _in_current_spelling(given: dict[str, Any], known: set[str]) -> dict[str, An
             raise InputError(f"--{old} and --{new} are the same flag, and disagree")
     if values.pop("group_by_length", False):
         values["train_sampling_strategy"] = "group_by_length"
-    if folder := values.pop("logging_dir", None):
-        os.environ["TENSORBOARD_LOGGING_DIR"] = folder
     return values
 
 
