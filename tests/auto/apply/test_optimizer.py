@@ -9,6 +9,7 @@ from tests.auto.runs import (
     Net,
     accelerate,
     fingerprint,
+    hurried,
     loss_func,
     mean_over_ranks,
     mode,
@@ -49,6 +50,14 @@ def test_muon_is_given_the_model():
     assert optimizer.orthogonalized == thinwire.Muon(Net()).orthogonalized
 
 
+def test_muon_takes_the_groups_that_one_writes_for_adamw():
+    def groups(model):
+        return [{"params": iter([p for p in model.parameters() if p.dim() == dim])} for dim in (1, 2)]
+
+    optimizer = accelerate(None, thinwire.Muon, optim_param_func=groups, load_strategy=[])[1].optim
+    assert optimizer.orthogonalized == thinwire.Muon(Net()).orthogonalized
+
+
 def test_vote_changes_only_the_settings_that_it_names():
     options = {
         "optim_args": {"aggregate": "average", "momentum_bits": 8, "betas": (0.8, 0.9)},
@@ -59,6 +68,17 @@ def test_vote_changes_only_the_settings_that_it_names():
     assert (result.optim.aggregate, result.optim.orthogonalized) == ("average", ["last.weight"])
     assert (group["lr"], group["momentum_bits"], group["betas"]) == (pytest.approx(0.01), 8, (0.8, 0.9))
     assert str(accelerate(None, thinwire.Muon, load_strategy=strategy, **options)[2]) == str(strategy)
+
+
+def test_a_lion_that_stays_steps_as_one_built_with_the_votes_settings():
+    config = {"betas": (0.5, 0.6), "momentum_bits": 8, "weight_decay": 0.5, "kernel": "reference"}
+    model, twin = Net(width=64), Net(width=64)
+    result = accelerate(model, thinwire.Lion, load_strategy=[("vote", config)])[1]
+    plain = thinwire.Lion(twin.parameters(), **config)
+    train(result)
+    train(result._replace(model=twin, optim=plain))
+    assert fingerprint(model) == fingerprint(twin) and result.optim.kernel == "reference"
+    torch.testing.assert_close(result.optim.state_dict()["state"], plain.state_dict()["state"])
 
 
 def test_optimizers_that_would_train_wrongly_are_refused():
@@ -138,6 +158,55 @@ def test_without_a_vote_it_steps_alone_on_averaged_gradients():
     assert sent == (0, 0)
 
 
-def test_a_setting_of_lion_is_refused_for_another_direction():
-    with pytest.raises(ValueError, match="momentum_bits is not a setting"):
-        accelerate(None, own_optimizer, load_strategy=[("vote", {"momentum_bits": 8})])
+@pytest.mark.parametrize("config", [{"momentum_bits": 8}, {"betas": (0.9, 0.9)}], ids=str)
+def test_a_setting_of_lion_is_refused_for_another_direction(config):
+    with pytest.raises(ValueError, match=f"{min(config)} is not a setting"):
+        accelerate(None, own_optimizer, load_strategy=[("vote", config)])
+
+
+class ClampedSignum(thinwire.VotingOptimizer):
+    """Its constructor takes few options, and its step does more than the base's."""
+
+    def __init__(self, params, lr=0.01):
+        super().__init__(params, Signum(), lr, kernel="reference", decay=0.8)
+
+    def step(self, closure=None):
+        super().step(closure)
+        for param in self.param_groups[0]["params"]:
+            param.detach().clamp_(-0.1, 0.1)
+
+
+def voting_with_a_subclass(rank, config):
+    model, twin = Net(), Net()
+    result = accelerate(model, ClampedSignum, load_strategy=[("vote", config)])[1]
+    assert type(result.optim) is ClampedSignum and result.optim.kernel == "reference"
+    assert result.optim.rounds == config.get("rounds", 2)
+    train(result)
+    train(result._replace(model=twin, optim=ClampedSignum(twin.parameters(), config.get("lr", 0.01))))
+    assert fingerprint(model) == fingerprint(twin) and model.first.weight.abs().max() <= 0.1
+
+
+@pytest.mark.parametrize("config", [{}, {"lr": 0.02, "rounds": 1}], ids=str)
+def test_a_users_subclass_keeps_its_own_code(config):
+    on_ranks(2, voting_with_a_subclass, config)
+
+
+def searching_with_a_subclass(rank):
+    model, options = Net(seed=rank), {"load_strategy": [("vote", {"lr": 0.02})], "finetune_strategy": True}
+    _, result, strategy = hurried(model=model, optim_func=ClampedSignum, **options)
+    train(result)
+    assert "ClampedSignum at lr 0.02 votes" in str(strategy) and "failed" not in str(strategy)
+    return fingerprint(model)
+
+
+def test_the_search_takes_a_users_subclass():
+    first, second = on_ranks(2, searching_with_a_subclass)
+    assert first == second
+
+
+@pytest.mark.parametrize(
+    ("config", "message"), [({"ties": "up"}, "ties must"), ({"betas": [2, 0]}, "betas must")]
+)
+def test_bad_settings_are_refused_for_an_optimizer_that_stays(config, message):
+    with pytest.raises(ValueError, match=message):
+        accelerate(None, thinwire.Lion, load_strategy=[("vote", config)])

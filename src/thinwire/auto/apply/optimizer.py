@@ -1,6 +1,8 @@
 """The optimizer that a strategy calls for: the user's own, one that votes, or either inside local SGD."""
 
-from torch import nn
+from typing import Any
+
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from thinwire._utils.optimizers import parameters_of
@@ -9,7 +11,7 @@ from thinwire.auto.strategy import Strategy
 from thinwire.auto.task import Task
 from thinwire.comm import GroupLike, SoloGroup
 from thinwire.optim import ReplicatedOptimizer, SyncedElsewhere, VotingOptimizer
-from thinwire.optim.methods import DEFAULT_VOTE, Method, voting_method_of, voting_methods
+from thinwire.optim.methods import DEFAULT_VOTE, VOTE_OPTIONS, Method, voting_method_of, voting_methods
 
 _LION_GROUP_SETTINGS = ("betas", "compensate", "momentum_bits", "max_grad_norm")
 
@@ -31,27 +33,27 @@ def build_optimizer(
         return given, 1.0
     if isinstance(given, VotingOptimizer) and not strategy["vote"]:
         return given, 1.0
-    optimizer, share = _build_voting(given, model, dict(strategy["vote"]), replicas)
-    new, old = type(optimizer).__name__, type(given).__name__
+    optimizer, share = _voting(given, model, dict(strategy["vote"]), replicas)
+    name = type(optimizer).__name__
+    role = "votes" if optimizer is given else f"takes the place of {type(given).__name__}"
     if task.scheduler_func:
-        strategy.add_reason(
-            "vote", f"{new} takes the place of {old}, at {share:.3g} times the scheduler's rates"
-        )
+        strategy.add_reason("vote", f"{name} {role}, at {share:.3g} times the scheduler's rates")
     else:
         rates = " and ".join(dict.fromkeys(f"{float(group['lr']):.3g}" for group in optimizer.param_groups))
-        strategy.add_reason("vote", f"{new} at lr {rates} takes the place of {old}")
+        strategy.add_reason("vote", f"{name} at lr {rates} {role}")
     return optimizer, share or 1.0
 
 
 def _call_optim_func(model: nn.Module, task: Task) -> Optimizer | None:
     if task.optim_func is None:
         return None
-    params = task.optim_param_func(model) if task.optim_param_func else None
+    params = (task.optim_param_func(model) if task.optim_param_func else None) or model.parameters()
     method = voting_method_of(getattr(task.optim_func, "func", task.optim_func))  # it may be a partial
-    if not params and method and method.group_settings:
-        named = dict(model.named_parameters())
-        params = [{"params": list(named.items()), **method.group_settings(model, list(named))}]
-    optimizer = task.optim_func(params or model.parameters(), **task.optim_args)
+    if method and method.group_settings and not isinstance(params, nn.Module):
+        items: list[Any] = list(params)
+        groups = items if items and isinstance(items[0], dict) else [{"params": items}]
+        params = [_with_names(group, model, method) for group in groups]
+    optimizer = task.optim_func(params, **task.optim_args)
     own = set(model.parameters())
     if own.isdisjoint(parameters_of(optimizer)):
         raise ValueError(
@@ -66,45 +68,71 @@ def _call_optim_func(model: nn.Module, task: Task) -> Optimizer | None:
     return optimizer
 
 
-def _build_voting(
+def _with_names(group: Config, model: nn.Module, method: Method) -> Config:
+    """Adds the parameters' names, and the settings that `method` derives from them, if the group has none."""
+    params = [group["params"]] if isinstance(group["params"], Tensor) else list(group["params"])
+    if not all(isinstance(param, Tensor) for param in params):
+        return {**group, "params": params}
+    known: dict[Tensor, str] = {param: name for name, param in model.named_parameters()}
+    names = [known.get(param, "") for param in params]
+    settings = method.group_settings(model, names) if method.group_settings else {}
+    return {**settings, **group, "params": list(zip(names, params, strict=True))}
+
+
+def _voting(
     given: Optimizer, model: nn.Module, config: Config, replicas: GroupLike
 ) -> tuple[Optimizer, float]:
-    """Of the settings of `given`, it keeps those that apply to the new method and are not in `config`."""
-    if any(old.get("maximize") for old in given.param_groups):
+    """One that votes already stays, so that a subclass keeps its own code, unless `config` names another."""
+    if any(group.get("maximize") for group in given.param_groups):
         raise ValueError("vote cannot maximize: negate the loss instead")
-    own, is_lion = _method_of(given), getattr(given, "state_kind", None) == "Lion"
     name = config.pop("optimizer", None)
-    method = own if own and not name else voting_methods()[name or DEFAULT_VOTE]
-    if unknown := config.keys() - {"lr", "betas", "weight_decay", *method.options}:
-        raise ValueError(f"{min(unknown)} is not a setting of this voting method: its own go in optim_args")
-    share = 1.0 if own or is_lion else method.rate_share  # any other's rate is too large for signs
-    given_rate, decay = given.defaults["lr"], config.pop("weight_decay", None)
-    rate = config.pop("lr", share * given_rate)
-    share = rate / given_rate if given_rate else share
+    method = voting_methods()[name or DEFAULT_VOTE]
+    steps_by_signs = isinstance(given, VotingOptimizer) or _has_lions_settings(given)
+    usual_share = 1.0 if steps_by_signs else method.rate_share
+    share = _convert_rates(given, usual_share, config.pop("lr", None), config.pop("weight_decay", None))
     if "betas" in config:
         config["betas"] = tuple(config["betas"])
+    if isinstance(given, VotingOptimizer) and (not name or method is voting_method_of(type(given))):
+        _require_settings(config, [*given.defaults, *VOTE_OPTIONS])
+        given.configure(**config)
+        return given, share
+    _require_settings(config, ["betas", *method.options])
+    return _replacement(given, model, method, config, replicas), share
 
-    names, groups = {param: name for name, param in model.named_parameters()}, []
-    for old in given.param_groups:
-        inherited = old if method is own else _LION_GROUP_SETTINGS if is_lion else ()
-        group = {key: old[key] for key in inherited if key in old and key not in config}
+
+def _convert_rates(optimizer: Optimizer, share: float, lr: float | None, decay: float | None) -> float:
+    """Scales every group's rate by `share`, or so that the default one becomes `lr`. Returns the factor."""
+    old = optimizer.defaults["lr"]
+    new = optimizer.defaults["lr"] = share * old if lr is None else lr
+    share = new / old if old else share
+    has_decay = any(group.get("weight_decay") for group in optimizer.param_groups)
+    for group in optimizer.param_groups:
+        group["lr"] = group["lr"] * share if old or group["lr"] else new
         # What decays in a step is lr times weight_decay, so that product is kept.
-        kept = old.get("weight_decay", 0.0) / (share or 1)
-        is_exempt = not kept and any(other.get("weight_decay") for other in given.param_groups)
+        kept = group.get("weight_decay", 0.0) / (share or 1)
+        is_exempt = has_decay and not kept
         group["weight_decay"] = kept if decay is None or is_exempt else decay
-        group["lr"] = old["lr"] * share if given_rate else old["lr"] * share or rate
-        group_names = group.pop("param_names", None) or [names.get(param, "") for param in old["params"]]
-        group["params"] = list(zip(group_names, old["params"], strict=True))
-        if method is not own and method.group_settings:
-            group.update(method.group_settings(model, group_names))
-        groups.append(group)
+    return share
+
+
+def _replacement(
+    given: Optimizer, model: nn.Module, method: Method, config: Config, replicas: GroupLike
+) -> Optimizer:
+    """Of the settings of `given`, it keeps those that apply to `method` and are not in `config`."""
+    kept = {"params", "lr", "weight_decay", *(_LION_GROUP_SETTINGS if _has_lions_settings(given) else ())}
+    groups = [
+        _with_names({key: old[key] for key in old if key in kept and key not in config}, model, method)
+        for old in given.param_groups
+    ]
     options = given.options if isinstance(given, VotingOptimizer) else {}
-    return method.build(groups, replicas, lr=rate, **{**options, **config}), share
+    return method.build(groups, replicas, lr=given.defaults["lr"], **{**options, **config})
 
 
-def _method_of(optimizer: Optimizer) -> Method | None:
-    """None if it does not vote. A direction of the user's own gets a row that is not in the table."""
-    if not isinstance(optimizer, VotingOptimizer):
-        return None
-    defaults = {**optimizer.defaults, "direction": optimizer.direction}
-    return voting_method_of(type(optimizer)) or Method("own", VotingOptimizer, "", defaults=defaults)
+def _has_lions_settings(optimizer: Optimizer) -> bool:
+    """As Lion, Muon and FusedLion do. AdamW's betas would mean something else."""
+    return getattr(optimizer, "state_kind", None) == "Lion"
+
+
+def _require_settings(config: Config, known: list[str]) -> None:
+    if unknown := config.keys() - known:
+        raise ValueError(f"{min(unknown)} is not a setting of this voting method: its own go in optim_args")

@@ -94,17 +94,7 @@ class VotingOptimizer(BaseOptimizer, ReplicatedOptimizer):
         kernel: str | None = None,
         **settings: Any,
     ) -> None:
-        if aggregate not in ("vote", "average"):
-            raise ValueError(f'aggregate must be "vote" or "average", not {aggregate!r}')
-        if ties not in ("alternate", "zero"):
-            raise ValueError(f'ties must be "alternate" or "zero", not {ties!r}')
-        if rounds not in (1, 2):
-            raise ValueError(f"rounds must be 1 or 2, not {rounds!r}")
-        for name, count in (("check_every", check_every), ("max_skips", max_skips)):
-            if not isinstance(count, int) or count < 1:
-                raise ValueError(f"{name} must be a whole number from 1 up, not {count!r}")
-        if aggregate == "average" and ties == "zero":
-            warn('ties="zero" has no effect with aggregate="average", where a tie is always zero')
+        _check_options(aggregate, ties, rounds, check_every, max_skips)
         if group is not None:
             resolve_group(group)  # a bad one is refused now, not at the first step
         self.aggregate, self.ties, self.rounds = aggregate, ties, rounds
@@ -115,6 +105,17 @@ class VotingOptimizer(BaseOptimizer, ReplicatedOptimizer):
             params, {"lr": lr, "weight_decay": weight_decay, "compensate": compensate, **settings}
         )
         self._untrained = UntrainedTensors(self, self._model)
+
+    def configure(self, **changes: Any) -> None:
+        """Changes `options`, `kernel`, or a setting of every parameter group. Only before the first step."""
+        if "kernel" in changes:
+            self._kernels = Kernels(changes.pop("kernel"))
+        options = {name: changes.pop(name, old) for name, old in self.options.items()}
+        _check_options(**options)
+        vars(self).update(options)
+        for group in (self.defaults, *self.param_groups):
+            self._format.check(group | changes)
+            group.update(changes)
 
     @property
     def options(self) -> dict[str, Any]:
@@ -195,3 +196,17 @@ class VotingOptimizer(BaseOptimizer, ReplicatedOptimizer):
             self._untrained = UntrainedTensors(self, self._model)
         if self._replica is not None:
             self._replica.forget_agreement()
+
+
+def _check_options(aggregate: str, ties: str, rounds: int, check_every: int, max_skips: int) -> None:
+    if aggregate not in ("vote", "average"):
+        raise ValueError(f'aggregate must be "vote" or "average", not {aggregate!r}')
+    if ties not in ("alternate", "zero"):
+        raise ValueError(f'ties must be "alternate" or "zero", not {ties!r}')
+    if rounds not in (1, 2):
+        raise ValueError(f"rounds must be 1 or 2, not {rounds!r}")
+    for name, count in (("check_every", check_every), ("max_skips", max_skips)):
+        if not isinstance(count, int) or count < 1:
+            raise ValueError(f"{name} must be a whole number from 1 up, not {count!r}")
+    if aggregate == "average" and ties == "zero":
+        warn('ties="zero" has no effect with aggregate="average", where a tie is always zero')
