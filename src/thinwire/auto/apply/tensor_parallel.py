@@ -1,19 +1,19 @@
 """`tensor_parallel`: which layers to split and how, applied with torch's DTensor styles."""
 
-import random
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 from itertools import pairwise
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from thinwire.checkpoint import capture_random, restore_random
 from thinwire.comm import resolve_group
+from thinwire.comm.serialization import Payload
 
 # The layers that read a module's input, and the one that writes its output. Between them, each feature or
 # head is treated by itself.
@@ -126,12 +126,7 @@ def share_random_state(group: dist.ProcessGroup, device: torch.device) -> None:
     So would unequal batches, which a dataset may draw with Python's or NumPy's generator.
     """
     members = resolve_group(group, near=torch.empty(0, device=device))
-    torch.set_rng_state(members.broadcast(torch.get_rng_state()).cpu())
-    if device.type != "cpu":
-        module = torch.get_device_module(device.type)
-        module.set_rng_state(members.broadcast(module.get_rng_state(device)).cpu(), device)
-    own: Any = np.random.get_state()
-    states = random.getstate(), [own[0], own[1].tolist(), *own[2:]]
-    (version, words, gauss), numpy_state = members.share("the random state", states)[0]
-    random.setstate((version, tuple(words), gauss))
-    np.random.set_state(tuple(numpy_state))
+    state = Payload.receive(members, 0) if members.rank else Payload.of(capture_random(device))
+    if members.rank == 0:
+        state.send(members)
+    restore_random(state.open(), device)
