@@ -121,7 +121,7 @@ _UNSET = object()
 Flags = TypeVar("Flags", bound=RecipeFlags)
 
 
-class Parser(HfArgumentParser):
+class _RecipeParser(HfArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message} (see --help)")
 
@@ -189,7 +189,7 @@ def _read_words(
     classes: list[type], defaults: dict[str, Any], argv: Sequence[str]
 ) -> tuple[dict[str, Any], set[str]]:
     """Returns the flags that were typed, and the names of all."""
-    parser = Parser(classes, allow_abbrev=False, conflict_handler="resolve")
+    parser = _RecipeParser(classes, allow_abbrev=False, conflict_handler="resolve")
     for name, help in _switches().items():
         parser.add_argument(f"--{name}", type=string_to_bool, default=False, help=help)
     known = {action.dest for action in parser._actions} - {"help"}
