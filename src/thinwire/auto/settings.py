@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from thinwire.comm import GroupLike
+from thinwire.comm import GroupLike, SoloGroup
 from thinwire.errors import warn
-from thinwire.optim import LocalSGD
-from thinwire.optim.methods import METHODS, voting_methods
+from thinwire.optim import Lion, LocalSGD
+from thinwire.optim.methods import LION_OPTIONS, METHODS, voting_methods
 
 Config = dict[str, Any]
 
@@ -117,6 +117,9 @@ def _read(name: str, given: Any) -> dict[str, Config]:
     if name == "local_sgd":
         config = {"sync_interval": DEFAULT_INTERVAL, **config}
         wrap_in_local_sgd(torch.optim.SGD([torch.zeros(1, device="cpu")]), config)  # refuses bad values early
+    if name == "vote":  # likewise, but for the kernel, which depends on the machine
+        shared = config.keys() & {*LION_OPTIONS, "betas"} - {"kernel"}
+        Lion([torch.zeros(1, device="cpu")], group=SoloGroup(), **{key: config[key] for key in shared})
     if name not in STAGES:
         return {name: config}
     if ignored := [key for key in _ALWAYS_ON if key in config and not config.pop(key)]:

@@ -17,6 +17,7 @@ from tests.auto.runs import (
     train_plainly,
 )
 from tests.support.pool import on_ranks
+from tests.support.ranks import run_ranks
 from thinwire.errors import ThinwireWarning
 
 
@@ -207,6 +208,15 @@ def test_the_search_takes_a_users_subclass():
 @pytest.mark.parametrize(
     ("config", "message"), [({"ties": "up"}, "ties must"), ({"betas": [2, 0]}, "betas must")]
 )
-def test_bad_settings_are_refused_for_an_optimizer_that_stays(config, message):
+def test_bad_settings_are_refused_before_the_model_is_changed(config, message):
     with pytest.raises(ValueError, match=message):
-        accelerate(None, thinwire.Lion, load_strategy=[("vote", config)])
+        accelerate(model := Net(), thinwire.Lion, load_strategy=["half", ("vote", config)])
+    assert {param.dtype for param in model.parameters()} == {torch.float32}
+
+
+def test_a_group_of_the_optimizers_own_is_not_replaced_in_silence():
+    def worker(rank, group):
+        with pytest.warns(ThinwireWarning, match="group= has no effect"):
+            accelerate(None, thinwire.Lion, optim_args={"group": group}, load_strategy=["vote"])
+
+    run_ranks(1, worker)

@@ -10,6 +10,7 @@ from thinwire.auto.settings import Config, wrap_in_local_sgd
 from thinwire.auto.strategy import Strategy
 from thinwire.auto.task import Task
 from thinwire.comm import GroupLike, SoloGroup
+from thinwire.errors import warn
 from thinwire.optim import ReplicatedOptimizer, SyncedElsewhere, VotingOptimizer
 from thinwire.optim.methods import DEFAULT_VOTE, VOTE_OPTIONS, Method, voting_method_of, voting_methods
 
@@ -24,6 +25,8 @@ def build_optimizer(
         return None, 1.0
     replicas = replicas or SoloGroup()
     if isinstance(given, VotingOptimizer):
+        if given.group_argument is not None and not isinstance(given.group_argument, SoloGroup):
+            warn("the optimizer's group= has no effect: the strategy says which ranks vote")
         given.group_argument = replicas if "vote" in strategy else SyncedElsewhere()
     elif isinstance(given, ReplicatedOptimizer):
         raise ValueError('optim_func builds a LocalSGD: give the inner optimizer, and the method "local_sgd"')
