@@ -14,7 +14,14 @@ from thinwire.errors import InputError, warn
 from thinwire.hf.arguments import DEFAULTS
 from thinwire.hf.private_api import overriding
 from thinwire.optim import ReplicatedOptimizer, VotingOptimizer
-from thinwire.optim.methods import METHODS, GroupSettings, Method, methods_by_alias, voting_method_of
+from thinwire.optim.methods import (
+    DEFAULT_VOTE,
+    METHODS,
+    GroupSettings,
+    Method,
+    methods_by_alias,
+    voting_method_of,
+)
 
 ClassAndKwargs = tuple[Any, dict[str, Any]]
 
@@ -122,7 +129,7 @@ def _check_overlap(args: TrainingArguments, optimizer: Optimizer) -> None:
 
 def _read_optim_args(args: TrainingArguments) -> tuple[Method, dict[str, Any]]:
     options, methods = _parse(args), methods_by_alias()
-    if str(alias := options.pop("optimizer", "lion")) not in methods:
+    if str(alias := options.pop("optimizer", DEFAULT_VOTE)) not in methods:
         raise InputError(f"optimizer in optim_args is one of {', '.join(methods)}, not {alias!r}")
     method = methods[alias]
     known = [*method.options, *(["overlap"] if method.votes else [])]

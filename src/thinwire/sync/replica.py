@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from thinwire.sync.transaction import Transaction
 
 
-class Result(TypedDict):
+class Aggregate(TypedDict):
     """What the members' values came to."""
 
     tensors: list[Tensor]  # the levels of a vote by bucket, or a mean
@@ -29,7 +29,7 @@ class Result(TypedDict):
 class Outcome(TypedDict, total=False):
     """What comes of an exchange. It is the same on all members, and empty while the values are in flight."""
 
-    result: Result  # unless the step is skipped
+    result: Aggregate  # unless the step is skipped
     standings: list[int]  # by rank
     # Or one of these objections, from the least to the most serious:
     state_hashes: list[int]  # by rank, if they differ

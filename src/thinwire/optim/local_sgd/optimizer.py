@@ -15,10 +15,10 @@ from thinwire.optim.base import evaluate
 from thinwire.optim.local_sgd import saved
 from thinwire.optim.local_sgd.anchors import Anchors
 from thinwire.optim.local_sgd.inner import Inner
-from thinwire.optim.local_sgd.options import Options, codec_for
+from thinwire.optim.local_sgd.options import LocalOptions, codec_for
 from thinwire.optim.local_sgd.replica import LocalReplica
 from thinwire.optim.local_sgd.step import Step
-from thinwire.optim.local_sgd.worker import Worker
+from thinwire.optim.local_sgd.worker import LocalWorker
 from thinwire.optim.loss_scale import Scaling, report_skip, scaling_of
 from thinwire.optim.ownership import for_loading, for_saving
 from thinwire.optim.replicated import ReplicatedOptimizer
@@ -95,7 +95,7 @@ class LocalSGD(ReplicatedOptimizer):
         schedule = sync_interval, warmup_steps, codec_for(compress), fragments, delay
         rules = clip_pseudo_grad, norm_temperature, bool(skip_anomaly), bool(sign_consensus), max_skips
         anchors = Anchors(outer_optim_class, outer_optim_kwargs)
-        worker = Worker(Inner(inner), anchors, Options(*schedule, *rules))
+        worker = LocalWorker(Inner(inner), anchors, LocalOptions(*schedule, *rules))
         if warmup_steps and worker.inner.needs_closure:
             raise ValueError(
                 "LBFGS computes gradients inside its step, so they cannot be averaged: drop warmup_steps"

@@ -17,7 +17,7 @@ _LEAST = {"sync_interval": 1, "warmup_steps": 0, "fragments": 1, "delay": 0, "ma
 
 
 @dataclass(frozen=True)
-class Options:
+class LocalOptions:
     """See `LocalSGD`. All must be equal on all workers."""
 
     sync_interval: int

@@ -11,7 +11,7 @@ from thinwire.exchange import Activity, Header
 from thinwire.exchange.codec import Codec
 from thinwire.exchange.mean import Mean
 from thinwire.optim.local_sgd.worker import COUNT
-from thinwire.sync import Outcome, Proposal, Result
+from thinwire.sync import Aggregate, Outcome, Proposal
 
 if TYPE_CHECKING:
     from thinwire.optim.local_sgd.replica import LocalReplica
@@ -66,7 +66,7 @@ class MeanProposal(Proposal):
         if any(weights := self._own.weigh(headers)):
             mean.relay(weights, consensus=self._own.consensus)
             if self._stage == "land":
-                outcome["result"] = Result(tensors=[mean.result()], details=None)
+                outcome["result"] = Aggregate(tensors=[mean.result()], details=None)
         else:
             mean.withdraw()
         return outcome if self._stage == "land" else Outcome()

@@ -13,14 +13,14 @@ from thinwire.exchange import Activity
 from thinwire.exchange.mean import roll_call
 from thinwire.optim.local_sgd.flat import split_evenly
 from thinwire.optim.local_sgd.proposal import Contribution, MeanProposal
-from thinwire.optim.local_sgd.worker import Progress, Worker
+from thinwire.optim.local_sgd.worker import LocalWorker, Progress
 from thinwire.sync import Replica, Replicas, Transaction
 from thinwire.sync.join_state import describe_state, rebuild_state
 from thinwire.sync.model.untrained import UntrainedTensors
 
 
 class LocalReplica(Replica):
-    """What lasts from step to step in one group. `Worker` has what is saved, and `Step` the order of work.
+    """What lasts from step to step in one group. `LocalWorker` has what is saved, and `Step` what is done.
 
     Attributes:
         contribution: to the mean under way.
@@ -35,7 +35,7 @@ class LocalReplica(Replica):
     )
 
     def __init__(
-        self, optimizer: Optimizer, replicas: Replicas, untrained: UntrainedTensors, worker: Worker
+        self, optimizer: Optimizer, replicas: Replicas, untrained: UntrainedTensors, worker: LocalWorker
     ) -> None:
         super().__init__(optimizer, replicas, untrained)
         self.transaction, self.worker = Transaction(self), worker

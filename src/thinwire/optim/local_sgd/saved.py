@@ -17,7 +17,7 @@ from thinwire._utils.shards import copy_like, local
 from thinwire.errors import warn
 from thinwire.optim.local_sgd.edits import Changes
 from thinwire.optim.local_sgd.weighing import History
-from thinwire.optim.local_sgd.worker import Progress, Worker
+from thinwire.optim.local_sgd.worker import LocalWorker, Progress
 
 VERSION = 1
 _KEY = "local_sgd"
@@ -25,7 +25,7 @@ _OUTER = "outer."
 ZERO_IF_MISSING: tuple[str, ...] = (f"{_KEY}.error", f"{_KEY}.unsent")
 
 
-def state_dict_of(worker: Worker) -> dict[str, Any]:
+def state_dict_of(worker: LocalWorker) -> dict[str, Any]:
     if not worker.is_agreed:
         worker.follow_parameters()
     saved, anchors = worker.inner.optimizer.state_dict(), worker.anchors
@@ -58,7 +58,7 @@ def state_dict_of(worker: Worker) -> dict[str, Any]:
     return {**saved, "state": state, "param_groups": [{**first, _KEY: rest}, *others]}
 
 
-def load_into(worker: Worker, saved: dict[str, Any]) -> None:
+def load_into(worker: LocalWorker, saved: dict[str, Any]) -> None:
     """The state dict of a bare inner optimizer begins a new run from it."""
     first, *others = saved["param_groups"]
     first, anchors = dict(first), worker.anchors
@@ -108,7 +108,7 @@ def is_absent(param_groups: list[dict[str, Any]]) -> bool:
     return bool(param_groups[0][_KEY]["is_absent"])
 
 
-def _check(rest: dict[str, Any], worker: Worker) -> None:
+def _check(rest: dict[str, Any], worker: LocalWorker) -> None:
     if rest["version"] > VERSION:
         raise ValueError(f"this state of LocalSGD has version {rest['version']}: upgrade thinwire")
     if (theirs := rest["outer"][0]) != (ours := type(worker.anchors.outer).__name__):

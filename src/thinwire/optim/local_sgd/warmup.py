@@ -14,11 +14,13 @@ from thinwire.optim.local_sgd.flat import Flat
 from thinwire.optim.local_sgd.inner import gradient_of
 from thinwire.optim.local_sgd.proposal import Contribution
 from thinwire.optim.local_sgd.weighing import weigh
-from thinwire.optim.local_sgd.worker import Worker
+from thinwire.optim.local_sgd.worker import LocalWorker
 from thinwire.optim.loss_scale import Scaling
 
 
-def contribute_gradients(worker: Worker, site: Site, scaling: Scaling, *, is_absent: bool) -> Contribution:
+def contribute_gradients(
+    worker: LocalWorker, site: Site, scaling: Scaling, *, is_absent: bool
+) -> Contribution:
     """Behind the gradients comes a 1 for each parameter that has one."""
     flat = Flat(worker.synced)
     values = flat.zeros(extra=len(flat.params))
@@ -44,7 +46,7 @@ def contribute_gradients(worker: Worker, site: Site, scaling: Scaling, *, is_abs
     )
 
 
-def take_gradients(worker: Worker, mean: Tensor, scaling: Scaling) -> None:
+def take_gradients(worker: LocalWorker, mean: Tensor, scaling: Scaling) -> None:
     """They get this worker's loss scale back, so that fp16 can hold them."""
     flat = Flat(worker.synced)
     has_gradient = mean[flat.length :].tolist()

@@ -14,7 +14,7 @@ from thinwire.optim.local_sgd.anchors import Anchors
 from thinwire.optim.local_sgd.edits import Edits
 from thinwire.optim.local_sgd.flat import Flat, split_evenly
 from thinwire.optim.local_sgd.inner import Inner
-from thinwire.optim.local_sgd.options import Options
+from thinwire.optim.local_sgd.options import LocalOptions
 from thinwire.optim.local_sgd.weighing import History
 from thinwire.optim.signature import matches, signature_of
 from thinwire.sync import Skips, in_fp32, is_trained
@@ -33,7 +33,7 @@ class Progress(Skips):
     flight: dict[str, Any] | None = None  # the "fragment" under way, its "params" by index, and its "step"
 
 
-class Worker:
+class LocalWorker:
     """Shared state is `progress` and `anchors`. The rest is this worker's own.
 
     Attributes:
@@ -46,7 +46,7 @@ class Worker:
             a second flight, which `is_reset`, makes the mean of their weights the anchor.
     """
 
-    def __init__(self, inner: Inner, anchors: Anchors, options: Options) -> None:
+    def __init__(self, inner: Inner, anchors: Anchors, options: LocalOptions) -> None:
         self.inner, self.anchors, self.options = inner, anchors, options
         self.progress = Progress()
         self.synced: list[Tensor] = []

@@ -14,7 +14,7 @@ from thinwire.kernels import Kernels, Slot, TallyRule, Voter
 from thinwire.optim.signature import matches, signature_of
 from thinwire.optim.voting.overlap import Backward
 from thinwire.optim.voting.slots import FusedDirection, Slots
-from thinwire.sync import Result, is_trained
+from thinwire.sync import Aggregate, is_trained
 
 BallotSource = Callable[[int], Slot]
 """Gives the slot to take signs from, for the i-th parameter that votes."""
@@ -110,7 +110,7 @@ class Ballots:
             levels.append(self._kernels.tally(ballots, 0, 0, TallyRule.COUNT))
         return levels, all(finite)
 
-    def apply(self, slots: list[Slot], result: Result) -> list[int]:
+    def apply(self, slots: list[Slot], result: Aggregate) -> list[int]:
         """Moves the parameters for which any member had a gradient, and returns their indices."""
         top_level, bitmap = result["details"]
         has_gradient, moved = int.from_bytes(bitmap, "little"), []

@@ -15,7 +15,7 @@ from thinwire.kernels import Slot
 from thinwire.optim.loss_scale import Scaling
 from thinwire.optim.voting.ballots import BallotSource
 from thinwire.optim.voting.overlap import OUTDATED
-from thinwire.sync import Outcome, Proposal, Result
+from thinwire.sync import Aggregate, Outcome, Proposal
 from thinwire.sync.join_state import settings_of
 
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ class VoteProposal(Proposal):
             levels, top_level = self._decide()
             has_gradient = functools.reduce(operator.or_, (header.has_gradient for header in headers))
             bitmap = has_gradient.to_bytes(len(self._slots) // 8 + 1, "little")
-            outcome["result"] = Result(tensors=levels, details=[top_level, bitmap])
+            outcome["result"] = Aggregate(tensors=levels, details=[top_level, bitmap])
         return outcome
 
     def apply(self, outcome: Outcome) -> Any:

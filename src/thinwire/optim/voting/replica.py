@@ -18,7 +18,7 @@ from thinwire.optim.voting.ballots import Ballots
 from thinwire.optim.voting.overlap import Backward
 from thinwire.optim.voting.proposal import VoteProposal, shared_in
 from thinwire.optim.voting.slots import FusedDirection, Slots
-from thinwire.sync import Outcome, Replica, Replicas, Result, Transaction, in_fp32
+from thinwire.sync import Aggregate, Outcome, Replica, Replicas, Transaction, in_fp32
 from thinwire.sync.channel_registry import Turn
 from thinwire.sync.join_state import load_settings
 from thinwire.sync.model.untrained import UntrainedTensors
@@ -67,7 +67,7 @@ class VotingReplica(Replica):
         if not self.replicas.site.any(scaling.overflowed or not is_finite):
             self.optimizer.steps += 1  # before the direction commits, as after a vote
             take_step()
-            outcome = Outcome(standings=[], result=Result(tensors=[], details=None))
+            outcome = Outcome(standings=[], result=Aggregate(tensors=[], details=None))
         on_end("result" not in outcome)
         self.transaction.count(name, outcome, is_news=not scaling.is_active)
 
