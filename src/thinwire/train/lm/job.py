@@ -70,7 +70,8 @@ class LanguageModelJob(Job):
         common = {name: value for name, value in options.recorded.items() if name not in own}
         common |= {"data": self._corpus.fingerprint, "min_workers": options.min_workers or 1}
         common |= {"vote_rounds": options.vote_rounds, **dict.fromkeys(options.left_open, "the default")}
-        if not options.is_elastic:  # one worker's early ballots would meet another's loss, and Gloo abort
+        if not options.is_elastic:
+            # With it the ballots leave before the poll, and Gloo aborts if workers send in different orders.
             common["overlap"] = options.overlap
         return common
 
