@@ -90,7 +90,7 @@ def test_a_run_resumes_with_other_shards_or_none(train, two_by_two, unsharded, t
     outs = [shutil.copytree(out, tmp_path / out.name) for out in (two_by_two[0], unsharded)]
     more = [*train, "--steps", 16]
     runs = [
-        thinwire(*more, "--workers", 1, "--batch-size", 6, "--out", outs[0]),
+        thinwire(*more, "--workers", 1, "--batch-size", 6, "--accumulation", 1, "--out", outs[0]),
         thinwire(*more, "--workers", 3, "--shard", 3, "--out", outs[1]),
     ]
     assert all("resuming at step 12" in run.stdout and "split anew" in run.stderr for run in runs)
