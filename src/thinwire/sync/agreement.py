@@ -2,8 +2,9 @@
 
 import functools
 import logging
-from numbers import Real
-from typing import Any
+import math
+from collections.abc import Sequence
+from typing import Any, SupportsFloat
 
 import numpy as np
 import torch
@@ -66,13 +67,15 @@ def lasting_facts(replica: Replica) -> dict[str, Any]:
 
 def in_fp32(setting: Any) -> Any:
     """A setting as workers compare it. Two hosts' cos() may differ in the last bit of a double."""
+    if isinstance(setting, float):
+        return _rounded(setting)
+    if hasattr(setting, "tolist"):  # a tensor, or numpy's
+        return in_fp32(setting.item() if math.prod(setting.shape) == 1 else setting.tolist())
     if setting is None or isinstance(setting, bool | str) or (type(setting) is int and abs(setting) > 2**24):
         return setting
-    if isinstance(setting, list | tuple):
+    if isinstance(setting, Sequence):
         return list(map(in_fp32, setting))
-    if isinstance(setting, float | Real) or (isinstance(setting, Tensor) and setting.numel() == 1):
-        return _rounded(float(setting))
-    return type(setting).__name__
+    return _rounded(float(setting)) if isinstance(setting, SupportsFloat) else type(setting).__name__
 
 
 @functools.lru_cache(maxsize=64)
