@@ -409,3 +409,16 @@ def test_an_option_that_nothing_reads_is_pointed_out(option):
     params = make_params(*SHAPES)
     with pytest.warns(ThinwireWarning, match=f"^{option} had no effect"):
         train(build("documented", params, **{option: 8}), params, 0, 1)
+
+
+def test_configure_changes_all_or_nothing_and_only_before_the_first_step():
+    optimizer = build("documented", params := make_params(*SHAPES), ties="alternate")
+    for changes in ({"group": thinwire.SoloGroup()}, {"agregate": "average"}, {"ties": "zero", "lr": -1}):
+        with pytest.raises((TypeError, ValueError), match=list(changes)[-1]):
+            optimizer.configure(**changes)
+    assert (optimizer.ties, optimizer.param_groups[0]["lr"]) == ("alternate", LR)
+    optimizer.configure(ties="zero", beta=0.5, kernel="reference")
+    assert (optimizer.ties, optimizer.param_groups[0]["beta"], optimizer.kernel) == ("zero", 0.5, "reference")
+    train(optimizer, params, 0, 1)
+    with pytest.raises(RuntimeError, match="before the first step"):
+        optimizer.configure(kernel=None)

@@ -108,13 +108,17 @@ class VotingOptimizer(BaseOptimizer, ReplicatedOptimizer):
 
     def configure(self, **changes: Any) -> None:
         """Changes `options`, `kernel`, or a setting of every parameter group. Only before the first step."""
-        if "kernel" in changes:
-            self._kernels = Kernels(changes.pop("kernel"))
+        if self._replica is not None:
+            raise RuntimeError("configure() must come before the first step")
+        if unknown := changes.keys() - {*_OPTIONS, "kernel", *self.defaults}:
+            raise TypeError(f"configure() cannot change {min(unknown)!r}")
+        kernels = Kernels(changes.pop("kernel")) if "kernel" in changes else self._kernels
         options = {name: changes.pop(name, old) for name, old in self.options.items()}
         _check_options(**options)
-        vars(self).update(options)
-        for group in (self.defaults, *self.param_groups):
+        for group in self.param_groups:
             self._format.check(group | changes)
+        vars(self).update(options, _kernels=kernels)
+        for group in (self.defaults, *self.param_groups):
             group.update(changes)
 
     @property

@@ -12,9 +12,10 @@ from thinwire._utils.shards import is_sharded, local
 from thinwire.exchange import Flag
 
 OUTDATED = (
-    "a gradient changed between `with optimizer.overlap()` and step() on {workers}, when its ballots may "
-    "have left already. Nothing was applied. Clipping, unscaling, a GradScaler, new betas and a second "
-    "backward() cannot follow an overlapped backward pass: leave them out, or leave out overlap()."
+    "a gradient changed between `with optimizer.overlap()` and step() on {workers}, or a setting did, when "
+    "its ballots may have left already. Nothing was applied. Clipping, unscaling, a GradScaler, a second "
+    "backward(), new betas and, for a direction of your own, any new setting cannot follow an overlapped "
+    "backward pass: leave them out, or leave out overlap()."
 )
 _Mark = tuple[weakref.ref[Tensor], int] | None  # a gradient, and its version
 

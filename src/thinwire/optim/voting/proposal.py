@@ -37,7 +37,8 @@ class VoteProposal(Proposal):
         if self._source and replica.replicas.site.size > 1:
             # A ballot may take a collective among the shards, and they do not all retry equally often.
             self._source = list(map(self._source, range(len(self._slots)))).__getitem__
-        self._decide: Callable[[], tuple[list[Tensor], int]]  # the levels by bucket, and the top level
+        self._vote: Vote | None = None  # a member that is alone needs none
+        self._levels_alone: list[Tensor] = []
 
     def catch_up(self, group: Group) -> None:
         if group.size > 1:
@@ -46,12 +47,11 @@ class VoteProposal(Proposal):
     def send(self, group: Group) -> list[Header]:
         replica, ballots = self._replica, self._ballots
         if group.size == 1 and self._source and not self._overflowed:
-            levels, is_finite = ballots.tally_alone(self._source)
-            self._decide = lambda: (levels, 2)
+            self._vote, (self._levels_alone, is_finite) = None, ballots.tally_alone(self._source)
             standing = Standing.SOUND if is_finite else Standing.NON_FINITE
             return [Header(Activity.STEP, standing=standing, has_gradient=self._has_gradient())]
         vote, is_ours = ballots.vote_among(group, self._view.step, replica.backward)
-        self._decide = lambda: (vote.decide(), vote.poll.rule.top_level(group.size))
+        self._vote = vote
         replica.turn.check()
         if self._source is None or not is_ours:
             return vote.collect(Header(Activity.STEP, standing=Standing.CHANGED))
@@ -61,7 +61,8 @@ class VoteProposal(Proposal):
         outcome = Outcome(standings=[int(header.standing) for header in headers])
         if not any(outcome["standings"]):
             # Applying a bucket while the next is on the wire would leave half a step if that one failed.
-            levels, top_level = self._decide()
+            levels = self._vote.decide() if self._vote else self._levels_alone
+            top_level = self._vote.poll.rule.top_level(len(headers)) if self._vote else 2
             has_gradient = functools.reduce(operator.or_, (header.has_gradient for header in headers))
             bitmap = has_gradient.to_bytes(len(self._slots) // 8 + 1, "little")
             outcome["result"] = Aggregate(tensors=levels, details=[top_level, bitmap])
@@ -79,8 +80,8 @@ class VoteProposal(Proposal):
         record = [settings_of(optimizer), outcome["result"]]
         moved = self._ballots.apply(self._slots, outcome["result"])
         optimizer.steps += 1
+        self._on_end(False)  # first, since a user's direction may raise
         replica.direction.finish(self._view, lambda: {replica.shared[i]: self._slots[i] for i in moved})
-        self._on_end(False)
         return record
 
     def facts(self) -> dict[str, Any]:

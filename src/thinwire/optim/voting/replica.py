@@ -62,13 +62,17 @@ class VotingReplica(Replica):
             self.backward, self.has_just_joined = None, False
 
     def _step_alone(self, scaling: Scaling, on_end: Callable[[bool], None]) -> None:
-        is_finite, take_step = self.direction.prepare_alone(self._kernels, self.slots(scaling.factor))
-        name, outcome = f"step {self.optimizer.steps + 1}", Outcome(standings=[Standing.NON_FINITE])
-        if not self.replicas.site.any(scaling.overflowed or not is_finite):
-            self.optimizer.steps += 1  # before the direction commits, as after a vote
-            take_step()
+        slots, name = self.slots(scaling.factor), f"step {self.optimizer.steps + 1}"
+        is_finite, take_step = self.direction.prepare_alone(self._kernels, slots)
+        if self.replicas.site.any(scaling.overflowed or not is_finite):
+            outcome = Outcome(standings=[Standing.NON_FINITE])
+            on_end(True)
+        else:
             outcome = Outcome(standings=[], result=Aggregate(tensors=[], details=None))
-        on_end("result" not in outcome)
+            take_step()
+            self.optimizer.steps += 1
+            on_end(False)
+            self.direction.finish(slots, slots.with_gradients)
         self.transaction.count(name, outcome, is_news=not scaling.is_active)
 
     @contextlib.contextmanager

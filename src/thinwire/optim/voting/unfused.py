@@ -79,14 +79,9 @@ class Unfused(FusedDirection):
             self._direction.warn_of_unread_settings()
 
     def prepare_alone(self, kernels: Kernels, slots: Slots) -> tuple[bool, Callable[[], None]]:
-        moving = slots.with_gradients()
-        ballots = [self.ballot(slots, param, slot) for param, slot in moving.items()]
-
-        def step() -> None:
-            kernels.local_step(ballots)
-            self.finish(slots, lambda: moving)
-
-        return kernels.gradients_finite([*ballots, *(replace(b, grad=b.exp_avg) for b in ballots)]), step
+        ballots = [self.ballot(slots, param, slot) for param, slot in slots.with_gradients().items()]
+        is_finite = kernels.gradients_finite([*ballots, *(replace(b, grad=b.exp_avg) for b in ballots)])
+        return is_finite, lambda: kernels.local_step(ballots)
 
     def ballot_inputs(self, settings: Settings, grad_scale: float) -> Any:
         return grad_scale, {k: in_fp32(v) for k, v in settings.items() if k not in ("params", "param_names")}
