@@ -74,3 +74,13 @@ def test_numbers_that_no_step_carried_get_a_round_only_if_they_are_due(fleet, is
         return [rows if rows is None else rows.tolist() for rows in (finish(), finish())]
 
     assert run_all(fleet.found(2), work) == [[expected] * 2] * 2
+
+
+def test_an_aborted_connection_gives_its_own_reason(fleet):
+    workers = fleet.found(2)
+    train(workers, 1)
+    session = workers[0].group._rounds.session
+    group = session.group
+    session.abort()
+    with pytest.raises(thinwire.ExchangeError, match="the members have changed"):
+        group.share("anything", None)

@@ -145,6 +145,8 @@ class ElasticReplicas(Replicas):
         self.group.donor.journal(record)
 
     def settle_mismatch(self, facts: list[dict[str, Any]]) -> None:
+        if not first_difference(facts):  # nobody would leave, and all would try again for ever
+            super().settle_mismatch(facts)
         pair = [facts[_majority(facts)], facts[self._rank]]
         if difference := first_difference(pair, ["the others", "this one"]):
             self.group.close(difference)

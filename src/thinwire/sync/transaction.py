@@ -50,6 +50,7 @@ class Transaction:
         """As `run`, for a call at which nobody can join. Returns whether `action` was carried out."""
         if not self._replicas.group.is_member:
             return False
+        self._replicas.join(self._join_state)  # a member only claims the group
         try:
             self._agree_if_needed()
             action()

@@ -1,5 +1,6 @@
 """Weights that the loop sets between two steps."""
 
+import copy
 from functools import partial
 
 import pytest
@@ -194,3 +195,22 @@ def test_they_stay_in_an_elastic_group_and_reach_a_joiner(fleet):
 
     assert elastic.run_all(workers, until_it_joins) == [None, None] and joined.result(30) is None
     assert same_bits([weight + (joiner.steps - 2) for weight in WANTED], joiner.params, workers[0].params)
+
+
+def test_a_rollback_forgets_the_weights_that_were_set_in_the_abandoned_flight():
+    def worker(rank, group, takes_a_detour):
+        options = {"sync_interval": 4, "fragments": 2, "delay": 1, **DILOCO}
+        params, optimizer = build(group, inner=sgd, shapes=[(64,), (64,)], **options)
+        train(params, optimizer, rank, 6)
+        state, weights = copy.deepcopy(optimizer.state_dict()), clones(params)
+        if takes_a_detour:
+            train(params, optimizer, rank, 7)
+            params[1].data.add_(0 if rank else 10)
+            train(params, optimizer, rank, 8)
+            torch._foreach_copy_([param.data for param in params], weights)
+            optimizer.load_state_dict(state)
+        train(params, optimizer, rank, 16)
+        optimizer.sync()
+        return params
+
+    assert same_bits(*(run_ranks(2, partial(worker, takes_a_detour=how))[0] for how in (True, False)))

@@ -158,6 +158,8 @@ def test_a_group_serves_one_optimizer(fleet):
     [worker] = fleet.found(1, worker=partial(Worker, sync_interval=2))
     worker.train(2)
     with pytest.raises(thinwire.ThinwireError, match="serves one optimizer"):
+        Worker(worker.group, 1, sync_interval=2).optimizer.sync()
+    with pytest.raises(thinwire.ThinwireError, match="serves one optimizer"):
         build(worker.group, sync_interval=2)[1].step()
 
 

@@ -64,8 +64,11 @@ class Transport:
     @property
     def _group(self) -> Any:
         if (group := self._reference()) is None:
-            raise ExchangeError(DESTROYED)
+            raise ExchangeError(self._why_gone())
         return group
+
+    def _why_gone(self) -> str:
+        return DESTROYED
 
     def _bytes(self, tensor: Tensor) -> Tensor:
         return tensor.view(torch.uint8)

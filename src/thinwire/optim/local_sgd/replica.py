@@ -46,12 +46,14 @@ class LocalReplica(Replica):
 
     @property
     def shared(self) -> list[Tensor]:
-        return self.worker.synced
+        return self.worker.synced or list(self.worker.anchors.of)  # after a load, until the agreement
 
     def meet(self, activity: Activity) -> None:
         # The second hop of a mean in flight would cross with what follows. It is not applied before its time.
         if self.contribution is not None and self.contribution.mean is not None:
+            kept = self.worker.overwritten, self.to_compare  # they may be those of a state loaded since
             self.transaction.exchange(MeanProposal(self, "land", lambda _: None))
+            self.worker.overwritten, self.to_compare = kept
         if self._has_met:  # until then the others are in an agreement, which tells for itself
             roll_call(self.replicas.group, activity)
 

@@ -66,6 +66,9 @@ class GlooTransport(Transport):
         works = [work for collective in map(super().all_to_all, columns, parts) for work in collective.works]
         return Collective(works, lambda: torch.cat(parts, dim=1, out=_byte_rows(received)))
 
+    def _why_gone(self) -> str:
+        return self.watchdog.failure or super()._why_gone()
+
     def _duplex(self, sent: Tensor, received: Tensor) -> Collective:
         """An all-to-all that uses both directions of a link at once.
 
