@@ -10,7 +10,7 @@ Tensors travel through connection.py, and everything else through the membership
 """
 
 from thinwire.elastic.group import ElasticGroup
-from thinwire.elastic.join.state import Replicated
+from thinwire.elastic.join.state import Joinable
 from thinwire.elastic.membership.view import Event
 from thinwire.elastic.preemption import uninterrupted
 from thinwire.elastic.rounds import DroppedError
@@ -22,7 +22,7 @@ __all__ = [
     "ElasticGroup",
     "ElasticSampler",
     "Event",
-    "Replicated",
+    "Joinable",
     "Witness",
     "uninterrupted",
 ]

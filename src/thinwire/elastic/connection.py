@@ -21,7 +21,7 @@ class _ConnectedGroup(FixedGroup):
     def __init__(self, process_group: TorchGroup, on_share: Callable[[], None]) -> None:
         super().__init__(process_group)
         self._on_share = on_share
-        self._held = None  # optimizers keep this object, but the transport's threads must end at `abort`
+        self._held = None  # or an optimizer would keep the transport's threads alive after `abort`
 
     def share(self, topic: str, value: Any) -> list[Any]:
         self._on_share()

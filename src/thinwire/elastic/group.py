@@ -15,7 +15,7 @@ from thinwire.comm.site import Site
 from thinwire.elastic import preemption
 from thinwire.elastic.join.donor import Donor
 from thinwire.elastic.join.joiner import Joiner
-from thinwire.elastic.join.state import Replicated, TrackedState
+from thinwire.elastic.join.state import Joinable, TrackedState
 from thinwire.elastic.membership.lifecycle import create_membership, find_run, leave_run
 from thinwire.elastic.membership.view import Event, Member
 from thinwire.elastic.rounds import Attempt, DroppedError, RoundRunner, run_action
@@ -204,7 +204,7 @@ class ElasticGroup(Group):
         return run_action(self._run, topic, lambda _, holders: action(holders))
 
     def gather_with_step(self, tensor: Tensor, *, is_due: bool = True) -> Callable[[], Tensor | None]:
-        """It goes with any exchange of that step, since a joiner may come in there and need the rows."""
+        """The rows travel with the step even when they are not due, because a joiner needs them."""
         self._gathers[own := tensor.detach().to("cpu", copy=True)] = None
 
         @functools.cache
@@ -224,7 +224,7 @@ class ElasticGroup(Group):
 
     # The public methods from here on are for the optimizers' transaction.
 
-    def join(self, state: Replicated) -> bool:
+    def join(self, state: Joinable) -> bool:
         """Comes before each step. Returns whether this worker had to be admitted, and got new `state`."""
         self._tracked.claim(state)
         if self.is_member:
@@ -242,7 +242,7 @@ class ElasticGroup(Group):
         self,
         topic: str,
         attempt: Attempt,
-        state: Replicated | None,
+        state: Joinable | None,
         *,
         waits: bool = True,
         opening: Callable[[Group], None] = lambda _: None,
@@ -254,10 +254,10 @@ class ElasticGroup(Group):
             opening: comes first in each attempt, and evens out how far the holders have got ahead of it.
         """
         self._reserved_for = None
-        options: dict[str, Any] = {"least": self._membership.limits.min_workers if waits else 1}
+        options: dict[str, Any] = {"min_replicas": self._membership.limits.min_workers if waits else 1}
         if state is not None:
             self._tracked.claim(state)
-            options["prepare"] = self.donor.serve
+            options["serve_joiners"] = self.donor.serve
         return self._run_with_gathers(topic, attempt, opening, **options)
 
     def step_out(self, reason: str) -> None:

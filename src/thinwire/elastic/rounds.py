@@ -105,16 +105,16 @@ class RoundRunner:
         topic: str,
         attempt: Attempt,
         *,
-        least: int = 1,
-        prepare: Callable[[Session, bool], bool] = lambda *_: False,
+        min_replicas: int = 1,
+        serve_joiners: Callable[[Session, bool], bool] = lambda *_: False,
     ) -> Any:
         """Returns what `attempt` returned, here or on another member.
 
         Args:
             attempt: gives the same result on all members, and only once all have begun it. It must be
                 safe to repeat.
-            least: waits for this many replicas.
-            prepare: runs before each attempt, and while waiting for members. It is told whether there are
+            min_replicas: waits for this many replicas.
+            serve_joiners: runs before each attempt, and while waiting for members. It is told whether there are
                 enough, and returns whether a worker is on its way.
         """
         membership, number = self._membership, self.ledger.rounds
@@ -129,11 +129,11 @@ class RoundRunner:
                     raise DroppedError
                 if session.view.members != members:
                     members, failures, troubled_since = session.view.members, 0, None
-                group, is_enough = session.group, len(session.view.replicas) >= least
+                group, is_enough = session.group, len(session.view.replicas) >= min_replicas
                 if group is not None and is_enough:
                     membership.status.attempt = [session.view.epoch, number, 0]
                     membership.status.topic = topic
-            if group is not None and prepare(session, is_enough):
+            if group is not None and serve_joiners(session, is_enough):
                 troubled_since = None
             if group is not None and is_enough and session is self.session:
                 self._attempt(session, group, attempt)
@@ -143,7 +143,7 @@ class RoundRunner:
                 continue
             troubled_since = troubled_since or time.monotonic()
             if time.monotonic() - troubled_since > membership.limits.timeout:
-                self._give_up(len(session.view.replicas), least)
+                self._give_up(len(session.view.replicas), min_replicas)
             self._pause(session, group)
 
     def record(self, ledger: Ledger) -> None:
@@ -212,12 +212,12 @@ class RoundRunner:
                 self._changed.wait(POLL_SECONDS)
         self.seconds_waited += time.monotonic() - began
 
-    def _give_up(self, members: int, least: int) -> None:
+    def _give_up(self, members: int, min_replicas: int) -> None:
         membership, seconds = self._membership, self._membership.limits.timeout
         with self._changed:
-            if self.session is not None and self.session.group is not None and members < least:
+            if self.session is not None and self.session.group is not None and members < min_replicas:
                 raise ExchangeError(
-                    f"{members} of the min_workers={least} are left, and none joined within {seconds:g} s. "
+                    f"{members} of the min_workers={min_replicas} are left, and none joined within {seconds:g} s. "
                     "This worker's state is intact"
                 )
             problem = membership.lack_of_quorum() or ExchangeError(

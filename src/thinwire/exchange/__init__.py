@@ -4,7 +4,7 @@ from thinwire.exchange.codec import Quantized
 from thinwire.exchange.header import WIRE_VERSION, Activity, Flag, Header, Standing
 from thinwire.exchange.layout import Bucket, Layout
 from thinwire.exchange.top_k import TopK
-from thinwire.exchange.vote import Poll, Proposer, Vote
+from thinwire.exchange.vote import Proposer, Vote, VoteSetup
 
 __all__ = [
     "WIRE_VERSION",
@@ -13,10 +13,10 @@ __all__ = [
     "Flag",
     "Header",
     "Layout",
-    "Poll",
     "Proposer",
     "Quantized",
     "Standing",
     "TopK",
     "Vote",
+    "VoteSetup",
 ]

@@ -26,7 +26,7 @@ Proposer = Callable[[Bucket, Tensor], Flag]
 """Writes a bucket's ballots into the given words, and returns whether all its values were finite."""
 
 
-class Poll:
+class VoteSetup:
     """What lasts from vote to vote among the same members.
 
     Args:
@@ -65,11 +65,11 @@ class Vote:
     After `collect` every member holds the same headers. They then all call `decide`, or none does.
     """
 
-    def __init__(self, poll: Poll, kernels: Kernels, step: int) -> None:
-        self.poll, self.step, self._kernels = poll, step, kernels
-        self._group, self._buckets = poll.group, poll.layout.buckets
+    def __init__(self, setup: VoteSetup, kernels: Kernels, step: int) -> None:
+        self.setup, self.step, self._kernels = setup, step, kernels
+        self._group, self._buckets = setup.group, setup.layout.buckets
         # A collective that fails may still write to its buffers, so they go back only on success.
-        self._buffers = poll.take_buffers()
+        self._buffers = setup.take_buffers()
         self._finite: list[Flag] = []
         self._packed: list[Pending] = []
         self._ballots: list[Pending] = []
@@ -84,26 +84,26 @@ class Vote:
 
     def pack(self, propose: Proposer | None, header: Header | None = None, is_current: Flag = True) -> None:
         """Makes the next bucket's ballots, which are blank without `propose`."""
-        poll, index = self.poll, len(self._packed)
+        setup, index = self.setup, len(self._packed)
         bucket, size = self._buckets[index], self._group.size
-        share = poll.share_of(bucket)
-        shape = (size, share + (Header.words(poll.layout.parameters) if header else 0))
-        if poll.staged_from:
-            outbox, scratch = torch.zeros(2, *shape, dtype=torch.int64, device=poll.staged_from)
+        share = setup.share_of(bucket)
+        shape = (size, share + (Header.words(setup.layout.parameters) if header else 0))
+        if setup.staged_from:
+            outbox, scratch = torch.zeros(2, *shape, dtype=torch.int64, device=setup.staged_from)
         else:
             outbox, scratch = self._out_and_in(index, shape)
-        is_ready_to_send = poll.shares > 1 and not header
-        ballots = (outbox if is_ready_to_send else scratch).view(-1)[: poll.shares * share]
+        is_ready_to_send = setup.shares > 1 and not header
+        ballots = (outbox if is_ready_to_send else scratch).view(-1)[: setup.shares * share]
         ballots[bucket.words if propose else 0 :].zero_()
         if propose:
             self._finite.append(propose(bucket, ballots))
         if not is_ready_to_send:
-            outbox[:, :share] = ballots.view(poll.shares, share)
+            outbox[:, :share] = ballots.view(setup.shares, share)
         if header:  # only now is it known whether everything was finite
             unless = [(flag, Standing.NON_FINITE) for flag in self._finite]
             unless.append((is_current, Standing.OUTDATED))
-            outbox[:, share:] = header.encode(outbox.device, poll.layout.parameters, unless)
-        self._packed.append(Download(outbox) if poll.staged_from else lambda: outbox)
+            outbox[:, share:] = header.encode(outbox.device, setup.layout.parameters, unless)
+        self._packed.append(Download(outbox) if setup.staged_from else lambda: outbox)
 
     def send_early(self, *, wait: bool) -> None:
         """Sends what is packed, as far as that needs no waiting or else all. `collect` tells of a failure."""
@@ -137,27 +137,27 @@ class Vote:
             self.pack(propose)
             self._send(wait=False)
         self.pack(propose, header, is_current)
-        if not self.poll.layout.is_streamed:
+        if not self.setup.layout.is_streamed:
             self._packed[-1]()  # one wait for the GPU covers all buckets
         self._send(wait=True)
         last = [finish() for finish in (*self._replies, *self._ballots)][-1]
-        headers = [Header.decode(row) for row in last[:, self.poll.share_of(self._buckets[-1]) :].cpu()]
-        self.poll.spare_buffers = self._buffers
+        headers = [Header.decode(row) for row in last[:, self.setup.share_of(self._buckets[-1]) :].cpu()]
+        self.setup.spare_buffers = self._buffers
         return headers
 
     def decide(self) -> list[Tensor]:
         """Returns each bucket's levels, [words, planes], once all have arrived. The next step reuses them."""
-        if self.poll.shares == 1:
+        if self.setup.shares == 1:
             return [self._tally(index) for index in range(len(self._buckets))]
-        self.poll.spare_buffers = []
+        self.setup.spare_buffers = []
         while len(self._replies) < len(self._buckets):
             self._reply()
         results = [finish().flatten(end_dim=1) for finish in self._replies]
-        self.poll.spare_buffers = self._buffers
+        self.setup.spare_buffers = self._buffers
         return results
 
     def _send(self, *, wait: bool) -> None:
-        replies_are_early = self.poll.layout.is_streamed and self.poll.shares > 1
+        replies_are_early = self.setup.layout.is_streamed and self.setup.shares > 1
         while True:
             sent, answered = len(self._ballots), len(self._replies)
             if replies_are_early and answered < sent - 1:
@@ -177,12 +177,12 @@ class Vote:
         self._replies.append(self._group.all_to_all(outbox.copy_(levels), out=inbox))
 
     def _tally(self, index: int) -> Tensor:
-        poll, bucket = self.poll, self._buckets[index]
-        share = poll.share_of(bucket)
+        setup, bucket = self.setup, self._buckets[index]
+        share = setup.share_of(bucket)
         if self._is_abandoned:
-            return self._buffers[index].new_zeros(share, poll.rule.planes(self._group.size))
-        position = bucket.position + self._group.rank % poll.shares * share
-        return self._kernels.tally(self._ballots[index]()[:, :share], position, self.step, poll.rule)
+            return self._buffers[index].new_zeros(share, setup.rule.planes(self._group.size))
+        position = bucket.position + self._group.rank % setup.shares * share
+        return self._kernels.tally(self._ballots[index]()[:, :share], position, self.step, setup.rule)
 
     def _out_and_in(self, index: int, shape: tuple[int, ...]) -> list[Tensor]:
         return [row[: torch.Size(shape).numel()].view(shape) for row in self._buffers[index]]

@@ -12,7 +12,7 @@ from thinwire._utils.optimizers import parameters_of
 from thinwire.comm import Group, GroupLike, SoloGroup, resolve_group
 from thinwire.exchange import Activity
 from thinwire.optim.base import Stats
-from thinwire.sync import Replica, Replicas, Skips, find_replicas
+from thinwire.sync import Replica, ReplicaGroup, Skips, find_replica_group
 
 logger = logging.getLogger(__name__)
 
@@ -82,12 +82,12 @@ class ReplicatedOptimizer(Optimizer):
         return False
 
     @abstractmethod
-    def _make_replica(self, replicas: Replicas) -> Replica: ...
+    def _make_replica(self, replicas: ReplicaGroup) -> Replica: ...
 
     def _current_replica(self) -> Replica:
         """The default group is looked up at each step, since it may be made or replaced at any time."""
         known = self._replica.replicas if self._replica else None
-        replicas = find_replicas(parameters_of(self), self.group_argument, known)
+        replicas = find_replica_group(parameters_of(self), self.group_argument, known)
         if self._replica is None or replicas is not known:
             self._replica = self._make_replica(replicas)
             if replicas.site.size > 1 and replicas.is_alone and replicas.is_first and not self.group_argument:
@@ -101,7 +101,7 @@ class ReplicatedOptimizer(Optimizer):
     def _group(self) -> Group:
         if self._replica is not None:
             return self._replica.replicas.group
-        return find_replicas(parameters_of(self), self.group_argument, None).group
+        return find_replica_group(parameters_of(self), self.group_argument, None).group
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         memo[id(self.group_argument)] = self.group_argument  # a process group can only be shared

@@ -2,7 +2,7 @@
 
 from thinwire.sync.agreement import in_fp32
 from thinwire.sync.replica import Aggregate, Outcome, Proposal, Replica, Skips, is_trained
-from thinwire.sync.replicas import Replicas, find_replicas
+from thinwire.sync.replica_group import ReplicaGroup, find_replica_group
 from thinwire.sync.transaction import Transaction
 
 __all__ = [
@@ -10,10 +10,10 @@ __all__ = [
     "Outcome",
     "Proposal",
     "Replica",
-    "Replicas",
+    "ReplicaGroup",
     "Skips",
     "Transaction",
-    "find_replicas",
+    "find_replica_group",
     "in_fp32",
     "is_trained",
 ]

@@ -9,7 +9,7 @@ from thinwire.errors import MismatchError
 OUT_OF_ORDER = "are stepping different optimizers: step them in the same order on all"
 
 
-class Turn:
+class OptimizerId:
     """One optimizer's number among those of its group."""
 
     def __init__(self, group: Group) -> None:
@@ -36,5 +36,5 @@ class Turn:
             if (numbers != self._number).any():
                 raise MismatchError(f"workers {OUT_OF_ORDER}")
 
-    def _others(self) -> list["Turn"]:
-        return registered(Turn, lambda other: other is not self and other._group.is_same(self._group))
+    def _others(self) -> list["OptimizerId"]:
+        return registered(OptimizerId, lambda other: other is not self and other._group.is_same(self._group))

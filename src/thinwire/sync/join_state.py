@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 
 class JoinState:
-    """The `Replicated` of any replica. It is called inside `step()`, where the GradScaler can be found."""
+    """Gives an elastic group a replica's state. It runs inside `step()`, where the GradScaler can be found."""
 
     def __init__(self, replica: Replica) -> None:
         self._replica = replica
@@ -57,7 +57,7 @@ class JoinState:
     def own_weights(self) -> list[Tensor]:
         return list(map(local, self._replica.shared))
 
-    def rest(self, *, with_own_state: bool) -> Any:
+    def metadata(self, *, with_own_state: bool) -> Any:
         replica, scaler, shared = self._replica, calling_scaler(), set(self._replica.shared)
         return {
             "defaults": replica.optimizer.defaults,
@@ -71,7 +71,7 @@ class JoinState:
             "replica": replica.state_for_joiner(with_own_state=with_own_state),
         }
 
-    def load(self, tensors: Mapping[str, Tensor], rest: Any) -> None:
+    def load(self, tensors: Mapping[str, Tensor], metadata: Any) -> None:
         replica = self._replica
 
         def fill() -> None:
@@ -79,18 +79,18 @@ class JoinState:
             for name, tensor in tensors.items():
                 (changing if name in changing else frozen)[name].copy_(tensor)
 
-        self._tell_of_other_settings(rest["defaults"])
+        self._tell_of_other_settings(metadata["defaults"])
         with uninterrupted():
-            for scheduler, state in zip(self._schedulers(), rest["schedulers"], strict=True):
+            for scheduler, state in zip(self._schedulers(), metadata["schedulers"], strict=True):
                 scheduler.load_state_dict(state)
-            load_settings(replica.optimizer, rest["settings"])
-            if rest["scaler"] and (scaler := calling_scaler()):
-                scaler.load_state_dict(rest["scaler"])
-            replica.optimizer.skips.skipped, replica.optimizer.skips.skipped_in_a_row = rest["skips"]
-            for param, requires_grad in zip(replica.params(), rest["requires_grad"], strict=True):
+            load_settings(replica.optimizer, metadata["settings"])
+            if metadata["scaler"] and (scaler := calling_scaler()):
+                scaler.load_state_dict(metadata["scaler"])
+            replica.optimizer.skips.skipped, replica.optimizer.skips.skipped_in_a_row = metadata["skips"]
+            for param, requires_grad in zip(replica.params(), metadata["requires_grad"], strict=True):
                 param.requires_grad_(requires_grad)
-            replica.load_from_donor(rest["shared"], rest["replica"], fill)
-            replica.untrained.adopt(rest["watched"])
+            replica.load_from_donor(metadata["shared"], metadata["replica"], fill)
+            replica.untrained.adopt(metadata["watched"])
 
     def replay(self, record: Any) -> None:
         with uninterrupted():

@@ -1,4 +1,4 @@
-"""What an optimizer brings to the transaction: its `Replica` for good, and a `Proposal` for each exchange."""
+"""What an optimizer brings to the transaction: one lasting `Replica`, and a `Proposal` for each exchange."""
 
 import weakref
 from abc import ABC, abstractmethod
@@ -15,7 +15,7 @@ from thinwire.exchange import Activity, Header
 from thinwire.sync.model.untrained import UntrainedTensors
 
 if TYPE_CHECKING:
-    from thinwire.sync.replicas import Replicas
+    from thinwire.sync.replica_group import ReplicaGroup
     from thinwire.sync.transaction import Transaction
 
 
@@ -87,8 +87,8 @@ class Proposal(ABC):
 
     # The next three are for a proposal that has collectives under way between calls.
 
-    def catch_up(self, group: Group) -> None:  # noqa: B027
-        """Gets as far as any member can have got ahead of `send`."""
+    def flush_early_buckets(self, group: Group) -> None:  # noqa: B027
+        """Sends the buckets that another member may have sent during its backward pass."""
 
     def withdraw(self) -> None:  # noqa: B027
         """Comes in place of `receive`, and leaves no collective half done."""
@@ -110,7 +110,7 @@ class Replica(ABC):
     causes_of_drift: str
     transaction: "Transaction"
 
-    def __init__(self, optimizer: Optimizer, replicas: "Replicas", untrained: UntrainedTensors) -> None:
+    def __init__(self, optimizer: Optimizer, replicas: "ReplicaGroup", untrained: UntrainedTensors) -> None:
         self.replicas = replicas
         # Weak, so that an optimizer's memory and its claim on a group end when the program drops it.
         self._optimizer, self.untrained = weakref.ref(optimizer), untrained
@@ -130,7 +130,7 @@ class Replica(ABC):
 
     @abstractmethod
     def meet(self, activity: Activity) -> None:
-        """Sends a header that fits whatever the others are sending, and raises unless all came for this."""
+        """Sends a header of a step's size, so that a member in another call gets an error and does not hang."""
 
     # For an agreement, in the order in which it calls them.
 

@@ -1,7 +1,7 @@
 """A step as a transaction: propose, exchange, check that all agree, and only then apply.
 
 Proposing changes no state. So after a lost worker, a NaN or a disagreement, the step can be tried again or
-skipped, and the replicas are still equal. `replica.py` says what an optimizer supplies, and `replicas.py`
+skipped, and the replicas are still equal. `replica.py` says what an optimizer supplies, and `replica_group.py`
 what depends on the kind of group.
 """
 
@@ -58,7 +58,7 @@ class Transaction:
             return False
         return True
 
-    def commit(self, propose: Callable[[], Proposal]) -> None:
+    def exchange_and_apply(self, propose: Callable[[], Proposal]) -> None:
         """Exchanges proposals until all members accept one, and applies it. Call it inside `run`."""
         while (outcome := self.exchange(proposal := propose())) is None:
             pass
@@ -66,13 +66,13 @@ class Transaction:
             if (record := proposal.apply(outcome)) is not None:
                 self._replicas.journal(record)
         if "standings" in outcome:
-            self.count(proposal.name, outcome, is_news=not proposal.expects_overflows)
+            self.note_skips(proposal.name, outcome, is_news=not proposal.expects_overflows)
 
     def exchange(self, proposal: Proposal) -> Outcome | None:
-        """Returns None if there was an objection, which has been settled. It raises for one that stands."""
+        """Returns None if the members disagreed and have settled it, so that the caller tries again."""
         replicas, replica = self._replicas, self._replica
         try:
-            outcome = replicas.exchange(proposal, partial(_attempt, proposal), self._join_state)
+            outcome = replicas.exchange(proposal, partial(_exchange_once, proposal), self._join_state)
         except Exception:  # not Ctrl-C, after which the next call finishes the collectives that have begun
             proposal.discard()
             raise
@@ -93,7 +93,7 @@ class Transaction:
         if self._replicas.needs_roll_call:
             self._replica.meet(activity)
 
-    def count(self, name: str, outcome: Outcome, *, is_news: bool) -> None:
+    def note_skips(self, name: str, outcome: Outcome, *, is_news: bool) -> None:
         """Logs whose values did not count, and raises after too many skipped steps in a row."""
         replicas, skips = self._replicas, self._replica.optimizer.skips
         is_skipped = "result" not in outcome
@@ -129,10 +129,10 @@ class Transaction:
             self._agree()
 
     def _agree(self) -> None:
-        self._replica.adopt(*self._replicas.together(partial(agree, self._replica)))
+        self._replica.adopt(*self._replicas.run_agreement(partial(agree, self._replica)))
 
 
-def _attempt(proposal: Proposal, group: Group) -> Outcome:
+def _exchange_once(proposal: Proposal, group: Group) -> Outcome:
     """One try among `group`. An elastic group makes another if it loses a member meanwhile."""
     if (headers := proposal.send(group)) is None:
         return Outcome()

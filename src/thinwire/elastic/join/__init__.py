@@ -6,4 +6,7 @@
 4. Once the joiner is close, `Donor._admit` holds a step back and sends the rest. `Joiner._await_admission`
    says in a heartbeat that it has caught up.
 5. The donor proposes a member list with the joiner, who then takes part in the step that was held back.
+
+`TrackedState` has the user's objects, and asks a `Joinable` for the optimizer's state. That is sync/'s
+`JoinState`, which in turn asks the optimizer's `Replica` for what depends on the method.
 """

@@ -73,7 +73,7 @@ class Donor:
 
     def readiness(self) -> list[int]:
         """The epoch, and the number of a transfer whose joiner is close, or 0."""
-        close = (transfer.number for transfer in self._active() if transfer.is_close)
+        close = (transfer.number for transfer in self._active() if transfer.is_nearly_done)
         return [self._membership.status.epoch, min(close, default=0)]
 
     def note_readiness(self, rows: list[list[int]]) -> None:
@@ -161,7 +161,7 @@ class Donor:
             self._wait_for(lambda: bool(caught_up()), transfer, session)
             began = time.monotonic()
             if session is self._rounds.session:
-                # Without joiners, a new epoch still tells those who have caught up that they are not in.
+                # There is a new epoch even if nobody is admitted, so that waiting joiners learn of that.
                 membership.proposer.joiners, membership.proposer.broken_since = caught_up(), time.monotonic()
                 membership.announce()
                 # Once proposed, that list may be chosen at any time. The wait ends with the quorum's.

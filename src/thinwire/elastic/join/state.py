@@ -12,7 +12,7 @@ from thinwire.comm.agreement import describe_tensor, kept_local
 from thinwire.errors import ThinwireError
 
 
-class Replicated(Protocol):
+class Joinable(Protocol):
     """The optimizer's side of a transfer. All calls come on the training thread, inside a step."""
 
     def begin_transfer(self) -> None:
@@ -27,18 +27,18 @@ class Replicated(Protocol):
     def own_weights(self) -> list[Tensor]:
         """The weights that the optimizer moves. Under local SGD they differ by worker, and are not sent."""
 
-    def rest(self, *, with_own_state: bool) -> Any:
+    def metadata(self, *, with_own_state: bool) -> Any:
         """The settings and the like. Own state, such as momentum, goes only with the first offer."""
 
-    def load(self, tensors: Mapping[str, Tensor], rest: Any) -> None:
-        """Takes over `rest`, and those shared tensors that differed."""
+    def load(self, tensors: Mapping[str, Tensor], metadata: Any) -> None:
+        """Takes over `metadata`, and those shared tensors that differed."""
 
     def replay(self, record: Any) -> None:
         """Applies a step that the members took."""
 
 
 class TrackedState:
-    """All that is sent: the optimizer's `Replicated` state, and the user's objects.
+    """All that is sent: the optimizer's `Joinable` state, and the user's objects.
 
     Attributes:
         objects: modules, and anything else with `state_dict` and `load_state_dict`, by name.
@@ -49,15 +49,15 @@ class TrackedState:
         self.objects: dict[str, Any] = {}
         self.required: dict[str, Any] = {}
         self._gathers = gathers  # of the step in progress, in which a joiner must take part too
-        self._claimant: Callable[[], Replicated | None] = lambda: None  # weak: a group may outlive it
+        self._claimant: Callable[[], Joinable | None] = lambda: None  # weak: a group may outlive it
 
     @property
-    def optimizer(self) -> Replicated:
+    def optimizer(self) -> Joinable:
         claimant = self._claimant()
         assert claimant is not None
         return claimant
 
-    def claim(self, optimizer: Replicated) -> None:
+    def claim(self, optimizer: Joinable) -> None:
         if self._claimant() not in (None, optimizer):
             raise ThinwireError(
                 "an ElasticGroup serves one optimizer, since a joiner could not catch up with two: give that "
@@ -95,19 +95,21 @@ class TrackedState:
                 (frozen if is_frozen else changing)[name] = local(tensor)
         return changing, frozen
 
-    def rest(self, *, with_own_state: bool) -> Any:
+    def metadata(self, *, with_own_state: bool) -> Any:
         states = {
             name: item.state_dict() for name, item in self.objects.items() if not isinstance(item, nn.Module)
         }
-        return [self.optimizer.rest(with_own_state=with_own_state), states]
+        return [self.optimizer.metadata(with_own_state=with_own_state), states]
 
     @torch.no_grad()
-    def load(self, tensors: Mapping[str, Tensor], rest: Any) -> None:
+    def load(self, tensors: Mapping[str, Tensor], metadata: Any) -> None:
         own = self._module_tensors()
-        self.optimizer.load({name: tensor for name, tensor in tensors.items() if name not in own}, rest[0])
+        self.optimizer.load(
+            {name: tensor for name, tensor in tensors.items() if name not in own}, metadata[0]
+        )
         for name in own.keys() & tensors.keys():
             local(own[name]).copy_(tensors[name])
-        for name, state in rest[1].items():
+        for name, state in metadata[1].items():
             self.objects[name].load_state_dict(state)
 
     def replay(self, record: Any) -> None:

@@ -2,7 +2,7 @@
 
     Transfer, on a thread of the donor      receive_state, on the joiner's training thread
     an offer: facts, and a hash a tensor    the names of those that it lacks, or a refusal
-    those tensors, and the rest             loads them
+    those tensors, and metadata             loads them
     "steps", those taken since              replays them
     "drained"                               answers once it has got this far
     a last offer, while the donor holds     checks every hash, and takes the newest settings
@@ -48,7 +48,7 @@ _NOTABLE_BYTES = 2**20  # less takes no time worth explaining
 class _Offer:
     facts: dict[str, Any]
     tensors: dict[str, Tensor]
-    rest: Payload
+    metadata: Payload
     epoch: int | None = None  # on a last offer: the joiner is proposed for the list after this one
     live: Collection[str] = ()  # the tensors that are not copies, and so might change while they are sent
 
@@ -60,7 +60,7 @@ class Transfer:
     when that is spent the members wait. So a join takes at most 1 + `share` times as long as its state.
 
     Attributes:
-        is_close: the joiner has caught up, and can be admitted.
+        is_nearly_done: the joiner has caught up, and can be admitted.
         is_over: it takes nothing more.
         is_behind: its steps were dropped, since they had come to outweigh a new offer.
         progressed_at: when the joiner last took something.
@@ -73,12 +73,12 @@ class Transfer:
         self._queue: deque[_Offer | Payload | str] = deque()  # offers, steps, and the reason for a refusal
         self._credit, self._backlog, self._most_backlog = float(_FREE_BYTES), 0, _MIN_BACKLOG_BYTES
         self._step_bytes = 0  # of the last one
-        self.is_close = self.is_over = self.is_behind = self._is_sending = False
+        self.is_nearly_done = self.is_over = self.is_behind = self._is_sending = False
         self.progressed_at = time.monotonic()
 
     @property
     def holds_steps_back(self) -> bool:
-        return self._credit < self._step_bytes and not (self.is_close or self.is_over or self.is_behind)
+        return self._credit < self._step_bytes and not (self.is_nearly_done or self.is_over or self.is_behind)
 
     @property
     def needs_offer(self) -> bool:
@@ -90,15 +90,15 @@ class Transfer:
             state.optimizer.begin_transfer()
             changing, frozen = state.tensors()
             copies = {name: tensor.detach().to("cpu", copy=True) for name, tensor in changing.items()}
-            rest = Payload.of([state.rest(with_own_state=True), None])
-            self._offer(_Offer(state.facts(), {**copies, **frozen}, rest, live=frozen.keys()))
+            metadata = Payload.of([state.metadata(with_own_state=True), None])
+            self._offer(_Offer(state.facts(), {**copies, **frozen}, metadata, live=frozen.keys()))
 
     def offer_last(self, state: TrackedState, ledger: Ledger, epoch: int) -> None:
         """Nothing is copied, so the donor must not step until the joiner has taken it."""
         with refusing_on_error(self):
-            rest = Payload.of([state.rest(with_own_state=False), ledger.to_tree()])
+            metadata = Payload.of([state.metadata(with_own_state=False), ledger.to_tree()])
             changing, frozen = state.tensors()  # frozen ones too: an average of the weights changes them
-            self._offer(_Offer(state.facts(), {**changing, **frozen}, rest, epoch))
+            self._offer(_Offer(state.facts(), {**changing, **frozen}, metadata, epoch))
 
     def add_step(self, step: Payload) -> None:
         with self._changed:
@@ -110,7 +110,7 @@ class Transfer:
             self._queue.append(step)
             if self._backlog > self._most_backlog:  # as while a large frozen base is on its way
                 self._queue = deque(item for item in self._queue if not isinstance(item, Payload))
-                self._credit, self._backlog, self.is_behind, self.is_close = 0.0, 0, True, False
+                self._credit, self._backlog, self.is_behind, self.is_nearly_done = 0.0, 0, True, False
             self._changed.notify_all()
 
     def refuse(self, reason: str) -> None:
@@ -172,15 +172,15 @@ class Transfer:
             self._send_offer(group, item)
         else:
             Payload.of({"steps": [step.open() for step in item]}, copy=False).send(group, self._note_progress)
-        if not self.is_close and len(self._queue) <= 1:
+        if not self.is_nearly_done and len(self._queue) <= 1:
             Payload.of({"drained": True}).send(group)
             Payload.receive(group, _JOINER)
             with self._changed:
-                self.is_close = len(self._queue) <= 1 and not self.is_behind
+                self.is_nearly_done = len(self._queue) <= 1 and not self.is_behind
                 self._changed.notify_all()
 
     def _send_offer(self, group: Group, offer: _Offer) -> None:
-        contents = {"hashes": _fingerprints(offer.tensors), "rest bytes": offer.rest.nbytes}
+        contents = {"hashes": _fingerprints(offer.tensors), "metadata bytes": offer.metadata.nbytes}
         contents["bytes"] = {name: tensor.nbytes for name, tensor in offer.tensors.items()}
         Payload.of({"facts": offer.facts, "epoch": offer.epoch, **contents}).send(group, self._note_progress)
         lacking = Payload.receive(group, _JOINER).open()
@@ -191,7 +191,7 @@ class Transfer:
         tensors |= {
             name: tensors[name].detach().to("cpu", copy=True) for name in lacking if name in offer.live
         }
-        Payload.of([tensors, offer.rest.open()], copy=False).send(group, self._earn)
+        Payload.of([tensors, offer.metadata.open()], copy=False).send(group, self._earn)
 
     def _earn(self, nbytes: int) -> None:
         with self._changed:
@@ -244,11 +244,11 @@ def _take_offer(group: Group, offer: dict[str, Any], state: TrackedState) -> Led
         return [name for name, fingerprint in offer["hashes"].items() if held.get(name) != fingerprint]
 
     wanted = lacking()
-    if (nbytes := offer["rest bytes"] + sum(offer["bytes"][name] for name in wanted)) > _NOTABLE_BYTES:
+    if (nbytes := offer["metadata bytes"] + sum(offer["bytes"][name] for name in wanted)) > _NOTABLE_BYTES:
         logger.warning("joining: fetching %.1f MB of the run's state", nbytes / 1e6)
     Payload.of(wanted).send(group)
-    tensors, (rest, ledger) = Payload.receive(group, _DONOR).open()
-    state.load(tensors, rest)
+    tensors, (metadata, ledger) = Payload.receive(group, _DONOR).open()
+    state.load(tensors, metadata)
     if offer["epoch"] is None:
         return None
     if wanted and (wrong := lacking()):

@@ -22,7 +22,7 @@ from thinwire.optim.local_sgd.worker import LocalWorker
 from thinwire.optim.loss_scale import Scaling, report_skip, scaling_of
 from thinwire.optim.ownership import for_loading, for_saving
 from thinwire.optim.replicated import ReplicatedOptimizer
-from thinwire.sync import Replicas, Skips
+from thinwire.sync import ReplicaGroup, Skips
 from thinwire.sync.model.modules import ModelWatcher
 from thinwire.sync.model.untrained import UntrainedTensors
 
@@ -220,7 +220,7 @@ class LocalSGD(ReplicatedOptimizer):
     def _watch(self, model: ModelWatcher) -> None:
         self._model, self._untrained, self._has_stepped = model, UntrainedTensors(self, model), False
 
-    def _make_replica(self, replicas: Replicas) -> LocalReplica:
+    def _make_replica(self, replicas: ReplicaGroup) -> LocalReplica:
         return LocalReplica(self, replicas, self._untrained, self._worker)
 
     def _new_step(self, scaling: Scaling) -> Step:

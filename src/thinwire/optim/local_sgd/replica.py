@@ -14,7 +14,7 @@ from thinwire.exchange.mean import roll_call
 from thinwire.optim.local_sgd.flat import split_evenly
 from thinwire.optim.local_sgd.proposal import Contribution, MeanProposal
 from thinwire.optim.local_sgd.worker import LocalWorker, Progress
-from thinwire.sync import Replica, Replicas, Transaction
+from thinwire.sync import Replica, ReplicaGroup, Transaction
 from thinwire.sync.join_state import describe_state, rebuild_state
 from thinwire.sync.model.untrained import UntrainedTensors
 
@@ -35,7 +35,7 @@ class LocalReplica(Replica):
     )
 
     def __init__(
-        self, optimizer: Optimizer, replicas: Replicas, untrained: UntrainedTensors, worker: LocalWorker
+        self, optimizer: Optimizer, replicas: ReplicaGroup, untrained: UntrainedTensors, worker: LocalWorker
     ) -> None:
         super().__init__(optimizer, replicas, untrained)
         self.transaction, self.worker = Transaction(self), worker

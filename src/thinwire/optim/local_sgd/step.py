@@ -145,7 +145,7 @@ class Step:
             self._replica.contribution = self._replica.contribution or make()
             return MeanProposal(self._replica, stage, apply)
 
-        self._replica.transaction.commit(propose)
+        self._replica.transaction.exchange_and_apply(propose)
 
     def _contribute_gradients(self) -> Contribution:
         is_absent = self._replica.has_just_joined

@@ -9,7 +9,7 @@ from torch import Tensor
 from thinwire._utils.shards import largest_part, local
 from thinwire._utils.tensors import upload
 from thinwire.comm import Group
-from thinwire.exchange import Bucket, Flag, Layout, Poll, Proposer, Vote
+from thinwire.exchange import Bucket, Flag, Layout, Proposer, Vote, VoteSetup
 from thinwire.kernels import Kernels, Slot, TallyRule, Voter
 from thinwire.optim.signature import matches, signature_of
 from thinwire.optim.voting.overlap import Backward
@@ -52,11 +52,11 @@ class Ballots:
         self._signature: list[object] | None = list(signature_of(params))
         devices = {local(param).device for param in voting}
         self._device = devices.pop() if len(devices) == 1 else torch.device("cpu")
-        self._poll: Poll | None = None
+        self._setup: VoteSetup | None = None
         self._early: _EarlyVote | None = None
 
     def expire(self) -> None:
-        """For good: the next header asks for a new agreement, so no ballot before it counts."""
+        """Marks the layout as stale. The next header asks for a new agreement, and no ballot counts."""
         self._signature = None
 
     def fits(self, params: list[Tensor], rules: tuple[TallyRule, int], backward: Backward | None) -> bool:
@@ -75,14 +75,14 @@ class Ballots:
     def vote_among(self, group: Group, step: int, backward: Backward | None = None) -> tuple[Vote, bool]:
         """The vote to go on with, and whether its ballots so far, if any, came from `backward`."""
         early, self._early = self._early, None
-        if early and early.vote.poll.group is group:
+        if early and early.vote.setup.group is group:
             return early.vote, early.backward is backward and early.vote.step == step
-        if self._poll is None or self._poll.group is not group:
-            self._poll = Poll(group, self._layout, self._rules[0], self._device, self._rules[1])
-        return Vote(self._poll, self._kernels, step), True
+        if self._setup is None or self._setup.group is not group:
+            self._setup = VoteSetup(group, self._layout, self._rules[0], self._device, self._rules[1])
+        return Vote(self._setup, self._kernels, step), True
 
     def proposer(self, vote: Vote, source: BallotSource) -> Proposer:
-        voter = Voter(vote.step, vote.poll.group.rank, vote.poll.group.size)
+        voter = Voter(vote.step, vote.setup.group.rank, vote.setup.group.size)
 
         def propose(bucket: Bucket, ballots: Tensor) -> Flag:
             try:
@@ -124,12 +124,12 @@ class Ballots:
     # For `overlap()`.
 
     def begin_early(self, view: Slots, rules: tuple[TallyRule, int], backward: Backward) -> bool:
-        """Among the members of the last vote, since others may not be connected yet on all workers."""
-        if self._poll is None or self._early or not self._layout.is_streamed:
+        """Starts a vote, if it can, on the last one's group. A newer group may not be connected yet."""
+        if self._setup is None or self._early or not self._layout.is_streamed:
             return False
         if not self.fits(view.params, rules, backward):  # the others may not know, and wait for our ballots
             self.expire()
-        self._early = _EarlyVote(Vote(self._poll, self._kernels, view.step), backward)
+        self._early = _EarlyVote(Vote(self._setup, self._kernels, view.step), backward)
         return True
 
     def continue_early(self, view: Slots, backward: Backward, *, wait: bool) -> None:
@@ -148,13 +148,13 @@ class Ballots:
             backward.seal(params)
         vote.send_early(wait=wait)
 
-    def catch_up(
+    def flush_early_buckets(
         self, group: Group, step: int, backward: Backward | None, source: BallotSource | None
     ) -> None:
         """Sends all of a streamed layout but its last bucket, however much had gone early."""
         if not self._layout.is_streamed:
             return
-        if not (self._early and self._early.vote.poll.group is group):
+        if not (self._early and self._early.vote.setup.group is group):
             self._early = _EarlyVote(self.vote_among(group, step)[0], backward)
         vote = self._early.vote
         while vote.next_early_bucket:

@@ -16,11 +16,11 @@ from thinwire.optim.base import BaseOptimizer, evaluate, place_gradients
 from thinwire.optim.loss_scale import report_skip, scaling_of
 from thinwire.optim.ownership import for_loading, for_saving
 from thinwire.optim.replicated import ReplicatedOptimizer
+from thinwire.optim.voting.adapter import DirectionAdapter
 from thinwire.optim.voting.direction import Direction
 from thinwire.optim.voting.replica import VotingReplica
 from thinwire.optim.voting.slots import FusedDirection
-from thinwire.optim.voting.unfused import Unfused
-from thinwire.sync import Replicas, Skips
+from thinwire.sync import ReplicaGroup, Skips
 from thinwire.sync.model.untrained import UntrainedTensors
 
 _OPTIONS = ("aggregate", "ties", "rounds", "check_every", "max_skips")
@@ -100,7 +100,9 @@ class VotingOptimizer(BaseOptimizer, ReplicatedOptimizer):
         self.aggregate, self.ties, self.rounds = aggregate, ties, rounds
         self.check_every, self.max_skips, self.group_argument = check_every, max_skips, group
         self.direction, self._kernels, self._skips = direction, Kernels(kernel), Skips()
-        self._format = direction if isinstance(direction, FusedDirection) else Unfused(direction, [*settings])
+        self._format = (
+            direction if isinstance(direction, FusedDirection) else DirectionAdapter(direction, [*settings])
+        )
         super().__init__(
             params, {"lr": lr, "weight_decay": weight_decay, "compensate": compensate, **settings}
         )
@@ -189,7 +191,7 @@ class VotingOptimizer(BaseOptimizer, ReplicatedOptimizer):
             replica.forget_agreement()
         return replica
 
-    def _make_replica(self, replicas: Replicas) -> VotingReplica:
+    def _make_replica(self, replicas: ReplicaGroup) -> VotingReplica:
         return VotingReplica(self, replicas, self._untrained, self._format, self._kernels)
 
     def __setstate__(self, state: dict[str, Any]) -> None:

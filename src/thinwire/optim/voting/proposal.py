@@ -40,9 +40,9 @@ class VoteProposal(Proposal):
         self._vote: Vote | None = None  # a member that is alone needs none
         self._levels_alone: list[Tensor] = []
 
-    def catch_up(self, group: Group) -> None:
+    def flush_early_buckets(self, group: Group) -> None:
         if group.size > 1:
-            self._ballots.catch_up(group, self._view.step, self._replica.backward, self._source)
+            self._ballots.flush_early_buckets(group, self._view.step, self._replica.backward, self._source)
 
     def send(self, group: Group) -> list[Header]:
         replica, ballots = self._replica, self._ballots
@@ -52,7 +52,7 @@ class VoteProposal(Proposal):
             return [Header(Activity.STEP, standing=standing, has_gradient=self._has_gradient())]
         vote, is_ours = ballots.vote_among(group, self._view.step, replica.backward)
         self._vote = vote
-        replica.turn.check()
+        replica.optimizer_id.check()
         if self._source is None or not is_ours:
             return vote.collect(Header(Activity.STEP, standing=Standing.CHANGED))
         return vote.collect(self._header(vote), ballots.proposer(vote, self._source), self._is_current())
@@ -62,7 +62,7 @@ class VoteProposal(Proposal):
         if not any(outcome["standings"]):
             # Applying a bucket while the next is on the wire would leave half a step if that one failed.
             levels = self._vote.decide() if self._vote else self._levels_alone
-            top_level = self._vote.poll.rule.top_level(len(headers)) if self._vote else 2
+            top_level = self._vote.setup.rule.top_level(len(headers)) if self._vote else 2
             has_gradient = functools.reduce(operator.or_, (header.has_gradient for header in headers))
             bitmap = has_gradient.to_bytes(len(self._slots) // 8 + 1, "little")
             outcome["result"] = Aggregate(tensors=levels, details=[top_level, bitmap])
@@ -81,7 +81,7 @@ class VoteProposal(Proposal):
         moved = self._ballots.apply(self._slots, outcome["result"])
         optimizer.steps += 1
         self._on_end(False)  # first, since a user's direction may raise
-        replica.direction.finish(self._view, lambda: {replica.shared[i]: self._slots[i] for i in moved})
+        replica.fused.finish(self._view, lambda: {replica.shared[i]: self._slots[i] for i in moved})
         return record
 
     def facts(self) -> dict[str, Any]:
@@ -96,7 +96,7 @@ class VoteProposal(Proposal):
         return Header(
             Activity.STEP,
             step=vote.step,
-            settings_hash=hash_json(self.facts()) ^ vote.poll.layout.fingerprint,
+            settings_hash=hash_json(self.facts()) ^ vote.setup.layout.fingerprint,
             state_hash=state_hash,
             standing=Standing.NON_FINITE if self._overflowed else Standing.SOUND,
             has_gradient=self._has_gradient(),

@@ -18,8 +18,8 @@ from thinwire.optim.voting.ballots import Ballots
 from thinwire.optim.voting.overlap import Backward
 from thinwire.optim.voting.proposal import VoteProposal, shared_in
 from thinwire.optim.voting.slots import FusedDirection, Slots
-from thinwire.sync import Aggregate, Outcome, Replica, Replicas, Transaction, in_fp32
-from thinwire.sync.channel_registry import Turn
+from thinwire.sync import Aggregate, Outcome, Replica, ReplicaGroup, Transaction, in_fp32
+from thinwire.sync.channel_registry import OptimizerId
 from thinwire.sync.join_state import load_settings
 from thinwire.sync.model.untrained import UntrainedTensors
 
@@ -37,14 +37,14 @@ class VotingReplica(Replica):
     def __init__(
         self,
         optimizer: Any,
-        replicas: Replicas,
+        replicas: ReplicaGroup,
         untrained: UntrainedTensors,
-        direction: FusedDirection,
+        fused: FusedDirection,
         kernels: Kernels,
     ) -> None:
         super().__init__(optimizer, replicas, untrained)
         self.transaction = Transaction(self)
-        self.direction, self.turn, self._kernels = direction, Turn(replicas.group), kernels
+        self.fused, self.optimizer_id, self._kernels = fused, OptimizerId(replicas.group), kernels
         self.ballots: Ballots | None = None
         self.backward: Backward | None = None  # of this step, if it ran inside `overlap()`
         self.has_just_joined = False
@@ -57,13 +57,13 @@ class VotingReplica(Replica):
                 self._step_alone(scaling, on_end)
             else:
                 propose = functools.partial(VoteProposal, self, scaling, on_end)
-                self.transaction.run(lambda: self.transaction.commit(propose))
+                self.transaction.run(lambda: self.transaction.exchange_and_apply(propose))
         finally:
             self.backward, self.has_just_joined = None, False
 
     def _step_alone(self, scaling: Scaling, on_end: Callable[[bool], None]) -> None:
         slots, name = self.slots(scaling.factor), f"step {self.optimizer.steps + 1}"
-        is_finite, take_step = self.direction.prepare_alone(self._kernels, slots)
+        is_finite, take_step = self.fused.prepare_alone(self._kernels, slots)
         if self.replicas.site.any(scaling.overflowed or not is_finite):
             outcome = Outcome(standings=[Standing.NON_FINITE])
             on_end(True)
@@ -72,8 +72,8 @@ class VotingReplica(Replica):
             take_step()
             self.optimizer.steps += 1
             on_end(False)
-            self.direction.finish(slots, slots.with_gradients)
-        self.transaction.count(name, outcome, is_news=not scaling.is_active)
+            self.fused.finish(slots, slots.with_gradients)
+        self.transaction.note_skips(name, outcome, is_news=not scaling.is_active)
 
     @contextlib.contextmanager
     def overlap(self) -> Iterator[None]:
@@ -100,12 +100,12 @@ class VotingReplica(Replica):
     def _begin_early(self, backward: Backward) -> Callable[[], None]:
         """Returns what sends the ballots of the gradients that are final."""
         slots, ballots, replicas = self.slots(), self.ballots, self.replicas
-        if self.direction.gathers(slots.params):
+        if self.fused.gathers(slots.params):
             warn(
                 f"overlap() has no effect on sharded {type(self.optimizer).__name__}, whose gathers must not "
                 "mix with those of backward"
             )
-        elif self.turn.is_shared:
+        elif self.optimizer_id.is_shared:
             warn(
                 "overlap() has no effect while two optimizers vote in one group: give each a group of its own"
             )
@@ -121,11 +121,11 @@ class VotingReplica(Replica):
             {**group, "lr": in_fp32(group["lr"]), "weight_decay": in_fp32(group["weight_decay"])}
             for group in self.optimizer.param_groups
         )
-        coefficients = [self.direction.coefficients(group, grad_scale) for group in groups]
-        return Slots(self.optimizer, self.direction, coefficients, with_gradients=with_gradients)
+        coefficients = [self.fused.coefficients(group, grad_scale) for group in groups]
+        return Slots(self.optimizer, self.fused, coefficients, with_gradients=with_gradients)
 
     def ballot_inputs(self, grad_scale: float) -> list[Any]:
-        return [self.direction.ballot_inputs(group, grad_scale) for group in self.optimizer.param_groups]
+        return [self.fused.ballot_inputs(group, grad_scale) for group in self.optimizer.param_groups]
 
     @property
     def rules(self) -> tuple[TallyRule, int]:
@@ -141,7 +141,7 @@ class VotingReplica(Replica):
     def meet(self, activity: Activity) -> None:
         if self.ballots is not None:
             vote = self.ballots.vote_among(self.replicas.group, 0)[0]
-            self.turn.check()
+            self.optimizer_id.check()
             require_one_activity(vote.collect(Header(activity)))
 
     # The agreement.
@@ -155,12 +155,12 @@ class VotingReplica(Replica):
             self.ballots.expire()
 
     def options(self) -> dict[str, Any]:
-        return {**self.optimizer.options, **self.direction.options(self.params())}
+        return {**self.optimizer.options, **self.fused.options(self.params())}
 
     def progress(self) -> dict[str, Any]:
         facts = {"the number of steps taken": self.optimizer.steps}
         for index, group in enumerate(self.optimizer.param_groups):
-            values = {name: in_fp32(group[name]) for name in ("lr", "weight_decay", *self.direction.compared)}
+            values = {name: in_fp32(group[name]) for name in ("lr", "weight_decay", *self.fused.compared)}
             values |= {"the size": len(group["params"]), "compensate": bool(group["compensate"])}
             facts |= {f"{name} of parameter group {index}": value for name, value in values.items()}
         return facts
@@ -169,14 +169,14 @@ class VotingReplica(Replica):
         """The order in which this step's gradients became final, and the other optimizers on the group."""
         place = {param: index for index, param in enumerate(self.params())}
         order = [place[param] for param in self.backward.arrived if param in place] if self.backward else None
-        return order, self.turn.highest_other()
+        return order, self.optimizer_id.highest_other()
 
     def shared_tensors(self, params: list[Tensor]) -> list[dict[str, Tensor]]:
         return list(map(shared_in, map(self.slots(with_gradients=False).of, params)))
 
     def adopt(self, indices: list[int], notes: list[Any]) -> None:
         orders, others = zip(*notes, strict=True)
-        self.turn.register(max(others))
+        self.optimizer_id.register(max(others))
         fullest = max((order for order in orders if order is not None), key=len, default=None)
         place = {index: place for place, index in enumerate(indices)}
         self._lay_out(indices, fullest and [place[index] for index in fullest if index in place])
@@ -184,14 +184,14 @@ class VotingReplica(Replica):
     def _lay_out(self, indices: list[int], arrivals: list[int] | None) -> None:
         params = self.params()
         voting = [params[index] for index in indices]
-        self.ballots = Ballots(self.direction, self._kernels, params, voting, self.rules, arrivals)
+        self.ballots = Ballots(self.fused, self._kernels, params, voting, self.rules, arrivals)
 
     # Joins.
 
     def state_for_joiner(self, *, with_own_state: bool) -> Any:
         assert self.ballots is not None
         slots, params = self.slots(with_gradients=False), self.shared if with_own_state else []
-        return self.ballots.arrivals, [self.direction.for_joiner(slots, param) for param in params]
+        return self.ballots.arrivals, [self.fused.for_joiner(slots, param) for param in params]
 
     def load_from_donor(self, indices: list[int], state: Any, fill: Callable[[], None]) -> None:
         arrivals, own_states = state
@@ -200,7 +200,7 @@ class VotingReplica(Replica):
             param.grad = None
         slots = self.slots(with_gradients=False)
         for param, sent in zip(self.shared, own_states, strict=False):
-            self.direction.from_donor(slots, param, sent)
+            self.fused.from_donor(slots, param, sent)
         fill()
 
     def replay(self, record: Any) -> None:

@@ -15,7 +15,7 @@ from thinwire._utils.hashing import hash_json, hash_tensors
 from thinwire._utils.shards import is_sharded
 from thinwire.comm import Group, GroupLike, describe_workers, first_difference, resolve_group
 from thinwire.comm.site import Site, replicas_of
-from thinwire.elastic import DroppedError, ElasticGroup, Replicated
+from thinwire.elastic import DroppedError, ElasticGroup, Joinable
 from thinwire.errors import MismatchError
 from thinwire.exchange import Activity
 from thinwire.exchange.mean import roll_call
@@ -25,16 +25,16 @@ from thinwire.sync.replica import Outcome, Proposal, Replica
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-Attempt = Callable[[Group], Outcome]
+ExchangeOnce = Callable[[Group], Outcome]
 
 _SEVERITY = ("result", "standings", "state_hashes", "facts", "agree_again")
 
 
-class Replicas:
+class ReplicaGroup:
     """Those of a fixed group, or a replica alone. Sequences are by replica.
 
     Attributes:
-        group: as the user gave it. In `together` and `exchange`, it is the holders of this worker's shard.
+        group: as the user gave it. In `run_agreement` and `exchange`, it is the holders of this worker's shard.
         site: the workers that hold the other shards of this worker's replica.
     """
 
@@ -54,20 +54,20 @@ class Replicas:
         """Whether this is the one worker that logs what all have seen."""
         return self.group.rank == self.site.index == 0
 
-    def join(self, state: Replicated) -> bool:
+    def join(self, state: Joinable) -> bool:
         """Returns whether this worker had to be admitted first, and so now holds the run's state."""
         return False
 
-    def together(self, action: Callable[[Group], T]) -> T:
-        """Runs an agreement. If it raises for one shard, it does for all."""
+    def run_agreement(self, action: Callable[[Group], T]) -> T:
+        """If it raises for one shard, it does for all."""
         return self.site.all_or_none(Activity.STEP, lambda: action(self.group))
 
     def begin_early(self, begin: Callable[[], bool]) -> bool:
         """Lets `begin` start the next exchange ahead of the step, and returns whether it did."""
         return begin()
 
-    def exchange(self, proposal: Proposal, attempt: Attempt, state: Replicated) -> Outcome:
-        outcome = attempt(self.group)
+    def exchange(self, proposal: Proposal, exchange_once: ExchangeOnce, state: Joinable) -> Outcome:
+        outcome = exchange_once(self.group)
         return outcome if self.site.size == 1 else _agree_among_shards(outcome, self.site)[0] or outcome
 
     def journal(self, record: Any) -> None:
@@ -94,7 +94,7 @@ class Replicas:
         return False
 
 
-class ElasticReplicas(Replicas):
+class ElasticReplicaGroup(ReplicaGroup):
     """Each exchange is a round of the group, which every member that survives completes exactly once."""
 
     group: ElasticGroup
@@ -105,10 +105,10 @@ class ElasticReplicas(Replicas):
     def is_alone(self) -> bool:
         return False
 
-    def join(self, state: Replicated) -> bool:
+    def join(self, state: Joinable) -> bool:
         return self.group.join(state)
 
-    def together(self, action: Callable[[Group], T]) -> T:
+    def run_agreement(self, action: Callable[[Group], T]) -> T:
         self.group.donor.restart_transfers()  # later steps could not be replayed on what joiners were sent
         result = self.group.across_replicas(Activity.STEP, action)
         if not self.group.is_member:
@@ -120,15 +120,15 @@ class ElasticReplicas(Replicas):
             self.group.reserve_for(Activity.STEP)
         return has_begun
 
-    def exchange(self, proposal: Proposal, attempt: Attempt, state: Replicated) -> Outcome:
+    def exchange(self, proposal: Proposal, exchange_once: ExchangeOnce, state: Joinable) -> Outcome:
         own: list[Outcome] = []
         is_step = proposal.activity is Activity.STEP
 
         def round_(everyone: Group, holders: Group) -> tuple[Outcome | None, list[int]]:
             if not (is_step and proposal.waits_for_all(holders)):  # a round may end only once all are in it
                 roll_call(everyone, proposal.activity)
-            own[:] = [attempt(holders)]
-            # With shards, a round completes only once all hold their own result, which needs no hand-over.
+            own[:] = [exchange_once(holders)]
+            # Each shard keeps its own result. The round only records that all have one.
             return (
                 (own[0], [])
                 if everyone is holders
@@ -137,7 +137,7 @@ class ElasticReplicas(Replicas):
 
         for_joiners = state if proposal.admits_joiners else None
         outcome: Outcome | None = self.group.step(
-            proposal.activity, round_, for_joiners, waits=is_step, opening=proposal.catch_up
+            proposal.activity, round_, for_joiners, waits=is_step, opening=proposal.flush_early_buckets
         )[0]
         return own[0] if outcome is None else outcome
 
@@ -174,7 +174,9 @@ class ElasticReplicas(Replicas):
         return self.group.rank // self.group.shards
 
 
-def find_replicas(params: Sequence[Tensor], argument: GroupLike, known: Replicas | None) -> Replicas:
+def find_replica_group(
+    params: Sequence[Tensor], argument: GroupLike, known: ReplicaGroup | None
+) -> ReplicaGroup:
     """From an optimizer's `group=`. Those that are `known` are kept for as long as they are still right."""
     if not any(map(is_sharded, params)):
         group = resolve_group(argument, known.group if known else None, near=next(iter(params), None))
@@ -189,7 +191,7 @@ def find_replicas(params: Sequence[Tensor], argument: GroupLike, known: Replicas
         group = known.group if known and known.group.is_same(group) else group
     if known is not None and group is known.group:
         return known
-    return (ElasticReplicas if isinstance(group, ElasticGroup) else Replicas)(group, site)
+    return (ElasticReplicaGroup if isinstance(group, ElasticGroup) else ReplicaGroup)(group, site)
 
 
 def _agree_among_shards(

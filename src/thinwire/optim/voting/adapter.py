@@ -26,7 +26,7 @@ class _Origin(NamedTuple):
     has_state: bool
 
 
-class Unfused(FusedDirection):
+class DirectionAdapter(FusedDirection):
     """`settings` are the names that the optimizer was given for the direction."""
 
     state_kind = "VotingOptimizer"
