@@ -1,12 +1,15 @@
 """Gets at a tensor's values: inside a quantised or sparse weight, or between a GPU and the host."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from thinwire._utils.shards import local
+
+K = TypeVar("K")
 
 
 def parts_of(tensor: Tensor) -> list[Tensor]:
@@ -28,6 +31,19 @@ def parts_of(tensor: Tensor) -> list[Tensor]:
 
 def named_parts(name: str, tensor: Tensor) -> dict[str, Tensor]:
     return {f"part {n} of {name}" if n else name: part for n, part in enumerate(parts_of(tensor))}
+
+
+def in_batches(tensors: Mapping[K, Tensor], most_bytes: int) -> list[dict[K, Tensor]]:
+    """In order. A tensor that is larger than `most_bytes` is a batch by itself."""
+    batches: list[dict[K, Tensor]] = []
+    filled = 0
+    for key, tensor in tensors.items():
+        if not batches or filled + tensor.nbytes > most_bytes:
+            batches.append({})
+            filled = 0
+        batches[-1][key] = tensor
+        filled += tensor.nbytes
+    return batches
 
 
 def can_overwrite(tensor: Tensor) -> bool:

@@ -1,7 +1,7 @@
 """Checks that workers agree, and makes their tensors equal."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from thinwire._utils.hashing import bytes_of, hash_json, hash_tensors
 from thinwire._utils.shards import is_sharded, local
-from thinwire._utils.tensors import can_overwrite, parts_of
+from thinwire._utils.tensors import can_overwrite, in_batches, parts_of
 from thinwire.comm.groups import Group, GroupLike, resolve_group
 from thinwire.comm.site import Site, replicas_of
 from thinwire.errors import MismatchError
@@ -82,24 +82,12 @@ def equalize(
                 f"{names[index] if names else 'a tensor'} differs between workers, and is quantised, sparse "
                 "or offloaded in a way that cannot be sent: load it from the same file, with the same options"
             )
-    for batch in _batches([part for of_one in parts for part in of_one]):
+    numbered = dict(enumerate(part for of_one in parts for part in of_one))
+    for batch in map(dict.values, in_batches(numbered, _BROADCAST_BYTES)):
         data = group.broadcast(torch.cat([bytes_of(tensor).cpu() for tensor in batch]), source)
         for tensor, part in zip(batch, data.split([tensor.nbytes for tensor in batch]), strict=True):
             tensor.copy_(part.clone().view(tensor.dtype).view(tensor.shape))  # the clone aligns it
     return differing
-
-
-def _batches(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
-    batch: list[Tensor] = []
-    size = 0
-    for tensor in tensors:
-        if batch and size + tensor.nbytes > _BROADCAST_BYTES:
-            yield batch
-            batch, size = [], 0
-        batch.append(tensor)
-        size += tensor.nbytes
-    if batch:
-        yield batch
 
 
 def keep_local(part: nn.Module | nn.Parameter) -> None:

@@ -10,6 +10,7 @@ from safetensors import SafetensorError, TensorSpec
 from torch import Tensor
 
 from thinwire._utils.hashing import bytes_of
+from thinwire._utils.tensors import in_batches
 from thinwire._utils.weight_files import INDEX_FILE, SINGLE_FILE
 
 NUMBERED_FILE = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
@@ -24,7 +25,7 @@ class WeightWriter:
 
     def __init__(self, folder: Path, outlines: dict[str, Tensor], max_file_bytes: int) -> None:
         self._places: dict[str, tuple[Path, int]] = {}
-        files = _split(outlines, max_file_bytes)
+        files = in_batches(outlines, max_file_bytes) or [{}]
         for number, tensors in enumerate(files, 1):
             name = SINGLE_FILE if len(files) == 1 else f"model-{number:05d}-of-{len(files):05d}.safetensors"
             self._write_header(folder / name, tensors)
@@ -59,15 +60,3 @@ class WeightWriter:
         header = struct.pack("<Q", len(text)) + text
         path.write_bytes(header)
         self._places.update({name: (path, len(header) + f["data_offsets"][0]) for name, f in fields.items()})
-
-
-def _split(outlines: dict[str, Tensor], max_file_bytes: int) -> list[dict[str, Tensor]]:
-    files: list[dict[str, Tensor]] = [{}]
-    filled = 0
-    for name, tensor in outlines.items():
-        if files[-1] and filled + tensor.nbytes > max_file_bytes:
-            files.append({})
-            filled = 0
-        files[-1][name] = tensor
-        filled += tensor.nbytes
-    return files
