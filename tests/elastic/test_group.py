@@ -78,9 +78,9 @@ def test_numbers_that_no_step_carried_get_a_round_only_if_they_are_due(fleet, is
 
 def test_an_aborted_connection_gives_its_own_reason(fleet):
     workers = fleet.found(2)
-    train(workers, 1)
+    run_all(workers, Worker.step)
     session = workers[0].group._rounds.session
     group = session.group
     session.abort()
-    with pytest.raises(thinwire.ExchangeError, match="the members have changed"):
+    with pytest.raises(ExchangeError, match="the members have changed"):
         group.share("anything", None)

@@ -114,8 +114,8 @@ class RoundRunner:
             attempt: gives the same result on all members, and only once all have begun it. It must be
                 safe to repeat.
             min_replicas: waits for this many replicas.
-            serve_joiners: runs before each attempt, and while waiting for members. It is told whether there are
-                enough, and returns whether a worker is on its way.
+            serve_joiners: runs before each attempt, and while waiting for members. It is told whether there
+                are enough, and returns whether a worker is on its way.
         """
         membership, number = self._membership, self.ledger.rounds
         members, failures, troubled_since = None, 0, None
@@ -217,8 +217,8 @@ class RoundRunner:
         with self._changed:
             if self.session is not None and self.session.group is not None and members < min_replicas:
                 raise ExchangeError(
-                    f"{members} of the min_workers={min_replicas} are left, and none joined within {seconds:g} s. "
-                    "This worker's state is intact"
+                    f"{members} of the min_workers={min_replicas} are left, and none joined within "
+                    f"{seconds:g} s. This worker's state is intact"
                 )
             problem = membership.lack_of_quorum() or ExchangeError(
                 f"the members hear each other, but could not exchange tensors for {seconds:g} s. "

@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 
 class JoinState:
-    """Gives an elastic group a replica's state. It runs inside `step()`, where the GradScaler can be found."""
+    """Gives an elastic group a replica's state. It runs inside `step()`, where the GradScaler is found."""
 
     def __init__(self, replica: Replica) -> None:
         self._replica = replica

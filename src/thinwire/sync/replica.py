@@ -130,7 +130,7 @@ class Replica(ABC):
 
     @abstractmethod
     def meet(self, activity: Activity) -> None:
-        """Sends a header of a step's size, so that a member in another call gets an error and does not hang."""
+        """Sends a header of a step's size, so that a member in another call gets an error, not a hang."""
 
     # For an agreement, in the order in which it calls them.
 

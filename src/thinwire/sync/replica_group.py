@@ -34,7 +34,7 @@ class ReplicaGroup:
     """Those of a fixed group, or a replica alone. Sequences are by replica.
 
     Attributes:
-        group: as the user gave it. In `run_agreement` and `exchange`, it is the holders of this worker's shard.
+        group: as the user gave it. In `run_agreement` and `exchange`, it is the holders of our shard.
         site: the workers that hold the other shards of this worker's replica.
     """
 

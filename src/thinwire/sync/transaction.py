@@ -1,8 +1,8 @@
 """A step as a transaction: propose, exchange, check that all agree, and only then apply.
 
 Proposing changes no state. So after a lost worker, a NaN or a disagreement, the step can be tried again or
-skipped, and the replicas are still equal. `replica.py` says what an optimizer supplies, and `replica_group.py`
-what depends on the kind of group.
+skipped, and the replicas are still equal. `replica.py` says what an optimizer supplies, and
+`replica_group.py` what depends on the kind of group.
 """
 
 import logging

@@ -103,13 +103,11 @@ class TrackedState:
 
     @torch.no_grad()
     def load(self, tensors: Mapping[str, Tensor], metadata: Any) -> None:
-        own = self._module_tensors()
-        self.optimizer.load(
-            {name: tensor for name, tensor in tensors.items() if name not in own}, metadata[0]
-        )
+        own, (optimizers, states) = self._module_tensors(), metadata
+        self.optimizer.load({name: tensor for name, tensor in tensors.items() if name not in own}, optimizers)
         for name in own.keys() & tensors.keys():
             local(own[name]).copy_(tensors[name])
-        for name, state in metadata[1].items():
+        for name, state in states.items():
             self.objects[name].load_state_dict(state)
 
     def replay(self, record: Any) -> None:

@@ -73,7 +73,7 @@ class Slots:
 class FusedDirection(StateFormat):
     """The faster hook of a direction, for kernels that move a weight and its momentum in one pass.
 
-    Lion and Muon have it. Any other direction is wrapped in `DirectionAdapter`, which calls its three methods.
+    Lion and Muon have it. Any other direction gets a `DirectionAdapter`, which calls its three methods.
 
     Attributes:
         compared: the settings that must be equal on all workers, beside `lr` and `weight_decay`.
