@@ -5,9 +5,11 @@ import subprocess
 import sys
 
 import pytest
+from transformers import TrainingArguments
 
 from tests.support.recipes import QUICK, on_pair, run_recipe
 from thinwire.errors import InputError
+from thinwire.recipes.flags import RecipeFlags, parse
 
 
 @pytest.mark.parametrize(
@@ -84,6 +86,23 @@ def test_bad_flags_are_named(gpt2, text, tmp_path, monkeypatch, flags, match):
             "run_clm",
             f"{QUICK} --model_name_or_path {gpt2} --train_file {text} --do_train --output_dir out {flags}",
         )
+
+
+@pytest.mark.parametrize(
+    ("old", "name", "recorded", "expected"),
+    [
+        ("--group_by_length False", "train_sampling_strategy", "group_by_length", "random"),
+        ("--group_by_length False", "train_sampling_strategy", "sequential", "sequential"),
+        ("--gradient_checkpointing False", "activation_checkpointing", True, False),
+        ("--evaluation_strategy no", "eval_strategy", "steps", "no"),
+        ("--warmup_ratio 0", "warmup_steps", 0.5, 0),
+        ("--optimizer_type sgd", "optim", "adafactor", "sgd"),
+    ],
+)
+def test_an_old_flag_undoes_what_is_recorded(old, name, recorded, expected):
+    record = {"train_file": ["text.txt"], name: recorded}
+    _, keywords = parse(RecipeFlags, TrainingArguments, {}, old.split(), lambda *_: record)
+    assert keywords[name] == expected
 
 
 @pytest.mark.slow

@@ -1,16 +1,35 @@
 """Whether a recipe starts, resumes or refuses, and with which options."""
 
+import json
+import math
 import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.support import RELEASED, tiny
 from tests.support.ranks import same_bits
-from tests.support.recipes import QUICK, TEXT, on_pair, run_recipe
+from tests.support.recipes import QUICK, TEXT, blocks_of, on_pair, results, run_recipe
 from thinwire.errors import CheckpointError, InputError
 from thinwire.recipes import sft_llama2
 from thinwire.train.folder import Program, RunFolder
+from thinwire.train.history import read_history
+
+every_recipe = pytest.mark.parametrize("recipe", ["run_clm", "sft_llama2", "dpo_llama2"])
+
+
+@pytest.fixture
+def released(tmp_path, monkeypatch):
+    shutil.copytree(RELEASED / "stopped-runs", tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def short_run(recipe, gpt2, questions, tmp_path):
+    flags = f"{QUICK} --model_name_or_path {gpt2} --train_file {questions} --do_train --do_eval --max_steps 1"
+    flags += " --block_size 16" if recipe == "run_clm" else " --load_in_4bit False"
+    return f"{flags} --gradient_accumulation_steps 1 --max_eval_samples 2 --output_dir {tmp_path}/out"
 
 
 @pytest.mark.slow
@@ -144,9 +163,7 @@ def test_a_resume_writes_tensorboards_events_where_the_run_did(gpt2, text, tmp_p
     assert list(tmp_path.glob("events/events.out.*"))
 
 
-def test_a_released_record_gives_what_it_holds_and_knows_its_data_by_name(tmp_path, monkeypatch):
-    shutil.copytree(RELEASED / "stopped-runs", tmp_path, dirs_exist_ok=True)
-    monkeypatch.chdir(tmp_path)
+def test_a_released_record_gives_what_it_holds_and_knows_its_data_by_name(released):
     shutil.copy("text.txt", "moved.txt")
     with pytest.raises(InputError, match="with --train_file"):
         run_recipe("run_clm", "--output_dir clm-adamw --do_train --train_file moved.txt")
@@ -156,6 +173,83 @@ def test_a_released_record_gives_what_it_holds_and_knows_its_data_by_name(tmp_pa
     assert len(trainer.train_dataset[0]["input_ids"]) == 16 and "repeat them" in notices
     assert not Path("clm-adamw/recipe.json").exists()
     assert "has taken all" in run_recipe("run_clm", "--output_dir clm-adamw --train_file moved.txt")[1]
+
+
+@every_recipe
+def test_a_resume_logs_evaluates_and_saves_as_often_as_it_is_told(recipe, short_run, tmp_path):
+    run_recipe(recipe, f"{short_run} --eval_strategy steps --logging_steps 1 --eval_steps 1 --save_steps 1")
+    more = "--max_steps 6 --logging_steps 2 --eval_steps 0.5 --save_steps 4 --per_device_train_batch_size 1"
+    trainer, notices = run_recipe(recipe, f"--output_dir {tmp_path}/out {more} --adam_epsilon 0.1")
+    log = trainer.state.log_history
+    assert [entry["step"] for entry in log if "loss" in entry] == [1, 2, 4, 6]
+    assert {entry["step"] for entry in log if "eval_loss" in entry} == {0, 1, 3, 6}
+    assert {path.name[-1] for path in tmp_path.glob("out/checkpoint-*")} == set("146")
+    assert "--adam_epsilon has no effect" in notices
+    more = "--max_steps 7 --auto_find_batch_size --per_device_train_batch_size 3"
+    trainer, notices = run_recipe(recipe, f"--output_dir {tmp_path}/out {more}")
+    assert "the checkpoint's 1 is kept" in notices and trainer.get_train_dataloader().total_batch_size == 1
+
+
+@every_recipe
+def test_a_resume_cannot_train_on_what_was_held_out(recipe, short_run, questions, tmp_path):
+    run_recipe(recipe, short_run)
+    record = (tmp_path / "out/run.json").read_text()
+    for more in [f"--validation_file {questions}", *["--do_eval False"] * (recipe == "run_clm")]:
+        with pytest.raises(InputError, match="held out the beginning of its data"):
+            run_recipe(recipe, f"{short_run} --max_steps 2 {more}")
+    assert (tmp_path / "out/run.json").read_text() == record
+
+
+@pytest.mark.parametrize("recipe", ["run_clm"])
+def test_a_run_that_trained_on_all_its_data_needs_other_data_to_evaluate(short_run, questions, tmp_path):
+    first, _ = run_recipe("run_clm", f"{short_run} --do_eval False")
+    for flags in (f"{short_run} --max_steps 2", f"--output_dir {tmp_path}/out --do_eval"):
+        with pytest.raises(InputError, match="trained on all its data"):
+            run_recipe("run_clm", flags)
+    resumed, _ = run_recipe("run_clm", f"{short_run} --max_steps 2 --validation_file {questions}")
+    assert blocks_of(resumed.train_dataset) == blocks_of(first.train_dataset)
+
+
+def test_a_released_run_keeps_its_split(released):
+    with pytest.raises(InputError, match="held out the beginning of its data"):
+        run_recipe("run_clm", "--output_dir clm-adamw --do_train --do_eval False")
+    trainer, _ = run_recipe("run_clm", "--output_dir clm-adamw --do_train")
+    held_out, rest = len(trainer.eval_dataset), len(trainer.train_dataset)
+    assert held_out == math.ceil((held_out + rest) / 20)
+    assert math.ceil(rest / 4) == 35  # its checkpoint's step 3 was at epoch 3/35, with two workers
+
+    arguments = Path("clm-vote/checkpoint-3/training_args.bin")
+    torch.save({"do_train": True, "do_eval": False, "eval_on_start": False}, arguments)
+    with pytest.raises(InputError, match="trained on all its data"):
+        run_recipe("run_clm", "--output_dir clm-vote --do_train --do_eval")
+
+
+@pytest.mark.parametrize("recipe", ["run_clm"])
+def test_a_recorded_run_is_evaluated_by_its_folder_alone(short_run, gpt2, tmp_path):
+    out = tmp_path / "out"
+    run_recipe("run_clm", f"{short_run} --learning_rate 0.01")
+    expected, record = results(out), (out / "run.json").read_text()
+    for more, loss in [("", "eval_loss"), (f"--model_name_or_path {gpt2}", "eval_loss_before_training")]:
+        trainer, _ = run_recipe("run_clm", f"--output_dir {out} --do_eval {more}")
+        assert results(out)["eval_loss"] == pytest.approx(expected[loss]) and not trainer.state.global_step
+    (out / "summary.json").unlink()
+    assert "checkpoint-1" in run_recipe("run_clm", f"--output_dir {out} --do_eval")[1]
+    assert results(out)["eval_loss"] == pytest.approx(expected["eval_loss"])
+    assert (out / "run.json").read_text() == record
+
+
+@pytest.mark.parametrize(("recipe", "name"), [("run_clm", "clm-vote"), ("sft_llama2", "sft-vote")])
+def test_a_released_runs_totals_do_not_start_again(released, recipe, name):
+    state = Path(name, "checkpoint-3/trainer_state.json").read_text()
+    last = json.loads(state)["log_history"][-1]
+    assert "has taken all" in run_recipe(recipe, f"--output_dir {name} --max_steps 3")[1]
+    history = read_history(name)
+    assert math.isnan(history.end.seconds) and history.end.bytes_sent == last["bytes_sent"]
+    assert history.training[-1].loss == last["loss"]
+    for steps in (4, 5):
+        run_recipe(recipe, f"--output_dir {name} --max_steps {steps}")
+        end = read_history(name).end
+        assert end.step == steps and math.isnan(end.seconds) and end.bytes_sent >= last["bytes_sent"]
 
 
 def test_a_folder_that_another_run_holds_is_refused(gpt2, text, tmp_path):

@@ -1,4 +1,4 @@
-"""Gives a Trainer what `thinwire train` has: a stop on a signal, metrics.jsonl and an initial loss."""
+"""Gives a Trainer a stop on a signal, new intervals on a resume, metrics.jsonl and an initial loss."""
 
 import math
 import time
@@ -13,6 +13,8 @@ from thinwire.checkpoint import capture_random, restore_random
 from thinwire.comm import Group, resolve_group
 from thinwire.train.metrics import MetricsLog
 from thinwire.train.stopping import PollResult, StopPoll, StopSignal
+
+_TOTALS = ("seconds", "bytes_sent")
 
 
 class Stopped(BaseException):
@@ -70,16 +72,27 @@ class StopCallback(TrainerCallback):
             args.save_strategy, args.save_only_model = SaveStrategy.NO, False
 
 
+class ResumeCallback(TrainerCallback):
+    """The Trainer goes by the checkpoint's state, whatever the arguments say. This puts them into it."""
+
+    def on_train_begin(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        state.compute_steps(args, state.max_steps)
+        if not args.auto_find_batch_size:
+            state.train_batch_size = args.train_batch_size
+
+
 class MetricsCallback(TrainerCallback):
     """Evaluates before the first step, and adds a row for each step that logs, evaluates or saves.
 
     Args:
-        before: the last row of the run that resumes, from which the totals go on.
+        before: the last row so far. The totals go on from it, and one that it lacks stays uncounted.
     """
 
     def __init__(self, trainer: Any, log: MetricsLog, before: dict[str, Any]) -> None:
         self._trainer, self._group, self._log = trainer, resolve_group(trainer.group), log
-        self._seconds_before, self._bytes_before = before.get("seconds") or 0, before.get("bytes_sent") or 0
+        self._offsets = {name: before[name] for name in _TOTALS if before.get(name) is not None}
+        # Such a run has its figures up to that step in trainer_state.json, and a row here would hide them.
+        self._step_without_row = None if "members" in before else before["step"] or None
 
     def on_train_begin(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         is_due = self._group.is_member and not state.global_step and not args.eval_on_start
@@ -87,8 +100,8 @@ class MetricsCallback(TrainerCallback):
             random_state = capture_random(args.device)
             self._trainer.evaluate()
             restore_random(random_state, args.device)
-        self._seconds_before -= time.monotonic()
-        self._bytes_before -= self._bytes_sent() or 0
+        now = self._counters()
+        self._offsets = {name: total - now[name] for name, total in self._offsets.items() if name in now}
 
     def on_log(self, args: Any, state: TrainerState, control: Any, logs: dict[str, Any], **_: Any) -> None:
         names = {"loss": "loss", "learning_rate": "lr", "eval_loss": "val_loss"}
@@ -99,13 +112,12 @@ class MetricsCallback(TrainerCallback):
 
     def _add(self, step: int, figures: dict[str, float]) -> None:
         log, group = self._log, self._group
-        if not group.is_member:
+        if not group.is_member or step == self._step_without_row:
             return
         if step and not (log.recent and log.recent[-1]["step"] == step):
-            row = {"step": step, "seconds": self._seconds_before + time.monotonic(), "members": group.size}
-            if (sent := self._bytes_sent()) is not None:
-                row["bytes_sent"] = self._bytes_before + sent
-            log.recent.append(row | figures)
+            now = self._counters()
+            totals = {name: offset + now[name] for name, offset in self._offsets.items() if name in now}
+            log.recent.append({"step": step, **totals, "members": group.size, **figures})
         elif figures:
             log.close()  # so that it writes the file anew, and the record with it
             if step:
@@ -113,7 +125,8 @@ class MetricsCallback(TrainerCallback):
         if group.rank == 0:
             log.try_writing_up_to(step, group.numbers[0])
 
-    def _bytes_sent(self) -> int | None:
-        """DDP does not count them."""
+    def _counters(self) -> dict[str, float]:
+        """DDP does not count its bytes."""
         optimizer: Any = unwrap_optimizer(self._trainer.optimizer)
-        return int(optimizer.stats.bytes_sent) if self._trainer.votes else None
+        sent = {"bytes_sent": int(optimizer.stats.bytes_sent)} if self._trainer.votes else {}
+        return {"seconds": time.monotonic(), **sent}

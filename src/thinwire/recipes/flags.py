@@ -117,6 +117,7 @@ _NOT_RECORDED = (
     *("ddp_", "hub_", "push_to_hub", "num_workers", "preprocessing_num_workers", "dataset_num_proc"),
 )
 _MAY_CHANGE = (*DATA_FLAGS, "validation_file", "max_eval_samples", "ignore_bias_buffers")
+_SAMPLING = "train_sampling_strategy"
 _UNSET = object()
 Flags = TypeVar("Flags", bound=RecipeFlags)
 
@@ -138,7 +139,7 @@ def parse(
     The config is not built here, since that joins the other workers.
 
     Args:
-        recorded: takes --output_dir and the flags that were given. Returns the options of a run that resumes.
+        recorded: takes --output_dir and the flags that were given. Returns the options that the run inherits.
     """
     typed, known = _read_words([flag_class, config_class, _OldFlags], defaults, argv)
     given = _in_current_spelling(typed, known)
@@ -149,7 +150,9 @@ def parse(
     usual = {**_defaults_of(config_class), **_defaults_of(flag_class), **dict.fromkeys(_switches(), False)}
     usual |= defaults
     output_dir = given.get("output_dir") or usual["output_dir"] or flag_class.output_dir
-    stored = recorded(output_dir, given) if flag_class.trains(given) else {}
+    stored = recorded(output_dir, given)
+    if typed.get("group_by_length") is False and stored.get(_SAMPLING) == "group_by_length":
+        given.setdefault(_SAMPLING, "random")
     inherited = {
         name: value
         for name, value in stored.items()
@@ -225,7 +228,7 @@ def _in_current_spelling(given: dict[str, Any], known: set[str]) -> dict[str, An
         if old in values and new in known and values.setdefault(new, given[old]) != values.pop(old):
             raise InputError(f"--{old} and --{new} are the same flag, and disagree")
     if values.pop("group_by_length", False):
-        values["train_sampling_strategy"] = "group_by_length"
+        values[_SAMPLING] = "group_by_length"
     return values
 
 

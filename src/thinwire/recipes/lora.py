@@ -65,6 +65,7 @@ def load_splits(
     source = flags.source(flags.train_file, split=flags.split, data_dir=data_dir)
     training = read(source, streaming)
     run.check_data(splits.fingerprint(source, training))
+    run.check_split(holds_out=not (flags.validation_file or (is_default and validation_subset)))
     if flags.validation_file:
         flags.no_effect(["size_valid_set"], "there is a --validation_file")
         validation = read(flags.source(flags.validation_file), streaming=False)

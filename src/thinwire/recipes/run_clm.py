@@ -60,14 +60,17 @@ def main(argv: Sequence[str]) -> Any:
     config.include_for_metrics = [*config.include_for_metrics, "loss"]
     if config.do_train:
         run.open_folder(flags.model_name_or_path)
+    else:
+        flags.model_name_or_path = run.trained_model() or flags.model_name_or_path
     tokenizer_name = flags.tokenizer_name or flags.model_name_or_path or flags.config_name
     if tokenizer_name is None:
         raise InputError("give --model_name_or_path, or for a new model --tokenizer_name")
     tokenizer, model_config = models.load_tokenizer(tokenizer_name, **flags.hub_options), _model_config(flags)
     block_size = models.fit_length("--block_size", flags.block_size, model_config, default=1024)
     run.record_default("block_size", block_size)
+    holds_out = _choose_split(run)
     with config.main_process_first(desc="tokenizing"):
-        training, validation, fingerprint = _blocks(flags, config, tokenizer, block_size)
+        training, validation, fingerprint = _blocks(flags, config, tokenizer, block_size, holds_out)
     if fingerprint:  # not inside the block above, where workers take turns
         run.check_data(fingerprint)
     dtype = _dtype(flags, config, model_config, run.checkpoint)
@@ -136,7 +139,26 @@ def _model(flags: ClmFlags, config: Any, dtype: Any, vocabulary: int) -> Any:
     return model
 
 
-def _blocks(flags: ClmFlags, config: Any, tokenizer: Any, block_size: int) -> tuple[Any, Any, str | None]:
+def _evaluates(config: Any) -> bool:
+    return bool(config.do_eval or config.eval_on_start)  # any --eval_strategy has set do_eval
+
+
+def _choose_split(run: TrainerRun[ClmFlags]) -> bool:
+    """Whether the beginning of the data is held out. A run must keep to that."""
+    flags, evaluates, saved = run.flags, _evaluates(run.config), run.saved_options
+    holds_out = evaluates and not flags.validation_file
+    if holds_out and not flags.train_file:
+        holds_out = not hub.has_split(flags.source(None, split="validation"))
+    if "do_eval" in saved and bool(saved["do_eval"] or saved.get("eval_on_start")) != evaluates:
+        saved.setdefault("holds_out", not evaluates)  # version 1 of the record does not say
+    if run.config.do_train or holds_out:
+        run.check_split(holds_out=holds_out)
+    return holds_out
+
+
+def _blocks(
+    flags: ClmFlags, config: Any, tokenizer: Any, block_size: int, holds_out: bool
+) -> tuple[Any, Any, str | None]:
     """Returns the training blocks, the validation blocks and the training text's fingerprint, or Nones."""
 
     def read(source: Source) -> tuple[splits.Rows, splits.Rows]:
@@ -150,10 +172,10 @@ def _blocks(flags: ClmFlags, config: Any, tokenizer: Any, block_size: int) -> tu
     source, held_out = flags.source(flags.train_file), flags.source(flags.validation_file, split="validation")
     text, training = read(source) if config.do_train or not flags.validation_file else (None, None)
     validation = None
-    if not config.do_eval and config.eval_strategy == "no" and not config.eval_on_start:
+    if not _evaluates(config):
         unused = ["validation_file", "validation_split_percentage", "max_eval_samples"]
         flags.no_effect(unused, "nothing is evaluated without --do_eval")
-    elif flags.validation_file or (not flags.train_file and hub.has_split(held_out)):
+    elif not holds_out:
         flags.no_effect(["validation_split_percentage"], "there is validation data")
         _, validation = read(held_out)
     elif 0 < flags.validation_split_percentage < 100:

@@ -16,16 +16,16 @@ from thinwire.comm.job import job_scope
 from thinwire.errors import InputError, ThinwireError, warn
 from thinwire.hf.checkpoints import disks
 from thinwire.hf.checkpoints.folders import SUBFOLDER, newest_checkpoint, read_state, remove
-from thinwire.recipes import builders
-from thinwire.recipes.callbacks import MetricsCallback, StopCallback, Stopped
+from thinwire.recipes import builders, earlier_run
+from thinwire.recipes.callbacks import MetricsCallback, ResumeCallback, StopCallback, Stopped
 from thinwire.recipes.flags import DATA_FLAGS, Flags, fixed_flags, parse
 from thinwire.train.folder import Program, RunFolder
 from thinwire.train.metrics import MetricsLog
-from thinwire.train.run_record import RunRecord, checkpoints_in
+from thinwire.train.run_record import RunRecord, checkpoints_in, read_json
 from thinwire.train.stopping import StopSignal
 
 _TOPIC = "the recipe"
-_KEPT_BY_CHECKPOINTS = ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2")
+_KEPT_BY_CHECKPOINTS = ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
 
 
 def run_program(main: Callable[[Sequence[str]], object]) -> NoReturn:
@@ -66,6 +66,7 @@ class TrainerRun(Generic[Flags]):
     ) -> None:
         self._program = Program(name, fixed_flags(flag_class), results, DATA_FLAGS)
         self._saved: RunRecord | None = None
+        self._trains = flag_class.trains
         self.flags, keywords = parse(flag_class, config_class, defaults, argv, self._recorded_options)
         self.config = config = builders.build_config(config_class, self.flags, keywords)
         self.checkpoint: Path | None = None
@@ -77,6 +78,20 @@ class TrainerRun(Generic[Flags]):
             self._record.options["optim"] = config.optim.value  # which the machine may have replaced
         else:
             self._record.options.pop("optim", None)
+
+    @property
+    def saved_options(self) -> dict[str, Any]:
+        """Those in the record of the run that is resumed or evaluated, if there is one."""
+        return self._saved.options if self._saved else {}
+
+    def trained_model(self) -> str | None:
+        """For a command that only evaluates, and names no model: the run's result, or else its checkpoint."""
+        if not self._saved or earlier_run.MODEL_FLAGS & self.flags.given.keys():
+            return None
+        path, is_finished = str(self._folder.path), read_json(self._folder.summary).get("finished")
+        if model := path if is_finished else newest_checkpoint(path, self.flags.group):
+            warn(f"evaluating the run's model in {model}")
+        return model
 
     def open_folder(self, model: str | None) -> None:
         """Decides whether to start, resume or refuse, before any slow work. `model` is a name or a folder."""
@@ -93,8 +108,9 @@ class TrainerRun(Generic[Flags]):
             self.checkpoint = Path(chosen)
             self._first_step = read_state(self.checkpoint).get("global_step", 0)
         self._on_all(self._check)
-        saved = self._saved.options if self._saved else {}
-        for name in _KEPT_BY_CHECKPOINTS:
+        saved = self.saved_options
+        found = ["per_device_train_batch_size"] if self.config.auto_find_batch_size else []
+        for name in (*_KEPT_BY_CHECKPOINTS, *found):
             if name in saved and saved[name] != self._record.options[name]:
                 warn(f"--{name} has no effect: the checkpoint's {saved[name]} is kept")
                 self._record.options[name] = saved[name]
@@ -104,6 +120,23 @@ class TrainerRun(Generic[Flags]):
         self._record.fingerprints["data"] = fingerprint
         if self._group.is_member:
             self._on_all(self._check)
+
+    def check_split(self, *, holds_out: bool) -> None:
+        """Every worker calls it. `holds_out` says if the beginning of the data is kept from training."""
+        self._record.options["holds_out"], path = holds_out, self._folder.path
+
+        def check() -> None:
+            if self.saved_options.get("holds_out", holds_out) != holds_out:
+                cause = (
+                    "trained on all its data, so it can be evaluated only on a --validation_file"
+                    if holds_out
+                    else "held out the beginning of its data, and would train on it without --do_eval or "
+                    "with other validation data"
+                )
+                raise self._folder.refusal(f"{path} holds a run that {cause}")
+
+        if self._group.is_member:
+            self._on_all(check)
 
     def record_default(self, name: str, value: Any) -> None:
         """Keeps the value that the recipe has worked out for a flag that had none, for a resume."""
@@ -116,9 +149,11 @@ class TrainerRun(Generic[Flags]):
         """Trains, writes the results and evaluates them. Raises `Stopped` after a signal."""
         with self._holding_the_folder(), StopSignal(self._on_signal) as stop:
             self._begin()
-            rows = [row for step, row in self._folder.logged_rows().items() if step <= self._first_step]
             log = MetricsLog(self._folder, lambda: replace(self._record, initial_loss=_initial_loss(trainer)))
-            metrics = MetricsCallback(trainer, log, rows[-1] if rows else {})
+            before = earlier_run.last_row(self._folder, self.checkpoint, self._first_step)
+            metrics = MetricsCallback(trainer, log, before)
+            if self.checkpoint:
+                trainer.add_callback(ResumeCallback())
             trainer.add_callback(metrics)
             trainer.add_callback(StopCallback(self._group, stop, self.flags.local_sgd or 0))
             with contextlib.closing(log):
@@ -153,16 +188,19 @@ class TrainerRun(Generic[Flags]):
         disks.write_on_each_disk(self._group, self._folder.path, write)
 
     def _recorded_options(self, output_dir: str, given: dict[str, Any]) -> dict[str, Any]:
-        """Those of the run that resumes. Raises if they conflict with the flags that were `given`."""
+        """Those of the run that resumes or is evaluated. Raises if they conflict with the `given` flags."""
         if os.environ.get("THINWIRE_JOIN") and given.get("elastic"):
             return {}
+        if not self._trains(given):
+            self._saved = earlier_run.record_to_evaluate(RunFolder(output_dir, self._program), given)
+            return self.saved_options
         if chosen := given.get("resume_from_checkpoint"):
             folder = RunFolder(str(Path(chosen).parent), self._program)
         else:
             folder = RunFolder(output_dir, self._program, overwrite=given.get("overwrite_output_dir", False))
         if (saved := folder.resumed()) is None:
             return {}
-        self._saved = saved
+        self._saved = earlier_run.with_switches(saved, folder.path)
         # `_check` compares the optimizer, once it is known what this machine makes of it.
         folder.resume_options({name: value for name, value in given.items() if name != "optim"})
         return dict(saved.options)
@@ -215,7 +253,7 @@ class TrainerRun(Generic[Flags]):
             kept = "".join(f" --{name} {value}" for name, value in flags.inherited.items())
             warn(f"resuming from {self.checkpoint}" + (f", with the run's{kept}" if kept else ""))
             if not (self._saved and "seed" in self._saved.options):
-                warn("the run has no record of its warm-up, accumulation, seed and other flags: repeat them")
+                warn("the run has no record of its warm-up, seed, --validation_file and so on: repeat them")
         elif self._group.is_member:
             folder.check_restart()
 

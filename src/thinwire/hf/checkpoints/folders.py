@@ -1,7 +1,10 @@
 """The `checkpoint-N` folders of a run: which to resume from, whether one is whole, and which to remove."""
 
+import itertools
 import logging
-from collections.abc import Iterable, Iterator
+import pickletools
+import zipfile
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +48,17 @@ def verify(checkpoint: Path) -> None:
         if not any(config.parent.glob("adapter_model.*")):
             raise ValueError(f"{config.with_name('adapter_model.safetensors')} is missing")
     logger.warning("%s was saved without checksums, so its weights cannot be verified", checkpoint)
+
+
+def read_switches(checkpoint: Path, names: Collection[str]) -> dict[str, bool]:
+    """Those of the Trainer's pickled arguments, or none. The pickle is only scanned, so it runs no code."""
+    try:
+        with zipfile.ZipFile(checkpoint / "training_args.bin") as archive:
+            [pickled] = (archive.read(name) for name in archive.namelist() if name.endswith("/data.pkl"))
+        words = [value or op.name for op, value, _ in pickletools.genops(pickled) if "PUT" not in op.name]
+    except (OSError, ValueError, zipfile.BadZipFile):
+        return {}
+    return {name: value == "NEWTRUE" for name, value in itertools.pairwise(words) if name in names}
 
 
 def newest_checkpoint(output_dir: str, group: Group | None = None) -> str | None:
