@@ -111,3 +111,13 @@ def test_as_a_program_a_failure_is_one_line(tmp_path):
     done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
     assert done.returncode == 2 and "Traceback" not in done.stderr and not any(tmp_path.iterdir())
     assert done.stderr.splitlines()[-1].startswith("thinwire: error: --async_grad needs --lion")
+
+
+@pytest.mark.parametrize(("ratio", "steps"), [("0.25", 50), ("1.0", 200)])
+def test_the_warmup_ratio_is_a_share_of_the_run(ratio, steps):
+    _, keywords = parse(
+        RecipeFlags, TrainingArguments, {}, ["--warmup_ratio", ratio, "--train_file", "a.txt"]
+    )
+    assert (
+        TrainingArguments(warmup_steps=keywords["warmup_steps"], use_cpu=True).get_warmup_steps(200) == steps
+    )

@@ -224,8 +224,10 @@ def _words_of_json(path: Path, known: set[str]) -> list[str]:
 
 def _in_current_spelling(given: dict[str, Any], known: set[str]) -> dict[str, Any]:
     values = dict(given)
+    if values.get("warmup_ratio") == 1:  # as --warmup_steps it would be one step
+        values["warmup_ratio"] = 1 - 1e-12
     for old, new in _RENAMED.items():
-        if old in values and new in known and values.setdefault(new, given[old]) != values.pop(old):
+        if old in values and new in known and values.setdefault(new, values[old]) != values.pop(old):
             raise InputError(f"--{old} and --{new} are the same flag, and disagree")
     if values.pop("group_by_length", False):
         values[_SAMPLING] = "group_by_length"
