@@ -213,3 +213,17 @@ def test_the_loss_before_the_first_step_is_drawn_and_listed(report, tmp_path):
     page = report(folder)
     assert page.totals() == [["muon", "yes", "2", "4 s", "2 kB", "5.5", "4.5"]]
     assert page.text.count("step 0: validation loss 5.5") == 3
+
+
+@pytest.mark.parametrize(
+    ("program", "options", "optimizer"),
+    [
+        ("finetune_neox", {}, "adamw"),
+        ("auto_train", {}, "adamw"),
+        ("auto_train", {"use_local_sgd": True}, "local"),
+    ],
+)
+def test_a_program_without_a_flag_for_its_optimizer_shows_it(report, tmp_path, program, options, optimizer):
+    folder = run(tmp_path / "a", [row(1), row(2)])
+    (folder / "run.json").write_text(json.dumps(RunRecord(program, options, {}).to_json()))
+    assert report(folder).totals()[0][0] == optimizer

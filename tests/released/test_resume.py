@@ -4,6 +4,7 @@ import json
 import os
 import runpy
 import shutil
+import subprocess
 import sys
 import warnings
 
@@ -79,3 +80,12 @@ def test_the_same_command_finishes_a_stopped_run_from_its_stored_tensors(crowd, 
         stored = stored_bytes(name, rank)
         assert steps == STEPS_LEFT[name]
         assert found and all(len(tensors) >= 2 and stored.issuperset(tensors) for tensors in found)
+
+
+def test_a_resume_names_the_options_that_the_release_did_not_record(tmp_path):
+    shutil.copytree(STOPPED, tmp_path, dirs_exist_ok=True)
+    command = [sys.executable, "-m", *COMMANDS["neox"].split()]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120, check=True)
+    [notice] = [line for line in done.stderr.splitlines() if "has no record of" in line]
+    assert "--max_steps" in notice and "--per_device_train_batch_size" in notice
+    assert "--learning_rate" not in notice and "--train_file" not in notice

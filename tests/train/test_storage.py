@@ -115,3 +115,11 @@ def test_another_run_or_a_users_files_are_never_overwritten(refused, tiny, finis
     assert "holds no run" in refused("sample", tmp_path / "m")
     assert "would then become data" in refused("train", "--data", tmp_path / "m", "--out", tmp_path / "m")
     assert contents(tmp_path) == before
+
+
+def test_a_run_that_is_past_its_length_says_so(crowd, folder):
+    run(crowd, folder, f"{TRAIN} --out out --steps 3")
+    remove(folder / "out", RESULTS)
+    [text] = run(crowd, folder, f"{TRAIN} --out out --steps 2")
+    assert "has taken 3 steps, more than 2" in text and "3/2" not in text and "no record" not in text
+    assert summary_of(folder / "out")["steps"] == 3

@@ -9,7 +9,8 @@ from thinwire.train.flags import Options, option
 from thinwire.train.folder import Program, RunFolder
 
 PATHS = ("model_name_or_path", "train_file")  # their content is compared, so they may move
-PROGRAM = Program("finetune_neox", fixed=["block_size"], results=["model"], data_options=PATHS)
+_DATA = ("train_file", "text_column", "prompt_column", "completion_column", "messages_column")
+PROGRAM = Program("finetune_neox", ["block_size"], results=["model"], data_options=_DATA, required=PATHS)
 
 
 @dataclass(frozen=True)
@@ -78,4 +79,5 @@ def parse(argv: Sequence[str], description: str | None = None) -> NeoxOptions:
         given.setdefault("max_steps", None)
     folder = RunFolder(given["output_dir"], PROGRAM, overwrite=given.get("overwrite_output_dir", False))
     # --block_size is compared later, once it has been cut to the model's positions.
-    return NeoxOptions.from_values(folder.resume_options({}) | given)
+    others = {name: value for name, value in given.items() if name != "block_size"}
+    return NeoxOptions.from_values(folder.resume_options(others) | given)

@@ -6,7 +6,7 @@ import json
 import math
 import os
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from thinwire.checkpoint import folder as snapshots
 from thinwire.checkpoint.durable import write_atomically
 from thinwire.data.files import expand_user
 from thinwire.errors import InputError, warn
+from thinwire.train.paths import MODEL_OPTIONS, is_same_input, missing_paths
 from thinwire.train.run_record import (
     RECIPE_RECORD_V1,
     RECORD,
@@ -36,10 +37,12 @@ class Program:
     Attributes:
         fixed: the options that cannot change when a run resumes.
         results: the files that the program writes at its end. A name without a suffix is a folder's.
-        data_options: those that name the data. They are fixed too if a record has no fingerprint of it.
+        data_options: that of the data's files, then any others that choose the data. They are fixed too if a
+            record has no fingerprint of it.
         spell: gives the flag of an option.
         overwrite_option: the switch that starts a run again. Without one, results are replaced only beside
             the run.json that shows them to be this run's.
+        required: the options that have no default.
     """
 
     name: str
@@ -49,6 +52,7 @@ class Program:
     spell: Callable[[str], str] = "--{}".format
     folder_option: str = "output_dir"
     overwrite_option: str | None = "overwrite_output_dir"
+    required: Sequence[str] = ()
 
 
 class RunFolder:
@@ -71,12 +75,34 @@ class RunFolder:
         stored, saved = read_record(self.path), read_checkpoints_record(self.checkpoint)
         return saved if saved and (stored is None or stored.program == saved.program) else stored
 
-    def resume_options(self, given: dict[str, Any], saved: RunRecord | None = None) -> dict[str, Any]:
-        """Adds the recorded options to those that the user gave. `saved` stands in for the folder's."""
-        if (saved := saved or self.resumed()) is None:
+    def resume_options(self, given: dict[str, Any]) -> dict[str, Any]:
+        """Adds the recorded options to those that the user gave. Raises if the two cannot make a run."""
+        if (saved := self.resumed()) is None:
             return dict(given)
         self.require_same_run(saved, RunRecord(self.program.name, given, {}))
-        return saved.options | given
+        options, spell = saved.options | given, self.program.spell
+        if lacking := [name for name in self.program.required if name not in options]:
+            raise InputError(self._no_record_of(lacking))
+        for name, value in saved.options.items():
+            is_replaced = name in given or (name == "dataset_name" and options.get("train_file"))
+            if (missing := missing_paths(name, value)) and not is_replaced:
+                raise InputError(
+                    f"the run in {self.path} has {spell(name)} {missing[0]} in its record, and there is no "
+                    f"such file or folder: give {spell(name)} with its present path"
+                )
+            if missing and name in MODEL_OPTIONS and "model" not in saved.fingerprints:
+                warn(f"the run's {spell(name)} {value} is gone, so {given[name]} is taken to be that model")
+        return options
+
+    def warn_of_unrecorded(self, recorded: dict[str, Any], names: Iterable[str]) -> None:
+        """Version 1 of a record lacks some of these options, which would silently take their defaults."""
+        compared = (*recorded, *MODEL_OPTIONS, *self.program.data_options)
+        if lacking := [name for name in names if name not in compared]:
+            warn(self._no_record_of(lacking))
+
+    def _no_record_of(self, names: Sequence[str]) -> str:
+        flags = ", ".join(map(self.program.spell, names))
+        return f"the run in {self.path} has no record of {flags}: repeat those that it began with"
 
     def require_same_run(self, saved: RunRecord, record: RunRecord) -> None:
         """Compares the fixed options and the fingerprints that both have."""
@@ -85,11 +111,15 @@ class RunFolder:
             raise self.refusal(f"{self.path} holds a run of {saved.program}, not {record.program}")
         for name in (*program.fixed, *(() if "data" in saved.fingerprints else program.data_options)):
             ours = record.options.get(name, saved.options.get(name))
-            if _normalized(theirs := saved.options.get(name, ours)) != _normalized(ours):
+            theirs = saved.options.get(name, ours)
+            if _normalized(theirs) != _normalized(ours) and not is_same_input(name, theirs, ours):
                 raise self.refusal(f"{self.path} holds a run with {program.spell(name)} {theirs}, not {ours}")
         for name, fingerprint in record.fingerprints.items():
             if saved.fingerprints.get(name, fingerprint) != fingerprint:
                 what = "other data" if name == "data" else f"another {name}"
+                if name == "data" and not saved.options.keys() >= set(program.data_options[:1]):
+                    lacking = [option for option in program.data_options if option not in saved.options]
+                    raise InputError(f"the data differs, and {self._no_record_of(lacking)}")
                 raise self.refusal(f"{self.path} holds a run with {what}")
 
     def refusal(self, problem: str) -> InputError:

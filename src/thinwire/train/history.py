@@ -13,7 +13,14 @@ from thinwire.data.files import expand_user
 from thinwire.errors import InputError, warn
 from thinwire.optim.methods import voting_methods
 from thinwire.train.folder import METRICS, SUMMARY
-from thinwire.train.run_record import TRAINER_STATE, RunRecord, read_json, read_record, read_trainer_state
+from thinwire.train.run_record import (
+    TRAINER_STATE,
+    RunRecord,
+    read_checkpoints_record,
+    read_json,
+    read_record,
+    read_trainer_state,
+)
 
 MOST_POINTS = 400
 _LONGEST_LINE = 2**20
@@ -66,7 +73,8 @@ def read_history(name: str) -> RunHistory:
     if not (rows or record or state or (folder / METRICS).is_file()):
         raise InputError(f"{folder} has no {METRICS}: give the --out or --output_dir of a run")
 
-    history = RunHistory(name, _optimizer_of(record), _is_finished(folder, state))
+    optimizer = _optimizer_of(record or read_checkpoints_record(folder / "checkpoint"))
+    history = RunHistory(name, optimizer, _is_finished(folder, state))
     history.first_validation, members = record.initial_loss if record else None, None
     for row in rows:
         if not row["step"]:
@@ -163,9 +171,10 @@ def _optimizer_of(record: RunRecord | None) -> str:
     names = [
         options.get("optimizer"),
         *(name for name in voting_methods() if name != "lion" and options.get(name)),
-        options.get("local_sgd") and "local",
+        (options.get("local_sgd") or options.get("use_local_sgd")) and "local",
         options.get("lion") and ("vote" if options.get("async_grad") else "lion"),
         options.get("optim"),
+        record and record.program in ("finetune_neox", "auto_train") and "adamw",  # they have no other
     ]
     return str(next(filter(None, names), ""))
 

@@ -58,7 +58,12 @@ class TrainingLoop:
         self._val_loss = self._evaluate()
         if group.is_member:
             job.record.initial_loss = job.record.initial_loss if resumes else self._val_loss
-            say(f"{'resuming at ' * resumes}step {step}/{job.steps}  validation loss {self._val_loss:.3f}")
+            place = f"{'resuming at ' * resumes}step {step}/{job.steps}"
+            if step > job.steps:
+                place = (
+                    f"the run has taken {step} steps, more than {job.steps}, so it only writes its results:"
+                )
+            say(f"{place}  validation loss {self._val_loss:.3f}")
         if storage:
             # A run that overwrites another must not leave that one's checkpoint to be resumed.
             if not resumes and (job.saves_first_state or storage.folder.overwrite):

@@ -13,6 +13,7 @@ import torch
 
 from thinwire.checkpoint import peek
 from thinwire.errors import InputError
+from thinwire.train.paths import locations_of, relocated
 
 RECORD, RECIPE_RECORD_V1 = "run.json", "recipe.json"
 TRAINER_STATE = "trainer_state.json"
@@ -38,13 +39,13 @@ class RunRecord:
     initial_loss: float | None = None
 
     def to_json(self) -> dict[str, Any]:
-        return {"format": FORMAT, "version": FORMAT_VERSION, **asdict(self)}
+        locations = locations_of(self.options)
+        return {"format": FORMAT, "version": FORMAT_VERSION, **asdict(self), "locations": locations}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "RunRecord":
-        return cls(
-            stored["program"], dict(stored["options"]), dict(stored["fingerprints"]), stored["initial_loss"]
-        )
+        options = relocated(dict(stored["options"]), stored.get("locations", {}))
+        return cls(stored["program"], options, dict(stored["fingerprints"]), stored["initial_loss"])
 
     @classmethod
     def from_extra(cls, extra: Any) -> "RunRecord | None":

@@ -18,6 +18,7 @@ from thinwire.train.folder import RESCUE_PREFIX, RunFolder
 from thinwire.train.job import Job
 from thinwire.train.launcher.mesh import naming_lost_workers
 from thinwire.train.metrics import MetricsLog
+from thinwire.train.paths import PATH_OPTIONS
 from thinwire.train.run_record import RunRecord
 
 
@@ -49,10 +50,12 @@ class Storage:
             raise folder.refusal(f"{folder.checkpoint} is from another program, or from a later thinwire")
         job.load_state_dict({**extra, "record": saved.to_json()})
         folder.require_same_run(saved, job.record)
-        earlier = folder.resume_options({}) | saved.options  # in version 1, `extra` lacks some
+        earlier = (folder.resumed() or saved).options | saved.options  # in version 1, `extra` lacks some
+        folder.warn_of_unrecorded(earlier, job.record.options)
+        inputs = (*PATH_OPTIONS, *folder.program.data_options)  # which are compared by content
         for name, value in job.record.options.items():
             before = earlier.get(name, value)
-            if name not in folder.program.data_options and hash_json(before) != hash_json(value):
+            if name not in inputs and hash_json(before) != hash_json(value):
                 warn(f"the run goes on with {folder.program.spell(name)} {value}, where it had {before}")
         if job.scaler is not None and extra["scaler"]:
             job.scaler.load_state_dict(extra["scaler"])

@@ -92,3 +92,23 @@ def test_a_failed_worker_ends_the_run(tmp_path, how, status):
     (script := tmp_path / "script.py").write_text(ONE_WORKER_ENDS)
     done = subprocess.run([sys.executable, script, how], capture_output=True, text=True, timeout=120)
     assert done.returncode == status and ("Traceback" in done.stderr) == (how == "bug"), done.stderr
+
+
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP", "SIGINT"])
+def test_a_signal_while_the_data_is_prepared_leaves_no_file(tmp_path, name):
+    program = f"""
+import signal, sys
+from thinwire._utils.processes import exit_status
+from thinwire.train.launcher import LaunchOptions, launch
+
+def prepare(scratch):
+    (scratch / "tokens").touch()
+    signal.raise_signal(signal.{name})
+    print("went on")
+
+signal.signal(signal.{name}, signal.SIG_DFL)
+sys.exit(exit_status(lambda: launch(LaunchOptions(device="cpu"), ["-c", ""], print, prepare)))
+"""
+    environment = os.environ | {"TMPDIR": str(tmp_path)}
+    done = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, timeout=120)
+    assert (done.returncode, done.stdout) == (130, b"") and not list(tmp_path.glob("thinwire-*"))

@@ -33,11 +33,22 @@ def run_local_workers(
     options: LaunchOptions, command: Sequence[str], scratch: Path, prepare: Callable[[Path], None]
 ) -> int:
     """Checks all that it can before it starts a worker. Returns the exit status."""
-    count = options.local_workers
     _check_machine(options)
     Notices(scratch).install()
-    prepare(scratch)
-    address = _address_of_run(options)
+    is_preparing = True
+
+    def interrupt() -> None:
+        if is_preparing:  # there is no step to finish, and unwinding removes the scratch folder
+            raise KeyboardInterrupt
+
+    with StopSignal(interrupt, always=[signal.SIGINT]) as stop:
+        prepare(scratch)
+        is_preparing = False
+        return _run_workers(options, command, scratch, stop)
+
+
+def _run_workers(options: LaunchOptions, command: Sequence[str], scratch: Path, stop: StopSignal) -> int:
+    count, address = options.local_workers, _address_of_run(options)
     environment = {  # the user's variables hold, but none takes a worker off loopback
         "OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // count)),
         **({MMAP_VARIABLE: str(MMAP_BYTES)} if options.shards_on_cpu else {}),
@@ -61,8 +72,7 @@ def run_local_workers(
                 start_new_session=True,
             )
             workers.append(worker)
-        with StopSignal(always=[signal.SIGINT]) as stop:
-            return _supervise(dict(enumerate(workers)), stop, scratch, options)
+        return _supervise(dict(enumerate(workers)), stop, scratch, options)
 
 
 def _kill(workers: list[subprocess.Popen[bytes]]) -> None:

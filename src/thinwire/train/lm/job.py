@@ -24,6 +24,7 @@ from thinwire.train.lm.inputs import fine_tuning_defaults, open_corpus
 from thinwire.train.lm.models import PretrainedModel, model_source
 from thinwire.train.lm.optimizers import build_optimizer, set_hyperparameters
 from thinwire.train.lm.options import DATA_OPTIONS, DTYPES, PROGRAM, TrainOptions, run_folder, weight_dtype
+from thinwire.train.paths import model_identity
 from thinwire.train.run_record import RunRecord
 
 
@@ -65,11 +66,12 @@ class LanguageModelJob(Job):
         self.scaler = scaler_class(self.device.type, enabled=options.dtype == "fp16")
 
     def _common_options(self) -> dict[str, Any]:
-        """Those that all workers must give alike. The data may have another path on each machine."""
+        """Those that all workers must give alike. The data and the model may have any path on a machine."""
         options, own = self._options, (*DATA_OPTIONS, "momentum_bits")
         common = {name: value for name, value in options.recorded.items() if name not in own}
         common |= {"data": self._corpus.fingerprint, "min_workers": options.min_workers or 1}
         common |= {"vote_rounds": options.vote_rounds, **dict.fromkeys(options.left_open, "the default")}
+        common["model"] = options.model and model_identity(options.model)
         if not options.is_elastic:
             # With it the ballots leave before the poll, and Gloo aborts if workers send in different orders.
             common["overlap"] = options.overlap
