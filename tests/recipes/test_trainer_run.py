@@ -170,7 +170,7 @@ def test_a_released_record_gives_what_it_holds_and_knows_its_data_by_name(releas
     trainer, notices = run_recipe("run_clm", "--output_dir clm-adamw --do_train --do_eval")
     args = trainer.args
     assert (trainer.state.global_step, args.per_device_train_batch_size, args.learning_rate) == (8, 2, 0.01)
-    assert len(trainer.train_dataset[0]["input_ids"]) == 16 and "repeat them" in notices
+    assert len(trainer.train_dataset[0]["input_ids"]) == 16 and "no record of --warmup_steps" in notices
     assert not Path("clm-adamw/recipe.json").exists()
     assert "has taken all" in run_recipe("run_clm", "--output_dir clm-adamw --train_file moved.txt")[1]
 

@@ -1,11 +1,12 @@
 """A resume from another directory or host, after a move, and from a record that lacks options."""
 
+import os
 import shutil
 
 import pytest
 
 from tests.support import RELEASED
-from tests.support.command import run
+from tests.support.command import run, train
 from tests.support.recipes import run_recipe
 from tests.train.commands import summary_of, thinwire
 from thinwire.errors import InputError
@@ -86,6 +87,7 @@ def test_a_recipe_resumes_a_local_model_from_another_directory(project, monkeypa
     for steps, more in [(2, ""), (3, "--model_name_or_path ../project/gpt2")]:
         trainer, notices = run_recipe("run_clm", f"--output_dir ../project/out --max_steps {steps} {more}")
         assert trainer.state.global_step == steps and f"checkpoint-{steps - 1}" in notices
+        assert "no record" not in notices
 
 
 def test_version_1_takes_paths_that_end_with_its_own(project):
@@ -103,3 +105,18 @@ def test_version_1_asks_for_the_inputs_that_it_lacks(refused, project):
     assert "has no record of --data" in line and "choose another" not in line
     with pytest.raises(InputError, match="has no record of --model_name_or_path, --train_file: repeat"):
         neox_options.parse(["--output_dir", str(STOPPED / "neox")])
+
+
+def train_on_own_copy(folder, steps):
+    """Each rank's first start names a copy of its own, and later ones take their paths from the record."""
+    flags = f"--context 8 --model copy{os.environ['RANK']}" if steps == 1 else ""
+    return train(folder, f"--out out --steps {steps} {flags}", ())
+
+
+def test_workers_agree_on_a_model_that_each_has_at_its_own_path(crowd, project):
+    for rank in range(2):
+        shutil.copytree("gpt2", f"copy{rank}")
+    for steps in (1, 2):
+        crowd.found(2, train_on_own_copy, project, steps)
+        assert [status for status, _ in crowd.results()] == [0, 0]
+    assert summary_of(project / "out")["steps"] == 2

@@ -21,10 +21,15 @@ from thinwire.recipes.callbacks import MetricsCallback, ResumeCallback, StopCall
 from thinwire.recipes.flags import DATA_FLAGS, Flags, fixed_flags, parse
 from thinwire.train.folder import Program, RunFolder
 from thinwire.train.metrics import MetricsLog
+from thinwire.train.paths import MODEL_OPTIONS, PATH_OPTIONS, model_identity
 from thinwire.train.run_record import RunRecord, checkpoints_in, read_json
 from thinwire.train.stopping import StopSignal
 
 _TOPIC = "the recipe"
+_SHAPE_THE_TRAINING = (
+    *("max_steps", "warmup_steps", "lr_scheduler_type", "gradient_accumulation_steps", "max_grad_norm"),
+    *("optim_args", "bf16", "fp16", "seed", "validation_file"),
+)
 _KEPT_BY_CHECKPOINTS = ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
 
 
@@ -246,14 +251,15 @@ class TrainerRun(Generic[Flags]):
         folder, flags = self._folder, self.flags
         everyones = self._group.share(_TOPIC, flags.inherited if self._saved else None)
         if None in everyones:  # a worker whose disk lacks the record has only the flags that it was given
-            names = {name for inherited in everyones for name in inherited or ()}.difference(DATA_FLAGS)
-            facts = {f"--{name}": self._record.options.get(name) for name in sorted(names)}
+            names = {name for inherited in everyones for name in inherited or ()}
+            ours = {name: self._record.options.get(name) for name in sorted(names)}
+            facts = {f"--{n}": v for n, v in ours.items() if n not in (*DATA_FLAGS, *PATH_OPTIONS)}
+            facts |= {f"--{n}": v and model_identity(v) for n, v in ours.items() if n in MODEL_OPTIONS}
             self._group.together(_TOPIC, lambda members: require_equal(members, _TOPIC, facts))
         if self.checkpoint:
             kept = "".join(f" --{name} {value}" for name, value in flags.inherited.items())
             warn(f"resuming from {self.checkpoint}" + (f", with the run's{kept}" if kept else ""))
-            if not (self._saved and "seed" in self._saved.options):
-                warn("the run has no record of its warm-up, seed, --validation_file and so on: repeat them")
+            folder.warn_of_unrecorded(self.saved_options, _SHAPE_THE_TRAINING)
         elif self._group.is_member:
             folder.check_restart()
 

@@ -117,9 +117,11 @@ class RunFolder:
         for name, fingerprint in record.fingerprints.items():
             if saved.fingerprints.get(name, fingerprint) != fingerprint:
                 what = "other data" if name == "data" else f"another {name}"
-                if name == "data" and not saved.options.keys() >= set(program.data_options[:1]):
-                    lacking = [option for option in program.data_options if option not in saved.options]
-                    raise InputError(f"the data differs, and {self._no_record_of(lacking)}")
+                if name == "data" and program.data_options and program.data_options[0] not in saved.options:
+                    raise InputError(
+                        f"the data differs, and the run in {self.path} has no record of "
+                        f"{program.spell(program.data_options[0])}: repeat it, with any flags for its columns"
+                    )
                 raise self.refusal(f"{self.path} holds a run with {what}")
 
     def refusal(self, problem: str) -> InputError:
