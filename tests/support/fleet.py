@@ -1,7 +1,6 @@
 """Elastic workers as threads on loopback, with faults that a test can script."""
 
 import contextlib
-import socket
 import threading
 import time
 from concurrent.futures import Future
@@ -10,10 +9,12 @@ import torch
 
 from tests.support.ranks import make_params, noise, same_bits, set_gradients
 from thinwire import ElasticGroup, Lion, ThinwireError
+from thinwire.comm.transport.addresses import reserve_address
 
 SHAPES = ((33, 7), (5,), (130,))
 LR, BETAS, DECAY = 0.01, (0.9, 0.95), 0.1
 PATIENCE = 30.0
+_reserved = []
 
 
 class Crash(BaseException):
@@ -21,9 +22,15 @@ class Crash(BaseException):
 
 
 def free_address():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return f"127.0.0.1:{probe.getsockname()[1]}"
+    """It stays reserved until many more have been asked for, so that no other test's socket is given it."""
+    if len(_reserved) > 32:
+        _reserved.pop(0).close()
+    _reserved.append(stack := contextlib.ExitStack())
+    return stack.enter_context(reserve_address("127.0.0.1", 0))
+
+
+def free_port():
+    return int(free_address().split(":")[1])
 
 
 def wait_until(condition, seconds=PATIENCE):

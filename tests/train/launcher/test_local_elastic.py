@@ -13,6 +13,7 @@ import psutil
 import pytest
 from safetensors.torch import load_file
 
+from tests.support.fleet import free_port
 from tests.support.ranks import same_bits
 from tests.train.commands import THINWIRE, TINY, is_alive, metrics_of, summary_of, wait_until, workers_of
 from thinwire.cli.main import main
@@ -75,11 +76,6 @@ def start(tmp_path, monkeypatch):
                     os.kill(pid, signal.SIGKILL)
             command.process.kill()
             command.process.wait()
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def wait_for_steps(out, more=3):

@@ -1,12 +1,12 @@
 """A worker that something else has started."""
 
-import socket
 import subprocess
 import sys
 
 import pytest
 import torch
 
+from tests.support.fleet import free_port
 from tests.train.commands import linux_only, summary_of
 from thinwire.errors import ThinwireError
 from thinwire.train.launcher import LaunchOptions, launch
@@ -16,14 +16,12 @@ from thinwire.train.launcher import LaunchOptions, launch
 @linux_only
 def test_under_torchrun_it_joins_the_job(tiny, finished, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
     torchrun = [
         "-m",
         "torch.distributed.run",
         "--nproc-per-node=2",
         "--master-addr=127.0.0.1",
-        f"--master-port={port}",
+        f"--master-port={free_port()}",
     ]
     arguments = [*tiny, "--steps", "300", "--workers", "5", "--out", tmp_path]
     done = subprocess.run(

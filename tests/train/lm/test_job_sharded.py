@@ -10,6 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from tests.support.fleet import free_port
 from tests.train.commands import TINY, metrics_of, summary_of, thinwire
 from thinwire.cli.main import main
 from thinwire.train.gpt import ByteGPT
@@ -115,8 +116,7 @@ def test_a_pretrained_model_is_sharded_under_torchrun(data, tmp_path, monkeypatc
     source, out = tiny.save_model("gpt2", tmp_path / "gpt2"), tmp_path / "out"
     transformers.GenerationConfig(max_length=33).save_pretrained(source)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        job = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"]
+    job = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     options = ["--model", source, "--context", 16, "--lr", 0.003, "--steps", 8, "--data", data, "--out", out]
     command = ["-m", "torch.distributed.run", *job, "-m", "thinwire", "train", *SMALL, *options, "--shard", 2]
     done = subprocess.run([sys.executable, *map(str, command)], capture_output=True, text=True, timeout=240)

@@ -1,8 +1,11 @@
 """Where a process listens, and whom it calls."""
 
+import contextlib
 import ipaddress
 import os
 import socket
+import sys
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from thinwire.errors import InputError
@@ -87,3 +90,23 @@ def _interface_towards(host: str, port: int) -> str:
         except OSError as error:
             raise InputError(f"there is no route to {host}: {error.strerror}") from None
         return str(probe.getsockname()[0])
+
+
+@contextlib.contextmanager
+def reserve_address(host: str, port: int) -> Iterator[str]:
+    """Holds a port, or any free one for 0, for another process that is yet to listen there.
+
+    Linux gives a bound port to no socket that asks for any, such as Gloo's, but lets a server take it by its
+    number. Other systems refuse that too, so there the port is only checked.
+    """
+    with socket.socket(family_of(host)) as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            holder.bind((host, port))
+        except OSError as error:
+            where = format_address(host, port) if port else host
+            raise InputError(f"cannot listen on {where}: {error.strerror}") from None
+        address = format_address(host, holder.getsockname()[1])
+        if sys.platform != "linux":
+            holder.close()
+        yield address

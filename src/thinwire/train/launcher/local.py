@@ -4,11 +4,10 @@ import contextlib
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -16,7 +15,7 @@ import torch
 from thinwire._utils.console import complain
 from thinwire._utils.processes import FAILED, INTERRUPTED, MMAP_BYTES, MMAP_VARIABLE, REFUSED
 from thinwire.comm.job import LOOPBACK_VARIABLES
-from thinwire.comm.transport.addresses import Endpoint, family_of, format_address, resolve
+from thinwire.comm.transport.addresses import Endpoint, reserve_address, resolve
 from thinwire.errors import InputError, warn
 from thinwire.train.launcher.notices import Notices
 from thinwire.train.launcher.options import LaunchOptions
@@ -48,16 +47,17 @@ def run_local_workers(
 
 
 def _run_workers(options: LaunchOptions, command: Sequence[str], scratch: Path, stop: StopSignal) -> int:
-    count, address = options.local_workers, _address_of_run(options)
-    environment = {  # the user's variables hold, but none takes a worker off loopback
-        "OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // count)),
-        **({MMAP_VARIABLE: str(MMAP_BYTES)} if options.shards_on_cpu else {}),
-        **os.environ,
-        **LOOPBACK_VARIABLES,
-        "WORLD_SIZE": str(count),
-        LAUNCHER_VARIABLE: json.dumps([str(scratch), address]),
-    }
+    count = options.local_workers
     with contextlib.ExitStack() as stack:
+        address = stack.enter_context(_address_of_run(options))
+        environment = {  # the user's variables hold, but none takes a worker off loopback
+            "OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // count)),
+            **({MMAP_VARIABLE: str(MMAP_BYTES)} if options.shards_on_cpu else {}),
+            **os.environ,
+            **LOOPBACK_VARIABLES,
+            "WORLD_SIZE": str(count),
+            LAUNCHER_VARIABLE: json.dumps([str(scratch), address]),
+        }
         if options.is_elastic and not options.join:
             stack.enter_context(local_witness(address, count, options.limits, (scratch / HAS_GROUP).exists))
         workers: list[subprocess.Popen[bytes]] = []
@@ -92,31 +92,23 @@ def _check_machine(options: LaunchOptions) -> None:
     for name, flag in (("JOIN", "--join"), ("LISTEN", "--listen"), ("PORT", "--listen")):
         if options.is_elastic and os.environ.get(f"THINWIRE_{name}"):
             warn(f"THINWIRE_{name} has no effect without torchrun's variables: use {flag}")
-    _address_of_run(options)  # preparing may take long, so the address is checked first and chosen after
+    with _address_of_run(options):
+        pass  # preparing may take long, so the address is checked first and chosen after
 
 
-def _address_of_run(options: LaunchOptions) -> str:
+@contextlib.contextmanager
+def _address_of_run(options: LaunchOptions) -> Iterator[str]:
     """A fixed run has none. Raises for a bad address, a missing secret or a port that is taken."""
     if not options.is_elastic:
-        return ""
-    if options.join:
+        yield ""
+    elif options.join:
         endpoint = Endpoint.choose(options.join, options.listen, None, is_first=False)
-        _free_address(endpoint.host, endpoint.port)
-        return options.join
-    address = _free_address(*resolve(options.listen or "127.0.0.1", needs_port=False))
-    Endpoint.choose(address, None, None, is_first=True)
-    return address
-
-
-def _free_address(host: str, port: int) -> str:
-    with socket.socket(family_of(host)) as probe:
-        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        try:
-            probe.bind((host, port))
-        except OSError as error:
-            where = format_address(host, port) if port else host
-            raise InputError(f"cannot listen on {where}: {error.strerror}") from None
-        return format_address(host, probe.getsockname()[1])
+        with reserve_address(endpoint.host, endpoint.port):
+            yield options.join
+    else:
+        with reserve_address(*resolve(options.listen or "127.0.0.1", needs_port=False)) as address:
+            Endpoint.choose(address, None, None, is_first=True)
+            yield address
 
 
 def _supervise(
