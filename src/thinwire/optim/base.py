@@ -14,6 +14,7 @@ from thinwire._utils.optimizers import parameters_by_key, parameters_of
 from thinwire._utils.shards import is_sharded
 from thinwire.errors import InputError, warn
 from thinwire.optim.signature import matches, signature_of
+from thinwire.sync import is_trained
 from thinwire.sync.model.modules import ModelWatcher
 
 
@@ -149,7 +150,7 @@ class BaseOptimizer(Optimizer):
 
     def _begin_step(self) -> None:
         self._model.follow(params := parameters_of(self))
-        if self.steps or any(p.requires_grad or p.grad is not None or self._may_move(p) for p in params):
+        if self.steps or any(is_trained(p) or self._may_move(p) for p in params):
             return
         problem = (
             f"{type(self).__name__} has no trainable parameter: the {len(params)} that it was given are all "

@@ -17,12 +17,12 @@ from thinwire.kernels.codes import first_draw
 from thinwire.optim.base import BaseOptimizer, Stats, evaluate, place_gradients
 from thinwire.optim.voting import momentum
 from thinwire.optim.voting.lion import LionDirection
-from thinwire.optim.voting.slots import Slots
+from thinwire.optim.voting.slots import RESIDUAL, Slots
 
 _LION = LionDirection()
 _KEPT = 8  # gradients that are freed after each step come back to a few sets of addresses
 _FACTS = (Tensor.data_ptr, attrgetter("nbytes"), attrgetter("dtype"), Tensor.is_contiguous)
-_STATE = [methodcaller("get", name) for name in (*momentum.NAMES, "residual")]
+_STATE = [methodcaller("get", name) for name in (*momentum.NAMES, RESIDUAL)]
 _exists = partial(is_not, None)
 
 

@@ -15,6 +15,7 @@ from thinwire.kernels import Slot
 from thinwire.optim.loss_scale import Scaling
 from thinwire.optim.voting.ballots import BallotSource
 from thinwire.optim.voting.overlap import OUTDATED
+from thinwire.optim.voting.slots import RESIDUAL
 from thinwire.sync import Aggregate, Outcome, Proposal
 from thinwire.sync.join_state import settings_of
 
@@ -112,4 +113,4 @@ class VoteProposal(Proposal):
 
 
 def shared_in(slot: Slot) -> dict[str, Tensor]:
-    return {"": slot.param} if slot.residual is None else {"": slot.param, "residual": slot.residual}
+    return {"": slot.param} if slot.residual is None else {"": slot.param, RESIDUAL: slot.residual}
