@@ -6,7 +6,7 @@ from tests.support.fleet import Fleet
 from tests.support.forked_workers import Crowd
 from tests.support.pool import Pool
 from thinwire.elastic.membership import founding
-from thinwire.optim.local_sgd import pace
+from thinwire.optim.local_sgd.streaming import pace
 
 
 @pytest.fixture

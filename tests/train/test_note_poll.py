@@ -11,7 +11,7 @@ from tests.support.machines import Net, machines
 from tests.support.ranks import run_ranks, same_bits, set_gradients
 from thinwire import LocalSGD
 from thinwire.comm import FixedGroup, SoloGroup
-from thinwire.optim.local_sgd import pace
+from thinwire.optim.local_sgd.streaming import pace
 from thinwire.train.job import Job
 from thinwire.train.launcher import Ending, LaunchOptions, Worker
 from thinwire.train.loop import TrainingLoop

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 from thinwire.comm import Group
 from thinwire.comm.machine import Machine
 from thinwire.elastic import ElasticGroup
-from thinwire.optim.local_sgd.riders import NOTE_LENGTH
+from thinwire.optim.local_sgd.streaming.riders import NOTE_LENGTH
 
 _TOPIC = "Trainer's logging"
 

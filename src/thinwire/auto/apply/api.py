@@ -23,7 +23,7 @@ from thinwire.auto.strategy import Strategy
 from thinwire.auto.task import LossFunc, Task
 from thinwire.comm import sync_model
 from thinwire.errors import warn
-from thinwire.optim.local_sgd.inner import compensates, gets_masters
+from thinwire.optim.local_sgd.state.inner import compensates, gets_masters
 from thinwire.sharding import shard
 from thinwire.sharding.blocks import checkpoint_blocks, find_blocks, recompute
 from thinwire.sharding.casts import cast_weights

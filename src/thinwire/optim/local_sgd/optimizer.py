@@ -15,15 +15,15 @@ from thinwire.elastic import ElasticGroup
 from thinwire.errors import ExchangeError, warn
 from thinwire.exchange import Activity, Quantized, TopK
 from thinwire.optim.base import evaluate
-from thinwire.optim.local_sgd import saved
-from thinwire.optim.local_sgd.anchors import Anchors
-from thinwire.optim.local_sgd.common import CommonWeights
-from thinwire.optim.local_sgd.inner import Inner
 from thinwire.optim.local_sgd.options import LocalOptions, codec_for, interval_for
 from thinwire.optim.local_sgd.replica import LocalReplica
-from thinwire.optim.local_sgd.riders import Notes, padded
+from thinwire.optim.local_sgd.state import saved
+from thinwire.optim.local_sgd.state.anchors import Anchors
+from thinwire.optim.local_sgd.state.common import CommonWeights
+from thinwire.optim.local_sgd.state.inner import Inner
+from thinwire.optim.local_sgd.state.worker import LocalWorker
 from thinwire.optim.local_sgd.step import Step
-from thinwire.optim.local_sgd.worker import LocalWorker
+from thinwire.optim.local_sgd.streaming.riders import Notes, padded
 from thinwire.optim.loss_scale import Scaling, report_skip, scaling_of
 from thinwire.optim.marks import SchedulerWatch
 from thinwire.optim.ownership import for_loading, for_saving

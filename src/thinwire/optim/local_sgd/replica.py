@@ -15,13 +15,13 @@ from thinwire._utils.shards import local
 from thinwire.errors import InputError
 from thinwire.exchange import Activity
 from thinwire.exchange.mean import roll_call
-from thinwire.optim.local_sgd import riders, stream
-from thinwire.optim.local_sgd.flat import split_evenly
-from thinwire.optim.local_sgd.fragment import StreamedFragment, decode
-from thinwire.optim.local_sgd.landing import land
-from thinwire.optim.local_sgd.own_pace import OwnPace
-from thinwire.optim.local_sgd.proposal import Contribution, MeanProposal, RollCall, is_ordinary
-from thinwire.optim.local_sgd.worker import LocalWorker, Progress
+from thinwire.optim.local_sgd.rounds.fragment import StreamedFragment, decode
+from thinwire.optim.local_sgd.rounds.landing import land
+from thinwire.optim.local_sgd.rounds.proposal import Contribution, MeanProposal, RollCall, is_ordinary
+from thinwire.optim.local_sgd.state.flat import split_evenly
+from thinwire.optim.local_sgd.state.worker import LocalWorker, Progress
+from thinwire.optim.local_sgd.streaming import riders, stream
+from thinwire.optim.local_sgd.unequal.own_pace import OwnPace
 from thinwire.sync import ElasticReplicaGroup, Replica, ReplicaGroup, Transaction
 from thinwire.sync.join_state import describe_state, rebuild_state
 from thinwire.sync.model.modules import ModelWatcher

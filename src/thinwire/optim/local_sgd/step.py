@@ -23,13 +23,20 @@ from torch import Tensor
 from thinwire._utils.hashing import hash_tensors
 from thinwire._utils.shards import local
 from thinwire.exchange import Activity, Standing
-from thinwire.optim.local_sgd import riders, stream, warmup
-from thinwire.optim.local_sgd.fragment import Cargo, Fragment, StreamedFragment
-from thinwire.optim.local_sgd.landing import land
-from thinwire.optim.local_sgd.meeting import Meeting
-from thinwire.optim.local_sgd.proposal import OVERWRITTEN, TO_COMPARE, Contribution, MeanProposal, is_ordinary
 from thinwire.optim.local_sgd.replica import LocalReplica
-from thinwire.optim.local_sgd.worker import COUNT
+from thinwire.optim.local_sgd.rounds import warmup
+from thinwire.optim.local_sgd.rounds.fragment import Cargo, Fragment, StreamedFragment
+from thinwire.optim.local_sgd.rounds.landing import land
+from thinwire.optim.local_sgd.rounds.proposal import (
+    OVERWRITTEN,
+    TO_COMPARE,
+    Contribution,
+    MeanProposal,
+    is_ordinary,
+)
+from thinwire.optim.local_sgd.state.worker import COUNT
+from thinwire.optim.local_sgd.streaming import riders, stream
+from thinwire.optim.local_sgd.streaming.meeting import Meeting
 from thinwire.optim.loss_scale import Scaling
 from thinwire.sync import Outcome
 

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from thinwire.optim.local_sgd.flat import deal
-from thinwire.optim.local_sgd.pace import Pace
-from thinwire.optim.local_sgd.riders import Clock, Timing
+from thinwire.optim.local_sgd.state.flat import deal
+from thinwire.optim.local_sgd.streaming.pace import Pace
+from thinwire.optim.local_sgd.streaming.riders import Clock, Timing
 
 GPT2 = [
     50257 * 768,
@@ -88,7 +88,9 @@ def test_the_lead_has_its_limit_also_while_a_joiner_has_no_step_time():
 def test_neither_a_burst_nor_a_late_probe_makes_a_slow_link_look_fast(monkeypatch):
     """A link lets its first bytes through at once, and a probe may wait behind the flight before it."""
     sizes, clock = GPT2[2:], Clock()
-    monkeypatch.setattr("thinwire.optim.local_sgd.riders.time", SimpleNamespace(monotonic=[0.5, 0.0].pop))
+    monkeypatch.setattr(
+        "thinwire.optim.local_sgd.streaming.riders.time", SimpleNamespace(monotonic=[0.5, 0.0].pop)
+    )
     clock.tick(0), clock.tick(0)
     pace = Pace.following_the_link(sizes, 4, 0)
     measured = pace.bytes_for(fragments_of(pace, sizes)[0])

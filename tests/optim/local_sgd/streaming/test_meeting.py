@@ -12,7 +12,7 @@ from tests.optim.local_sgd.runs import train
 from tests.support.fleet import PATIENCE
 from tests.support.machines import Net, on_all
 from tests.support.ranks import run_ranks
-from thinwire.optim.local_sgd import pace
+from thinwire.optim.local_sgd.streaming import pace
 
 
 @pytest.fixture(autouse=True)

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from thinwire.exchange import Standing
-from thinwire.optim.local_sgd import riders, stream
-from thinwire.optim.local_sgd.fragment import Fragment, StreamedFragment
-from thinwire.optim.local_sgd.proposal import TO_COMPARE, is_ordinary, own_standing
-from thinwire.optim.local_sgd.weighing import History
+from thinwire.optim.local_sgd.rounds.fragment import Fragment, StreamedFragment
+from thinwire.optim.local_sgd.rounds.proposal import TO_COMPARE, is_ordinary, own_standing
+from thinwire.optim.local_sgd.rounds.weighing import History
+from thinwire.optim.local_sgd.streaming import riders, stream
 from thinwire.sync import Outcome
 
 if TYPE_CHECKING:

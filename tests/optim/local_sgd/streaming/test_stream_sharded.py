@@ -15,7 +15,7 @@ from tests.support.pool import Pool, on_ranks
 from tests.support.ranks import same_bits
 from tests.support.sharded_votes import backward, grid, whole
 from thinwire._utils import memory
-from thinwire.optim.local_sgd import pace
+from thinwire.optim.local_sgd.streaming import pace
 from thinwire.optim.plain.muon import LocalMuon
 
 BITS = 96  # at which a flight of this model takes a few steps

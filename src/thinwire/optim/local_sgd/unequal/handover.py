@@ -8,7 +8,7 @@ from torch import Tensor
 
 from thinwire.elastic import Parties
 from thinwire.exchange import Activity, Standing
-from thinwire.optim.local_sgd.riders import Reason
+from thinwire.optim.local_sgd.streaming.riders import Reason
 from thinwire.sync import Outcome
 
 

@@ -13,9 +13,9 @@ from thinwire.comm.site import Site
 from thinwire.exchange import Activity, Header, Standing
 from thinwire.exchange.codec import Codec
 from thinwire.exchange.mean import Mean, swap_headers
-from thinwire.optim.local_sgd import riders
-from thinwire.optim.local_sgd.meeting import Meeting
-from thinwire.optim.local_sgd.worker import COUNT
+from thinwire.optim.local_sgd.state.worker import COUNT
+from thinwire.optim.local_sgd.streaming import riders
+from thinwire.optim.local_sgd.streaming.meeting import Meeting
 from thinwire.sync import Aggregate, Outcome, Proposal
 from thinwire.sync.conduct import conduct_in
 

@@ -20,14 +20,14 @@ from thinwire.exchange.codec import Codec, Dense
 from thinwire.exchange.levels import Levels
 from thinwire.exchange.mean import Encoded, Mean
 from thinwire.exchange.slices import Sent, UnequalSlices
-from thinwire.optim.local_sgd.anchors import sgd_step
-from thinwire.optim.local_sgd.flat import Flat
 from thinwire.optim.local_sgd.options import LocalOptions
-from thinwire.optim.local_sgd.pace import FEW_MEMBERS, outer_settings
-from thinwire.optim.local_sgd.proposal import Contribution
-from thinwire.optim.local_sgd.riders import samples_in
-from thinwire.optim.local_sgd.weighing import History, weigh
-from thinwire.optim.local_sgd.worker import LocalWorker
+from thinwire.optim.local_sgd.rounds.proposal import Contribution
+from thinwire.optim.local_sgd.rounds.weighing import History, weigh
+from thinwire.optim.local_sgd.state.anchors import sgd_step
+from thinwire.optim.local_sgd.state.flat import Flat
+from thinwire.optim.local_sgd.state.worker import LocalWorker
+from thinwire.optim.local_sgd.streaming.pace import FEW_MEMBERS, outer_settings
+from thinwire.optim.local_sgd.streaming.riders import samples_in
 from thinwire.sync import Aggregate
 from thinwire.sync.gradient_probe import Report
 

@@ -1,4 +1,4 @@
-"""The tasks of a step under `bits`, where members count the same steps. Else see `own_pace.py`.
+"""The tasks of a step under `bits`, where members count the same steps. Else see `unequal/`.
 
 A fragment is always in flight. With a number for `bits` it lands after as many steps as its bytes take.
 Under "auto" it lands in the first step after it has arrived, which need not be the same on all members. So
@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from thinwire._utils.shards import largest_part, local
-from thinwire.optim.local_sgd import riders
-from thinwire.optim.local_sgd.fragment import StreamedFragment
-from thinwire.optim.local_sgd.pace import Pace
-from thinwire.optim.local_sgd.worker import COUNT, LocalWorker
+from thinwire.optim.local_sgd.rounds.fragment import StreamedFragment
+from thinwire.optim.local_sgd.state.worker import COUNT, LocalWorker
+from thinwire.optim.local_sgd.streaming import riders
+from thinwire.optim.local_sgd.streaming.pace import Pace
 from thinwire.sync import Outcome, ReplicaGroup
 
 if TYPE_CHECKING:
-    from thinwire.optim.local_sgd.proposal import Contribution
+    from thinwire.optim.local_sgd.rounds.proposal import Contribution
 
 STREAM = ["stream"]  # the task that asks `next_tasks`
 FLIGHTS_BETWEEN_CHECKS = 16  # of the tensors that are not trained

@@ -21,7 +21,7 @@ from tests.optim.local_sgd.runs import (
 )
 from tests.support import fleet as elastic
 from tests.support.ranks import clones, make_params, run_ranks, same_bits
-from thinwire.optim.local_sgd.edits import Edits
+from thinwire.optim.local_sgd.state.edits import Edits
 
 WANTED = clones(make_params(*SHAPES, seed=7))
 

@@ -12,8 +12,9 @@ from tests.support import fleet as elastic
 from tests.support.machines import on_all
 from tests.support.ranks import same_bits
 from thinwire.errors import MismatchError
-from thinwire.optim.local_sgd import courier, pace
-from thinwire.optim.local_sgd.links import Division
+from thinwire.optim.local_sgd.streaming import pace
+from thinwire.optim.local_sgd.unequal import courier
+from thinwire.optim.local_sgd.unequal.links import Division
 
 
 class Walker(elastic.Worker):
@@ -41,9 +42,9 @@ class Walker(elastic.Worker):
 def plain_means(monkeypatch):
     """The outer step is then the weighted mean of the moves, and nothing else."""
     monkeypatch.setattr(
-        "thinwire.optim.local_sgd.fragment.outer_settings", lambda *_, **__: {"momentum": 0.0}
+        "thinwire.optim.local_sgd.rounds.fragment.outer_settings", lambda *_, **__: {"momentum": 0.0}
     )
-    monkeypatch.setattr("thinwire.optim.local_sgd.fragment._STEPS_TO_RELEARN", float("inf"))
+    monkeypatch.setattr("thinwire.optim.local_sgd.rounds.fragment._STEPS_TO_RELEARN", float("inf"))
 
 
 def step_until(worker, condition, *arguments):
@@ -208,7 +209,7 @@ def test_a_save_that_the_others_have_passed_is_named(fleet, tmp_path, caplog):
 
 def test_a_dead_link_ends_in_a_wait(fleet, monkeypatch):
     monkeypatch.setattr(pace, "_LONGEST_LEAD", 20)
-    monkeypatch.setattr("thinwire.optim.local_sgd.own_pace._HEARTBEAT_TIMEOUTS", 0)
+    monkeypatch.setattr("thinwire.optim.local_sgd.unequal.own_pace._HEARTBEAT_TIMEOUTS", 0)
     worker, frozen = start(fleet, 2, heartbeat_timeout=20.0)
     frozen.freeze()
     elastic.in_thread(lambda: step_until(worker, lambda: False, 1.0))

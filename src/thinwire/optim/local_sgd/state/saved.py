@@ -16,9 +16,9 @@ from thinwire._utils.memory import copy_like
 from thinwire._utils.optimizers import parameters_by_key
 from thinwire._utils.shards import local
 from thinwire.errors import warn
-from thinwire.optim.local_sgd.edits import Changes
-from thinwire.optim.local_sgd.weighing import History
-from thinwire.optim.local_sgd.worker import COUNT, LocalWorker, Progress
+from thinwire.optim.local_sgd.rounds.weighing import History
+from thinwire.optim.local_sgd.state.edits import Changes
+from thinwire.optim.local_sgd.state.worker import COUNT, LocalWorker, Progress
 
 VERSION = 2  # 1 has no pace
 _KEY = "local_sgd"

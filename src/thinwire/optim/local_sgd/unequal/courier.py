@@ -24,14 +24,14 @@ from thinwire.comm.site import Site
 from thinwire.exchange import Activity, Standing
 from thinwire.exchange.levels import Levels
 from thinwire.exchange.slices import Sent
-from thinwire.optim.local_sgd import riders
-from thinwire.optim.local_sgd.flat import Flat, deal
-from thinwire.optim.local_sgd.fragment import Cargo, StreamedFragment
-from thinwire.optim.local_sgd.handover import Arrears, Count, Landed, Post, Shared
-from thinwire.optim.local_sgd.meeting import Meeting
-from thinwire.optim.local_sgd.proposal import MeanExchange
-from thinwire.optim.local_sgd.riders import Reason, Report
-from thinwire.optim.local_sgd.weighing import History
+from thinwire.optim.local_sgd.rounds.fragment import Cargo, StreamedFragment
+from thinwire.optim.local_sgd.rounds.proposal import MeanExchange
+from thinwire.optim.local_sgd.rounds.weighing import History
+from thinwire.optim.local_sgd.state.flat import Flat, deal
+from thinwire.optim.local_sgd.streaming import riders
+from thinwire.optim.local_sgd.streaming.meeting import Meeting
+from thinwire.optim.local_sgd.streaming.riders import Reason, Report
+from thinwire.optim.local_sgd.unequal.handover import Arrears, Count, Landed, Post, Shared
 from thinwire.sync import Aggregate, ElasticReplicaGroup, Outcome, Proposal
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ import thinwire
 from tests.optim.local_sgd.runs import assert_close, backward, build, sgd, train
 from tests.support.ranks import clones, make_params, run_ranks, same_bits
 from thinwire._utils import memory
-from thinwire.optim.local_sgd import pace
+from thinwire.optim.local_sgd.streaming import pace
 from thinwire.optim.newton_schulz import orthogonalize
 from thinwire.optim.plain.muon import LocalMuon
 

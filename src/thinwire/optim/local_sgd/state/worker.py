@@ -11,13 +11,13 @@ from thinwire._utils.memory import copy_like
 from thinwire._utils.shards import local
 from thinwire.exchange.levels import Levels
 from thinwire.exchange.mean import Mean
-from thinwire.optim.local_sgd.anchors import Anchors
-from thinwire.optim.local_sgd.edits import Edits
-from thinwire.optim.local_sgd.flat import Flat, split_evenly
-from thinwire.optim.local_sgd.inner import Inner
 from thinwire.optim.local_sgd.options import LocalOptions
-from thinwire.optim.local_sgd.pace import Pace
-from thinwire.optim.local_sgd.weighing import History
+from thinwire.optim.local_sgd.rounds.weighing import History
+from thinwire.optim.local_sgd.state.anchors import Anchors
+from thinwire.optim.local_sgd.state.edits import Edits
+from thinwire.optim.local_sgd.state.flat import Flat, split_evenly
+from thinwire.optim.local_sgd.state.inner import Inner
+from thinwire.optim.local_sgd.streaming.pace import Pace
 from thinwire.optim.signature import matches, signature_of
 from thinwire.sync import Skips, in_fp32, is_trained
 

@@ -19,13 +19,13 @@ from torch import Tensor
 
 from thinwire.elastic import DroppedError, uninterrupted
 from thinwire.exchange import Activity, Standing
-from thinwire.optim.local_sgd import riders, stream
-from thinwire.optim.local_sgd.courier import Courier
-from thinwire.optim.local_sgd.handover import Arrears, Count, Post
-from thinwire.optim.local_sgd.landing import return_to_anchors
-from thinwire.optim.local_sgd.pace import longest_lead
-from thinwire.optim.local_sgd.proposal import own_standing
-from thinwire.optim.local_sgd.riders import Reason, Report
+from thinwire.optim.local_sgd.rounds.landing import return_to_anchors
+from thinwire.optim.local_sgd.rounds.proposal import own_standing
+from thinwire.optim.local_sgd.streaming import riders, stream
+from thinwire.optim.local_sgd.streaming.pace import longest_lead
+from thinwire.optim.local_sgd.streaming.riders import Reason, Report
+from thinwire.optim.local_sgd.unequal.courier import Courier
+from thinwire.optim.local_sgd.unequal.handover import Arrears, Count, Post
 from thinwire.sync import ElasticReplicaGroup
 
 if TYPE_CHECKING:

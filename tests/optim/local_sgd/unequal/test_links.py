@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from thinwire.optim.local_sgd.links import Division, divide
+from thinwire.optim.local_sgd.unequal.links import Division, divide
 
 BYTES = 10**7
 

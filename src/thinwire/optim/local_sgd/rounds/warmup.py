@@ -10,11 +10,11 @@ from thinwire._utils.shards import local
 from thinwire.comm.site import Site
 from thinwire.exchange import Activity, Header, Standing
 from thinwire.exchange.codec import Dense
-from thinwire.optim.local_sgd.flat import Flat
-from thinwire.optim.local_sgd.inner import gradient_of
-from thinwire.optim.local_sgd.proposal import Contribution
-from thinwire.optim.local_sgd.weighing import weigh
-from thinwire.optim.local_sgd.worker import LocalWorker
+from thinwire.optim.local_sgd.rounds.proposal import Contribution
+from thinwire.optim.local_sgd.rounds.weighing import weigh
+from thinwire.optim.local_sgd.state.flat import Flat
+from thinwire.optim.local_sgd.state.inner import gradient_of
+from thinwire.optim.local_sgd.state.worker import LocalWorker
 from thinwire.optim.loss_scale import Scaling
 
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from thinwire.exchange.levels import WIDTHS, Levels
-from thinwire.optim.local_sgd.flat import deal
-from thinwire.optim.local_sgd.links import Division, divide
-from thinwire.optim.local_sgd.riders import Sender, Timing
+from thinwire.optim.local_sgd.state.flat import deal
+from thinwire.optim.local_sgd.streaming.riders import Sender, Timing
+from thinwire.optim.local_sgd.unequal.links import Division, divide
 
 FEW_MEMBERS = 4  # with more, noise cancels so well in their mean that the method changes
 

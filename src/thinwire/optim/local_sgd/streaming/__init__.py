@@ -1,0 +1,1 @@
+"""Under `bits`, fragments are in flight while the steps go on."""

@@ -1,0 +1,1 @@
+"""Under "auto" in an elastic group, members step and send at their own pace."""
