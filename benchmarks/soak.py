@@ -24,6 +24,7 @@ import itertools
 import random
 import signal
 import statistics
+import sys
 import tempfile
 import time
 from collections import Counter
@@ -36,7 +37,7 @@ import soak_checks as checks
 from common import print_table
 from host_network import homes_and_hub, open_places
 from host_workers import Controller, Record, Worker, on_hosts, preload, start_hub
-from soak_worker import BATCH_SIZE, CONTEXT, Job, resources, train
+from soak_worker import BATCH_SIZE, CONTEXT, LAYERS, Job, resources, train
 
 from thinwire.data.corpus import write_tokens
 
@@ -178,8 +179,9 @@ def soak(job: Job, events: int, logs: Path | None, nat: bool) -> list[checks.Che
         times = sorted(r["time"] for worker in controller.workers for r in checks.steps_of(worker))
         gap = max(later - earlier for earlier, later in itertools.pairwise(times))
         if job.step_seconds:
-            workers = controller.workers
-            of_method = [checks.check_flights(workers), checks.check_goodput(workers, run.seconds_frozen)]
+            workers, faults = controller.workers, run.events["kills"] + run.events["freezes"]
+            goodput = checks.check_goodput(workers, run.seconds_frozen, faults)
+            of_method = [checks.check_flights(workers), goodput]
         else:
             of_method = list(checks.check_steps(controller.workers))
         found = [
@@ -191,10 +193,19 @@ def soak(job: Job, events: int, logs: Path | None, nat: bool) -> list[checks.Che
         loss = survivors[0].last["validation_loss"]
     print(f"\nseed {job.seed}: " + ", ".join(f"{count} {kind}" for kind, count in sorted(run.events.items())))
     calm_size = FOUNDERS if job.step_seconds else round(size)
-    print(f"{job.windows * CONTEXT:,} tokens, {size:.2f} members on average, {calm_size} in the calm run")
+    print(f"{job.windows * CONTEXT:,} tokens in {times[-1] - times[0]:.0f} s, to a loss of {loss:.4f}")
+    print(f"{size:.2f} members on average, {calm_size} in the calm run")
+    show(found)  # the calm run takes as long again
     with on_hosts(open_places(HOSTS), logs and logs / "calm") as controller:
         calm_loss = Run(controller, job, calm_size).finish()[0].last["validation_loss"]
-    return [*found, checks.check_loss(loss, calm_loss)]
+    show([of_loss := checks.check_loss(loss, calm_loss)])
+    return [*found, of_loss]
+
+
+def show(results: list[checks.Check]) -> None:
+    rows = [(check.name, check.found, "yes" if check.holds else "NO") for check in results]
+    print_table(["invariant", "found", "holds"], rows)
+    sys.stdout.flush()
 
 
 def main() -> None:
@@ -206,19 +217,17 @@ def main() -> None:
     parser.add_argument("--nat", action="store_true", help="each worker behind a router, with a hub")
     parser.add_argument("--steps-an-event", type=int, default=STEPS_AN_EVENT)
     parser.add_argument("--step-seconds", type=float, default=0.0, help="of the fastest worker that streams")
+    parser.add_argument("--layers", type=int, default=LAYERS)
     parser.add_argument("--logs", type=Path, help="a folder in which to keep the workers' logs")
     args = parser.parse_args()
     slowlink.clean_up_on_sigterm()
     preload()
     windows = (args.events * args.steps_an_event + CLOSING_STEPS) * FOUNDERS * BATCH_SIZE
     with tempfile.TemporaryDirectory() as folder:
-        job = Job(
-            Path(folder, "tokens"), windows, args.seed, args.heartbeat_timeout, args.step_seconds, SPEEDS
-        )
+        tokens = Path(folder, "tokens")
+        job = Job(tokens, windows, args.seed, args.heartbeat_timeout, args.step_seconds, SPEEDS, args.layers)
         write_tokens(job.tokens, args.data, CONTEXT)
         results = soak(job, args.events, args.logs, args.nat)
-    rows = [(check.name, check.found, "yes" if check.holds else "NO") for check in results]
-    print_table(["invariant", "found", "holds"], rows)
     if not all(check.holds for check in results):
         raise SystemExit(1)
 

@@ -64,7 +64,7 @@ def check_flights(workers: Sequence[Worker]) -> Check:
     return Check("same anchors after every flight", found, not split)
 
 
-def check_goodput(workers: Sequence[Worker], seconds_frozen: float) -> Check:
+def check_goodput(workers: Sequence[Worker], seconds_frozen: float, faults: int) -> Check:
     """A joiner's first step does not count, nor do a lost member's since the last flight but one."""
     memberships, worked = stints(workers), 0.0
     last = max(stint[-1]["step"] for stint in memberships)
@@ -72,8 +72,9 @@ def check_goodput(workers: Sequence[Worker], seconds_frozen: float) -> Check:
         sent = math.inf if stint[-1]["step"] == last else stint[-1]["flights"] - 1
         worked += sum(record["worked"] for record in stint[1:] if record["flights"] < sent)
     lives = sum((worker.killed_at or worker.last["time"]) - worker.started_at for worker in workers)
-    share = worked / (lives - seconds_frozen)
-    return Check("95% of the living workers' time in steps that count", f"{share:.1%}", share >= 0.95)
+    lives -= seconds_frozen
+    found = f"{worked / lives:.1%}. The rest is {(lives - worked) / max(faults, 1):.1f} s for each fault"
+    return Check("95% of the living workers' time in steps that count", found, worked >= 0.95 * lives)
 
 
 def check_survivors(survivors: Sequence[Worker]) -> Check:

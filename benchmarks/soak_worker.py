@@ -16,7 +16,7 @@ import thinwire
 from thinwire.train.gpt import ByteGPT
 
 CONTEXT, BATCH_SIZE, PEAK_RATE, WARMUP = 48, 8, 2e-3, 0.05
-STREAMING_RATE, HELD_OUT_SHARE = 1e-2, 0.1
+STREAMING_RATE, HELD_OUT_SHARE, LAYERS = 1e-2, 0.1, 2
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class Job:
     heartbeat_timeout: float
     step_seconds: float = 0.0
     speeds: Sequence[float] = ()
+    layers: int = LAYERS
 
 
 def share_of_rate(progress: float) -> float:
@@ -51,8 +52,8 @@ def resources(process: int | str = "self") -> dict[str, float]:
     }
 
 
-def make_model() -> ByteGPT:
-    return ByteGPT(layers=2, width=64, heads=4, context=CONTEXT)
+def make_model(layers: int = LAYERS) -> ByteGPT:
+    return ByteGPT(layers=layers, width=64, heads=4, context=CONTEXT)
 
 
 def vote(
@@ -83,7 +84,7 @@ def take_step(model: ByteGPT, optimizer: torch.optim.Optimizer, batch: Tensor, u
 
 def step_alone(log: Log, host: int, *, job: Job, seconds: float) -> None:
     """As `stream` does, with plain Muon and no group."""
-    model, end = make_model(), time.monotonic() + seconds
+    model, end = make_model(job.layers), time.monotonic() + seconds
     optimizer = thinwire.StreamingMuon(model, weight_decay=0.1, group=thinwire.SoloGroup())
     while (began := time.monotonic()) < end:
         batch = torch.randint(256, (BATCH_SIZE, CONTEXT + 1))
@@ -118,7 +119,7 @@ def train(log: Log, host: int, *, job: Job, founders: int | None) -> None:
     training, held_out = windows[:split], windows[split:]
     # A joiner begins with other weights, so that it cannot pass without a transfer.
     torch.manual_seed(job.seed if founders else os.getpid())
-    model = make_model()
+    model = make_model(job.layers)
     with elastic_group(host, founders, heartbeat_timeout=job.heartbeat_timeout) as group:
         sampler = thinwire.ElasticSampler(training, BATCH_SIZE, group, seed=job.seed)
 
