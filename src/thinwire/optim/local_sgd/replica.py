@@ -1,7 +1,6 @@
 """LocalSGD's `Replica`. Its shared state is anchors and outer state, or in the warm-up the weights."""
 
 import copy
-import itertools
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
@@ -21,6 +20,7 @@ from thinwire.optim.local_sgd.rounds.proposal import Contribution, MeanProposal,
 from thinwire.optim.local_sgd.state.flat import split_evenly
 from thinwire.optim.local_sgd.state.worker import LocalWorker, Progress
 from thinwire.optim.local_sgd.streaming import riders, stream
+from thinwire.optim.local_sgd.streaming.riders import Reason, Report, Rider, Timing
 from thinwire.optim.local_sgd.unequal.own_pace import OwnPace
 from thinwire.sync import ElasticReplicaGroup, Replica, ReplicaGroup, Transaction
 from thinwire.sync.join_state import describe_state, rebuild_state
@@ -102,7 +102,7 @@ class LocalReplica(Replica):
             pass
 
     def is_only_behind(self, calls: list[tuple[str, list[float]]]) -> bool:
-        steps = [(call == Activity.STEP, riders.timing_in(rider).step) for call, rider in calls]
+        steps = [(call == Activity.STEP, Rider.decode(rider).timing.step) for call, rider in calls]
         furthest = max(step for is_stepping, step in steps if not is_stepping)
         is_behind = any(is_stepping and step <= furthest for is_stepping, step in steps)
         return self.worker.options.is_auto and is_behind
@@ -124,15 +124,19 @@ class LocalReplica(Replica):
         """For an exchange that begins now. All shards must call it."""
         if not self.in_background:
             return ()
-        flags = self.replicas.has_joiner, self.optimizer.note_is_urgent
+        progress = self.worker.progress
+        reasons = Reason.JOINER if self.replicas.has_joiner else Reason.NONE
+        reasons |= Reason.URGENT if self.optimizer.note_is_urgent else Reason.NONE
+        flight = progress.flight
+        report = self.own_pace.report_on(flight["params"]) if self.own_pace and flight else Report()
         own = [
-            [*self.clock.timing(self.worker.progress.steps + 1), *map(float, flags)],
+            self.clock.timing(progress.steps + 1),
+            report._replace(reasons=reasons),
             [self.replicas.number, *self.optimizer.note],
         ]
-        timings, entries = zip(*self.replicas.site.share(Activity.STEP, own), strict=True)
-        flight = self.worker.progress.flight
-        report = self.own_pace.report_on(flight["params"]) if self.own_pace and flight else ()
-        return (*map(max, zip(*timings, strict=True)), *itertools.chain(*entries), *report)
+        timings, reports, entries = zip(*self.replicas.site.share(Activity.STEP, own), strict=True)
+        timing = Timing(*map(max, zip(*timings, strict=True)))
+        return Rider(timing, Report.of_shards([Report(*theirs) for theirs in reports]), entries).encode()
 
     # The agreement.
 

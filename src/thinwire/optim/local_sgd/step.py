@@ -232,7 +232,8 @@ class Step:
         replica = self._replica
         outcome = replica.transaction.exchange_and_apply(lambda: self._propose(make, apply))
         is_step = COUNT in self.worker.progress.agenda
-        if is_step and riders.tell_of_joiner(outcome.get("riders", ())) and not replica.must_agree:
+        has_joiner = riders.reasons_of(riders.riders_in(outcome)) & riders.Reason.JOINER
+        if is_step and has_joiner and not replica.must_agree:
             replica.transaction.admit()
 
     def _contribute_gradients(self) -> Contribution:

@@ -51,7 +51,7 @@ def land(replica: "LocalReplica", outcome: Outcome, *, moves_weights: bool = Tru
         worker.histories[flight["fragment"]] = history.after(own.header.norm)
     worker.sent, progress.flight = {}, None
     if flight["is_regular"] and "riders" in outcome:
-        _hear(replica, outcome["riders"], is_together=not is_ordinary(own, outcome))
+        _hear(replica, riders.riders_in(outcome), is_together=not is_ordinary(own, outcome))
     if isinstance(own, StreamedFragment) and flight["is_regular"]:
         stream.advance(worker, own, outcome, replica.clock, is_in_step=replica.own_pace is None)
     if worker.overwritten:
@@ -78,8 +78,8 @@ def _step_anchors(replica: "LocalReplica", own: Fragment, outcome: Outcome) -> A
     return outer_step
 
 
-def _hear(replica: "LocalReplica", told: list[list[float]], *, is_together: bool) -> None:
-    progress, entries = replica.worker.progress, riders.entries_in(told)
+def _hear(replica: "LocalReplica", told: list[riders.Rider], *, is_together: bool) -> None:
+    progress, entries = replica.worker.progress, riders.entries_of(told)
     if (pace := progress.pace) is not None and replica.worker.options.is_auto and not replica.own_pace:
         due = progress.steps + 1 if is_together or len(told) == 1 else pace.bound
         pace.news = [*(news for news in pace.news if news[0] < due), [due, entries]]

@@ -167,7 +167,7 @@ def is_ordinary(own: Contribution, outcome: Outcome) -> bool:
     """Whether each member of a fixed group can land this outcome of its flight by itself, in any step."""
     if "standings" not in outcome or own.settings[OVERWRITTEN] or own.settings[TO_COMPARE]:
         return False
-    return not riders.are_urgent(outcome["riders"])
+    return not riders.reasons_of(riders.riders_in(outcome)) & riders.Reason.URGENT
 
 
 class RollCall(Proposal):

@@ -10,7 +10,7 @@ from typing import Any
 
 from thinwire.exchange.levels import WIDTHS, Levels
 from thinwire.optim.local_sgd.state.flat import deal
-from thinwire.optim.local_sgd.streaming.riders import Sender, Timing
+from thinwire.optim.local_sgd.streaming.riders import Rider, Timing
 from thinwire.optim.local_sgd.unequal.links import Division, divide
 
 FEW_MEMBERS = 4  # with more, noise cancels so well in their mean that the method changes
@@ -147,9 +147,9 @@ class Pace:
         self.slowest, self.bound = slowest, max(self.bound, slowest + self._lead(timings))
         self._fit_to_link(sizes, timings, max(timing.step_seconds for timing in timings))
 
-    def follow_reports(self, sizes: Sequence[int], senders: Sequence[Sender], *, has_moved: bool) -> None:
+    def follow_reports(self, sizes: Sequence[int], senders: Sequence[Rider], *, has_moved: bool) -> None:
         """Where members step at their own pace. The fastest of them set that of the flights."""
-        numbers, timings, reports = zip(*senders, strict=True)
+        numbers, (timings, reports, _) = [sender.number for sender in senders], zip(*senders, strict=True)
         self.samples += round(sum(report.fresh for report in reports))
         self.run_steps = max(self.run_steps, *(int(report.run_steps) for report in reports))
         if list(numbers) != self.numbers:

@@ -1,9 +1,10 @@
 """The numbers that ride on each flight: a member's timing, what calls for a meeting, and its note."""
 
+import itertools
 import statistics
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from enum import IntFlag, auto
 from typing import NamedTuple
 
@@ -20,7 +21,7 @@ class Timing(NamedTuple):
 
 
 class Reason(IntFlag):
-    """Why members that step at their own pace are to meet."""
+    """Why the members are to meet. Those that step together give only `JOINER` and `URGENT`."""
 
     NONE = 0
     CALL = auto()  # they have, in a call such as a save
@@ -32,7 +33,7 @@ class Reason(IntFlag):
 
 
 class Report(NamedTuple):
-    """What a member that steps at its own pace adds at the end of its rider."""
+    """All but `reasons` is only of members that step at their own pace."""
 
     run_steps: float = 0  # by its own estimate
     fresh: float = 0  # its samples since the last flight
@@ -47,29 +48,45 @@ class Report(NamedTuple):
     @staticmethod
     def of_shards(reports: Sequence["Report"]) -> "Report":
         """The replica has a move to send only if each of its shards has."""
-        reasons = 0
-        for report in reports:
-            reasons |= int(report.reasons)
         is_checked = len({report.check_turn for report in reports}) == 1
         return reports[0]._replace(
             samples=min(report.samples for report in reports),
-            reasons=reasons,
+            reasons=_union(reports),
             check_turn=reports[0].check_turn if is_checked else -1,
             check_hash=sum(report.check_hash for report in reports) % 2**HASH_BITS,
         )
 
 
-class Sender(NamedTuple):
-    number: int
+class Rider(NamedTuple):
+    """One replica's. A header carries its fields one after another, as numbers.
+
+    Attributes:
+        entries: for each shard, its member's number and then its note.
+    """
+
     timing: Timing
     report: Report
+    entries: Sequence[Sequence[float]]
+
+    @property
+    def number(self) -> int:
+        """Of its first shard."""
+        return int(self.entries[0][0])
+
+    def encode(self) -> tuple[float, ...]:
+        return tuple(map(float, itertools.chain(self.timing, self.report, *self.entries)))
+
+    @classmethod
+    def decode(cls, numbers: Sequence[float]) -> "Rider":
+        entries = [list(numbers[at : at + _ENTRY]) for at in range(_ENTRIES_AT, len(numbers), _ENTRY)]
+        return cls(Timing(*numbers[:_REPORT_AT]), Report(*numbers[_REPORT_AT:_ENTRIES_AT]), entries)
 
 
 HASH_BITS = 48  # which a rider holds exactly
 NOTE_LENGTH = 12
-_PLACE = 1  # before each note: its member's number
-_TIMING = len(Timing._fields)
-_HAS_JOINER, _IS_URGENT, _ENTRIES = range(_TIMING, _TIMING + 3)  # where they are
+_ENTRY = 1 + NOTE_LENGTH
+_REPORT_AT = len(Timing._fields)
+_ENTRIES_AT = _REPORT_AT + len(Report._fields)
 _RECENT_STEPS = 9  # whose median is a step's time, so that an evaluation between two does not count
 _RECENT_PROBES = 4
 _SHORTEST_FLIGHT = 0.75  # of a step. So a flight is about five times as large as a measured one, at most
@@ -89,67 +106,55 @@ def padded(note: Sequence[float]) -> list[float]:
 
 
 def blank_rider(step: int, shards: int) -> tuple[float, ...]:
-    return (*Timing(step), 0.0, 0.0, *[0.0] * (shards * (_PLACE + NOTE_LENGTH)))
+    return Rider(Timing(step), Report(), [[0.0] * _ENTRY] * shards).encode()
 
 
-def timing_in(rider: Sequence[float]) -> Timing:
-    return Timing(*rider[:_TIMING])
+def riders_in(outcome: Outcome) -> list[Rider]:
+    """By rank."""
+    return list(map(Rider.decode, outcome.get("riders", ())))
 
 
-def tell_of_joiner(riders: Sequence[Sequence[float]]) -> bool:
-    return any(rider[_HAS_JOINER] for rider in riders)
+def samples_in(numbers: Sequence[float]) -> float:
+    return Rider.decode(numbers).report.samples
 
 
-def are_urgent(riders: Sequence[Sequence[float]]) -> bool:
-    return any(rider[_IS_URGENT] for rider in riders)
+def reasons_of(riders: Sequence[Rider]) -> Reason:
+    """All that any of them gives."""
+    return _union(rider.report for rider in riders)
 
 
-def entries_in(riders: Sequence[Sequence[float]]) -> list[list[float]]:
-    """For each shard of each replica, its place and its note. A `Report` is shorter than those."""
-    length = _PLACE + NOTE_LENGTH
-    starts = range(_ENTRIES, len(riders[0]) - length + 1, length)
-    return [list(rider[at : at + length]) for rider in riders for at in starts]
+def entries_of(riders: Sequence[Rider]) -> list[Sequence[float]]:
+    return [entry for rider in riders for entry in rider.entries]
 
 
-def with_report(
-    report: Report, timing: Sequence[float], entries: Sequence[Sequence[float]]
-) -> tuple[float, ...]:
-    return (*timing, 0.0, 0.0, *(number for entry in entries for number in entry), *report)
-
-
-def report_in(rider: Sequence[float]) -> Report:
-    return Report(*rider[-len(Report._fields) :])
-
-
-def samples_in(rider: Sequence[float]) -> float:
-    return report_in(rider).samples
-
-
-def senders_of(riders: Sequence[Sequence[float]]) -> list[Sender]:
-    return [Sender(int(rider[_ENTRIES]), timing_in(rider), report_in(rider)) for rider in riders]
-
-
-def disputed_turn(riders: Sequence[Sequence[float]]) -> int | None:
+def disputed_turn(riders: Sequence[Rider]) -> int | None:
     """That of a check in which two members have found different hashes."""
-    checks = {(report.check_turn, report.check_hash) for report in map(report_in, riders)}
+    checks = {(rider.report.check_turn, rider.report.check_hash) for rider in riders}
     turns = sorted(int(turn) for turn, _ in checks if turn >= 0)
     return next((turn for turn in turns if turns.count(turn) > 1), None)
 
 
-def reasons_in(outcome: Outcome) -> Reason:
-    """Of a flight whose riders have reports."""
+def reasons_to_meet(outcome: Outcome) -> Reason:
+    """After a flight of members that step at their own pace."""
     if "standings" not in outcome:
         return Reason.REPAIR
-    reasons = Reason.NONE if disputed_turn(outcome["riders"]) is None else Reason.REPAIR
-    for rider in outcome["riders"]:
-        reasons |= int(report_in(rider).reasons)
+    reasons = reasons_of(riders := riders_in(outcome))
+    if disputed_turn(riders) is not None:
+        reasons |= Reason.REPAIR
     if reasons & Reason.WAITING and not reasons & Reason.CALL:
         reasons &= ~Reason.JOINER
     return reasons & ~Reason.WAITING
 
 
 def notes_in(entries: Sequence[Sequence[float]]) -> Notes:
-    return Notes([int(entry[0]) for entry in entries], [list(entry[_PLACE:]) for entry in entries])
+    return Notes([int(entry[0]) for entry in entries], [list(entry[1:]) for entry in entries])
+
+
+def _union(reports: Iterable[Report]) -> Reason:
+    reasons = Reason.NONE
+    for report in reports:
+        reasons |= int(report.reasons)
+    return reasons
 
 
 class Clock:

@@ -115,7 +115,7 @@ def advance(
     pace.pass_turn(len(worker.fragments))
     has_changed, pace.members = members != pace.members, members
     if worker.options.is_auto and is_in_step:
-        pace.follow(sizes, list(map(riders.timing_in, outcome["riders"])))
+        pace.follow(sizes, [rider.timing for rider in riders.riders_in(outcome)])
     elif has_changed and not worker.options.is_auto:
         pace.fit(sizes, _budget(worker))
     if worker.fragment_count != len(worker.fragments):

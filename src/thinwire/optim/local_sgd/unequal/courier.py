@@ -30,7 +30,7 @@ from thinwire.optim.local_sgd.rounds.weighing import History
 from thinwire.optim.local_sgd.state.flat import Flat, deal
 from thinwire.optim.local_sgd.streaming import riders
 from thinwire.optim.local_sgd.streaming.meeting import Meeting
-from thinwire.optim.local_sgd.streaming.riders import Reason, Report
+from thinwire.optim.local_sgd.streaming.riders import Reason, Report, Rider
 from thinwire.optim.local_sgd.unequal.handover import Arrears, Count, Landed, Post, Shared
 from thinwire.sync import Aggregate, ElasticReplicaGroup, Outcome, Proposal
 
@@ -142,7 +142,7 @@ class Courier:
             with self.changed:
                 self.sent_at.update(zip(indices, (count for _, count in offers), strict=True))
         own = self._contribution(indices, weights, report.steps, is_absent=not report.samples)
-        own.rider = riders.with_report(report, timings[0], entries)
+        own.rider = Rider(riders.Timing(*timings[0]), report, entries).encode()
         self._mind_the_loop(post, is_hung=site.any(self._is_hung(post)))
         return own, post.count
 
@@ -228,7 +228,7 @@ class Courier:
                 self._keep_result(own)
                 self._replica.clock.note_flight(own.seconds, self.pace.bytes_for(own.sizes), own.latency)
                 senders, before, has_moved = (
-                    riders.senders_of(outcome["riders"]),
+                    riders.riders_in(outcome),
                     self.pace.fragments,
                     "result" in outcome,
                 )
@@ -240,7 +240,7 @@ class Courier:
                 if self.post.waits_in and any(sender.report.fresh for sender in senders):
                     self._group.renew_patience()
             self.flight_seconds, self.landed_at, self.awaits_offer = now - self.landed_at, now, True
-            if reasons := riders.reasons_in(outcome):
+            if reasons := riders.reasons_to_meet(outcome):
                 self.ending = reasons, meeting
             else:
                 self.meeting.call_off()  # after a try that was not the last
@@ -286,7 +286,7 @@ class _Flight(MeanExchange):
         self._meeting = meeting
 
     def conclude(self, group: Group, outcome: Outcome) -> None:
-        if riders.reasons_in(outcome):
+        if riders.reasons_to_meet(outcome):
             outcome["meeting"] = self._meeting.propose(group)
 
 

@@ -23,7 +23,7 @@ from thinwire.optim.local_sgd.rounds.landing import return_to_anchors
 from thinwire.optim.local_sgd.rounds.proposal import own_standing
 from thinwire.optim.local_sgd.streaming import riders, stream
 from thinwire.optim.local_sgd.streaming.pace import longest_lead
-from thinwire.optim.local_sgd.streaming.riders import Reason, Report
+from thinwire.optim.local_sgd.streaming.riders import Reason, Report, Rider
 from thinwire.optim.local_sgd.unequal.courier import Courier
 from thinwire.optim.local_sgd.unequal.handover import Arrears, Count, Post
 from thinwire.sync import ElasticReplicaGroup
@@ -59,7 +59,7 @@ class OwnPace:
         self._flights: Future[None] | None = None  # the courier's work, until its end has been collected
         self._progress = self._worker.progress  # that it began from. A load replaces it
         self._meeting: tuple[Reason, int] | None = None
-        self._told: list[list[float]] = []  # the riders of the last flight
+        self._told: list[Rider] = []  # those of the last flight
         self._steps_alone, self._too_few_until, self._is_first_step = 0, math.inf, False
         self._own_rate = self._others_rate = self._reported_at = 0.0
         self._calls_held = 0
@@ -112,7 +112,7 @@ class OwnPace:
         are_all_here = self._convene(Activity.STEP)
         self._meeting, self._too_few_until = None, math.inf
         if reasons & Reason.URGENT:
-            self._replica.notes = riders.notes_in(riders.entries_in(self._told))
+            self._replica.notes = riders.notes_in(riders.entries_of(self._told))
         if not are_all_here:
             if reasons & Reason.REPAIR:
                 logger.warning(
@@ -323,13 +323,12 @@ class OwnPace:
                 params = [courier.params[index] for index in flight.params]
                 return_to_anchors(replica, params, 0, standing)
             replica.transaction.note_skips(flight.name, flight.outcome, is_news=True)
-        self._hear(arrears.flights[-1].outcome["riders"])
+        self._hear(riders.riders_in(arrears.flights[-1].outcome))
 
-    def _hear(self, told: list[list[float]]) -> None:
-        senders, progress = riders.senders_of(told), self._worker.progress
-        self._told, self._steps_alone = told, 0
-        if not any(int(sender.report.reasons) & Reason.URGENT for sender in senders):
-            self._replica.notes = riders.notes_in(riders.entries_in(told))
+    def _hear(self, senders: list[Rider]) -> None:
+        progress, self._told, self._steps_alone = self._worker.progress, senders, 0
+        if not riders.reasons_of(senders) & Reason.URGENT:
+            self._replica.notes = riders.notes_in(riders.entries_of(senders))
         rate = math.fsum(sender.report.rate for sender in senders)
         own = senders[self._replicas.rank].report.rate
         self._own_rate, self._others_rate = own or self._own_rate, rate - own
