@@ -21,7 +21,7 @@ def fleet(monkeypatch):
 @pytest.fixture
 def near_bound(monkeypatch):
     """Under "auto", workers with steps as short as a test's would run hundreds of steps apart."""
-    monkeypatch.setattr(pace, "_LONGEST_LEAD", 12)
+    monkeypatch.setattr(pace, "LONGEST_LEAD", 12)
 
 
 @pytest.fixture

@@ -84,7 +84,7 @@ class StreamingJob(Job):
 
 @pytest.fixture(autouse=True)
 def _short_lead(monkeypatch):
-    monkeypatch.setattr(pace, "_LONGEST_LEAD", 8)
+    monkeypatch.setattr(pace, "LONGEST_LEAD", 8)
 
 
 @pytest.mark.parametrize("mode", MODES, ids=str)

@@ -20,6 +20,7 @@ from thinwire.optim.local_sgd.rounds.proposal import Contribution, MeanProposal,
 from thinwire.optim.local_sgd.state.flat import split_evenly
 from thinwire.optim.local_sgd.state.worker import LocalWorker, Progress
 from thinwire.optim.local_sgd.streaming import riders, stream
+from thinwire.optim.local_sgd.streaming.pace import BoundedPace
 from thinwire.optim.local_sgd.streaming.riders import Reason, Report, Rider, Timing
 from thinwire.optim.local_sgd.unequal.own_pace import OwnPace
 from thinwire.sync import ElasticReplicaGroup, Replica, ReplicaGroup, Transaction
@@ -115,7 +116,9 @@ class LocalReplica(Replica):
             is_current = own.plan is worker.progress.flight  # not after a load
             if is_current and is_ordinary(own, outcome):
                 self.transaction.apply(MeanProposal(self, partial(land, self, moves_weights=False)), outcome)
-            elif is_current and "meeting" in outcome and (pace := worker.progress.pace):
+            elif (
+                is_current and "meeting" in outcome and isinstance(pace := worker.progress.pace, BoundedPace)
+            ):
                 pace.bound = worker.progress.steps + 1  # or a save after every step would put it off for ever
         stream.drop_flight(worker)
         self.contribution = None
@@ -209,7 +212,7 @@ class LocalReplica(Replica):
         worker.is_alone, has_anchors = is_alone, not (is_alone or worker.is_warming_up)
         worker.adopt(indices, with_anchors=has_anchors)
         if worker.options.bits is not None and has_anchors:
-            stream.begin(worker, self.replicas)
+            stream.begin(worker, self.replicas, is_in_step=self.own_pace is None)
         if self.own_pace:
             self.own_pace.begin(notes)
         self.contribution, self.to_compare, self._has_met = None, [], True

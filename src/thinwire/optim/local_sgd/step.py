@@ -37,6 +37,7 @@ from thinwire.optim.local_sgd.rounds.proposal import (
 from thinwire.optim.local_sgd.state.worker import COUNT
 from thinwire.optim.local_sgd.streaming import riders, stream
 from thinwire.optim.local_sgd.streaming.meeting import Meeting
+from thinwire.optim.local_sgd.streaming.pace import BoundedPace
 from thinwire.optim.loss_scale import Scaling
 from thinwire.sync import Outcome
 
@@ -211,7 +212,7 @@ class Step:
         if replica.replicas.is_alone and self.worker.options.in_background:
             own = [replica.replicas.number, *replica.optimizer.note]
             replica.notes = riders.notes_in(self._site.share(STEP, own))
-        if pace is None or not self.worker.options.is_auto:
+        if not isinstance(pace, BoundedPace):
             return
         if due := [entries for step, entries in pace.news if step <= progress.steps]:
             replica.notes, pace.news = riders.notes_in(due[-1]), pace.news[len(due) :]

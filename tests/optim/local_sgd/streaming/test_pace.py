@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from thinwire.optim.local_sgd.state.flat import deal
-from thinwire.optim.local_sgd.streaming.pace import Pace
+from thinwire.optim.local_sgd.streaming.pace import BoundedPace, Pace
 from thinwire.optim.local_sgd.streaming.riders import Clock, Timing
 
 GPT2 = [
@@ -52,7 +52,7 @@ def test_values_get_more_bits_only_where_that_costs_no_step():
 def test_it_follows_a_link_that_changes_and_the_bound_never_falls(latency):
     """Steps take half a second, and a flight leaves when the last member's step ends."""
     sizes, step_seconds = GPT2[2:], 0.5
-    pace, step, measured = Pace.following_the_link(sizes, 4, 0), 1, 0.0
+    pace, step, measured = BoundedPace.following_the_link(sizes, 4, 0), 1, 0.0
     for bits in (0.2, 0.04, 1.0, 0.1):
         rate, log = bits * sum(sizes) / 8 / step_seconds, []
         for _ in range(30):
@@ -73,7 +73,7 @@ def test_it_follows_a_link_that_changes_and_the_bound_never_falls(latency):
 @pytest.mark.parametrize("speed", [1.0, 1.01, 1.2, 3.0])
 def test_a_fast_member_gets_no_further_ahead_than_a_stop_can_wait(speed):
     """The slowest takes a second for a step, and four for a flight."""
-    pace, fast = Pace.following_the_link(GPT2, 2, 0), 1.0
+    pace, fast = BoundedPace.following_the_link(GPT2, 2, 0), 1.0
     for slow in range(1, 4000, 4):
         pace.follow(GPT2, [Timing(slow, 1.0), Timing(int(fast), 1 / speed)])
         fast = min(fast + 4 * speed, pace.bound)
@@ -81,7 +81,7 @@ def test_a_fast_member_gets_no_further_ahead_than_a_stop_can_wait(speed):
 
 
 def test_the_lead_has_its_limit_also_while_a_joiner_has_no_step_time():
-    (pace := Pace.following_the_link(GPT2, 2, 0)).follow(GPT2, [Timing(150, 1.0), Timing(150)])
+    (pace := BoundedPace.following_the_link(GPT2, 2, 0)).follow(GPT2, [Timing(150, 1.0), Timing(150)])
     assert pace.bound == 150 + 256
 
 
@@ -92,7 +92,7 @@ def test_neither_a_burst_nor_a_late_probe_makes_a_slow_link_look_fast(monkeypatc
         "thinwire.optim.local_sgd.streaming.riders.time", SimpleNamespace(monotonic=[0.5, 0.0].pop)
     )
     clock.tick(0), clock.tick(0)
-    pace = Pace.following_the_link(sizes, 4, 0)
+    pace = BoundedPace.following_the_link(sizes, 4, 0)
     measured = pace.bytes_for(fragments_of(pace, sizes)[0])
     clock.note_flight(0.07, measured, latency=0.06)
     clock.note_flight(0.07, measured, latency=2.0)

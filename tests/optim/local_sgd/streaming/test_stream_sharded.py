@@ -96,7 +96,7 @@ def test_evaluation_has_the_common_weights_and_changes_nothing_nor_does_a_resume
 
 
 def follow_the_link(rank, folder, is_urgent):
-    pace._LONGEST_LEAD, pace._FIRST_LEAD = (256, 256) if is_urgent else (8, 16)
+    pace.LONGEST_LEAD, pace._FIRST_LEAD = (256, 256) if is_urgent else (8, 16)
     model, notes = build(grid(2, 2)), []
     optimizer = thinwire.LocalSGD(
         torch.optim.SGD(model.parameters(), 0.05), bits="auto", clip_pseudo_grad=0.1
@@ -120,7 +120,7 @@ def test_under_auto_the_shards_of_a_replica_land_together(tmp_path, is_urgent):
 
 def join_and_lose_a_shard(rank, address, bits):
     """The third replica joins, and then the second loses a worker."""
-    pace._LONGEST_LEAD = 8
+    pace.LONGEST_LEAD = 8
     mesh, replica = grid(3, 2), rank // 2
     founding = {"rank": replica, "world_size": 2} if replica < 2 else {}
     model = build(mesh)

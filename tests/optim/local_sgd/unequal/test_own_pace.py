@@ -208,7 +208,7 @@ def test_a_save_that_the_others_have_passed_is_named(fleet, tmp_path, caplog):
 
 
 def test_a_dead_link_ends_in_a_wait(fleet, monkeypatch):
-    monkeypatch.setattr(pace, "_LONGEST_LEAD", 20)
+    monkeypatch.setattr(pace, "LONGEST_LEAD", 20)
     monkeypatch.setattr("thinwire.optim.local_sgd.unequal.own_pace._HEARTBEAT_TIMEOUTS", 0)
     worker, frozen = start(fleet, 2, heartbeat_timeout=20.0)
     frozen.freeze()
@@ -234,12 +234,12 @@ def test_a_slow_link_owns_nothing_and_sends_its_move_bit_by_bit(
     fleet, plain_means, monkeypatch, size, has_hub
 ):
     division = Division([0.75, 0.25, 0.0, 0.0][:size], [*[1] * (size - 1), 3])
-    monkeypatch.setattr(pace, "_TELLING_BYTES", 1)
-    monkeypatch.setattr(pace, "divide", lambda *_, **__: division)
+    monkeypatch.setattr("thinwire.optim.local_sgd.unequal.pace._TELLING_BYTES", 1)
+    monkeypatch.setattr("thinwire.optim.local_sgd.unequal.pace.divide", lambda *_, **__: division)
     if has_hub:
         fleet.hub()
     workers = start(fleet, size, unreachable=range(size * has_hub))
-    on_all(workers, lambda w: step_until(w, lambda: w.optimizer._worker.progress.pace.strides))
+    on_all(workers, lambda w: step_until(w, lambda: w.optimizer._worker.progress.pace.division.strides))
     slow, moved = workers[-1], []
     slow.optimizer.batch_size = 10**6  # beside which the others' last offers weigh nothing
     slow.step(8.0)

@@ -9,6 +9,7 @@ from thinwire.optim.local_sgd.rounds.fragment import Fragment, StreamedFragment
 from thinwire.optim.local_sgd.rounds.proposal import TO_COMPARE, is_ordinary, own_standing
 from thinwire.optim.local_sgd.rounds.weighing import History
 from thinwire.optim.local_sgd.streaming import riders, stream
+from thinwire.optim.local_sgd.streaming.pace import BoundedPace
 from thinwire.sync import Outcome
 
 if TYPE_CHECKING:
@@ -53,7 +54,7 @@ def land(replica: "LocalReplica", outcome: Outcome, *, moves_weights: bool = Tru
     if flight["is_regular"] and "riders" in outcome:
         _hear(replica, riders.riders_in(outcome), is_together=not is_ordinary(own, outcome))
     if isinstance(own, StreamedFragment) and flight["is_regular"]:
-        stream.advance(worker, own, outcome, replica.clock, is_in_step=replica.own_pace is None)
+        stream.advance(worker, own, outcome, replica.clock)
     if worker.overwritten:
         progress.flight = {**flight, "params": worker.overwritten, "is_regular": False, "is_reset": True}
         worker.overwritten = []
@@ -80,7 +81,7 @@ def _step_anchors(replica: "LocalReplica", own: Fragment, outcome: Outcome) -> A
 
 def _hear(replica: "LocalReplica", told: list[riders.Rider], *, is_together: bool) -> None:
     progress, entries = replica.worker.progress, riders.entries_of(told)
-    if (pace := progress.pace) is not None and replica.worker.options.is_auto and not replica.own_pace:
+    if isinstance(pace := progress.pace, BoundedPace):
         due = progress.steps + 1 if is_together or len(told) == 1 else pace.bound
         pace.news = [*(news for news in pace.news if news[0] < due), [due, entries]]
     else:

@@ -20,7 +20,7 @@ from thinwire.optim.local_sgd.rounds.weighing import History
 from thinwire.optim.local_sgd.state.edits import Changes
 from thinwire.optim.local_sgd.state.worker import COUNT, LocalWorker, Progress
 
-VERSION = 2  # 1 has no pace
+VERSION = 3  # 1 has no pace, and 2 one kind of it
 _KEY = "local_sgd"
 _OUTER = "outer."
 ZERO_IF_MISSING: tuple[str, ...] = (f"{_KEY}.error", f"{_KEY}.unsent", f"{_KEY}.rounded_off")

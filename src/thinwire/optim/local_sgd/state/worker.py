@@ -1,7 +1,7 @@
 """One worker's state under LocalSGD, and the arithmetic on it. Nothing here decides when."""
 
 import itertools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import torch
@@ -17,7 +17,8 @@ from thinwire.optim.local_sgd.state.anchors import Anchors
 from thinwire.optim.local_sgd.state.edits import Edits
 from thinwire.optim.local_sgd.state.flat import Flat, split_evenly
 from thinwire.optim.local_sgd.state.inner import Inner
-from thinwire.optim.local_sgd.streaming.pace import Pace
+from thinwire.optim.local_sgd.streaming.pace import BoundedPace, Pace
+from thinwire.optim.local_sgd.unequal.pace import UnequalPace
 from thinwire.optim.signature import matches, signature_of
 from thinwire.sync import Skips, in_fp32, is_trained
 
@@ -39,11 +40,19 @@ class Progress(Skips):
 
     def __post_init__(self) -> None:
         if isinstance(self.pace, dict):
-            self.pace = Pace(**self.pace)
+            self.pace = _pace_from(self.pace)
 
     @property
     def next_step(self) -> int:
         return self.steps + self.advance
+
+
+def _pace_from(saved: dict[str, Any]) -> Pace:
+    """Version 2 of the state dict has the fields of all kinds. Only the common ones outlast an agreement."""
+    for kind in (BoundedPace, UnequalPace):
+        if saved.keys() == {each.name for each in fields(kind)}:
+            return kind(**saved)
+    return Pace(**{each.name: saved[each.name] for each in fields(Pace) if each.name in saved})
 
 
 class LocalWorker:

@@ -10,8 +10,7 @@ from typing import Any
 
 from thinwire.exchange.levels import WIDTHS, Levels
 from thinwire.optim.local_sgd.state.flat import deal
-from thinwire.optim.local_sgd.streaming.riders import Rider, Timing
-from thinwire.optim.local_sgd.unequal.links import Division, divide
+from thinwire.optim.local_sgd.streaming.riders import Timing
 
 FEW_MEMBERS = 4  # with more, noise cancels so well in their mean that the method changes
 
@@ -22,17 +21,16 @@ _MOST_FRAGMENTS = 32
 _DELAY_COST = 1.0  # of a step in flight, beside that of a step more between two turns
 
 # Under "auto".
-_FIRST_FRAGMENTS, _FIRST_LEAD = 16, 16
+FIRST_FRAGMENTS, _FIRST_LEAD = 16, 16
 _IDLE_STEPS = 0.75  # that the link waits on average, until the last member's step ends
 _BUSY_OVER_IDLE = 5.0
 _KEPT_WITHIN = (0.8, 1.6)  # of the best length of a flight. New fragments cost what their owners were owed
 # Two flights leave before all know that the link has slowed, and at a fifth of its speed they take as long as
 # ten.
 _AMPLE_FLIGHTS, _LEAST_FLIGHTS, _LEAST_LEAD = 16, 3, 4
-_LONGEST_LEAD = 256
+LONGEST_LEAD = 256  # the steps that a member takes without a flight
 _SECONDS_APART = 12.0  # a stop waits this long for the slowest member, and torchrun kills after 30 s
-_FLIGHTS_BETWEEN_PROBES, _TELLING_BYTES = 16, 2**15
-_STEPS_OF_GRACE, _LEAST_GRACE, _FIRST_GRACE = 1.5, 0.02, 1.0  # the last two are seconds
+_FLIGHTS_BETWEEN_PROBES = 16
 
 
 def outer_settings(workers: int, interval: int, *, is_regular: bool) -> dict[str, Any]:
@@ -59,17 +57,7 @@ class Pace:
         width: the bits of a value.
         turn: the fragment that leaves next.
         flights: the regular ones that have landed.
-        bound: under "auto" in a fixed group, no member ends this step before the next flight has landed. So
-            all are then sure to know what that flight has told. It falls only while all meet.
-        slowest: the step at which the last flight left the member that was furthest behind.
-        flight_steps: from the flight before that one until then.
-        news: what flights have told, each with the step after which it takes effect.
-        samples: where members step at their own pace, all that flights have told of. The rest is
-            for such members too.
-        run_steps: the largest of their estimates.
-        grace: the seconds for which a flight waits for the end of a member's step.
-        numbers: of the members, for whom the `shares` of the slices and the `strides` are.
-        divided_at: the flight that last changed those.
+        flight_steps: under "auto", from the flight before the last one until that left.
     """
 
     members: int
@@ -77,42 +65,21 @@ class Pace:
     width: int = WIDTHS[0]
     turn: int = 0
     flights: int = 0
-    bound: int = 0
-    slowest: int = 0
     flight_steps: int = 1
-    news: list[list[Any]] = field(default_factory=list)
-    samples: int = 0
-    run_steps: int = 0
-    grace: float = _FIRST_GRACE
-    numbers: list[int] = field(default_factory=list)
-    shares: list[float] = field(default_factory=list)
-    strides: list[int] = field(default_factory=list)
-    divided_at: int = 0
 
-    @classmethod
-    def following_the_link(cls, sizes: Sequence[int], members: int, step: int) -> "Pace":
-        pace = cls(members, min(_FIRST_FRAGMENTS, len(sizes)))
-        pace.slowest, pace.bound = step, step + _FIRST_LEAD
-        return pace
+    @property
+    def is_probe(self) -> bool:
+        """Whether the next flight is to measure the link."""
+        return self.flights % _FLIGHTS_BETWEEN_PROBES == 0
 
     def plan_flight(self, interval: int, *, is_timed: bool) -> dict[str, Any]:
         """`interval` is the steps between two turns of its fragment."""
-        is_probe = is_timed and self.flights % _FLIGHTS_BETWEEN_PROBES == 0
         return {
             "number": self.flights,
             "interval": interval,
             "width": self.width,
-            "measures_latency": is_probe,
+            "measures_latency": is_timed and self.is_probe,
         }
-
-    def stride_of(self, number: int, nbytes: int) -> int:
-        """For a fragment of `nbytes`. Now and then a member sends enough to see its link recover."""
-        stride = dict(zip(self.numbers, self.strides, strict=False)).get(number, 1)
-        return (
-            stride
-            if self.flights % _FLIGHTS_BETWEEN_PROBES
-            else max(1, min(stride, nbytes // _TELLING_BYTES))
-        )
 
     def pass_turn(self, fragments: int) -> None:
         self.turn, self.flights = (self.turn + 1) % fragments, self.flights + 1
@@ -140,38 +107,6 @@ class Pace:
         _, negative_width, self.fragments = min(plans)
         self.width = -negative_width
 
-    def follow(self, sizes: Sequence[int], timings: Sequence[Timing]) -> None:
-        """Under "auto" in a fixed group."""
-        slowest = int(min(timing.step for timing in timings))
-        self.flight_steps = max(slowest - self.slowest, 1)
-        self.slowest, self.bound = slowest, max(self.bound, slowest + self._lead(timings))
-        self._fit_to_link(sizes, timings, max(timing.step_seconds for timing in timings))
-
-    def follow_reports(self, sizes: Sequence[int], senders: Sequence[Rider], *, has_moved: bool) -> None:
-        """Where members step at their own pace. The fastest of them set that of the flights."""
-        numbers, (timings, reports, _) = [sender.number for sender in senders], zip(*senders, strict=True)
-        self.samples += round(sum(report.fresh for report in reports))
-        self.run_steps = max(self.run_steps, *(int(report.run_steps) for report in reports))
-        if list(numbers) != self.numbers:
-            self.members, self.numbers, self.shares, self.strides = len(numbers), list(numbers), [], []
-        if not has_moved:
-            return
-        count = min(self.fragments, len(sizes))
-        self.pass_turn(count)
-        self.flight_steps = max(1, *(int(timing.step) for timing in timings))
-        if working := [sender.timing.step_seconds for sender in senders if sender.report.rate]:
-            self.grace = max(_STEPS_OF_GRACE * min(working), _LEAST_GRACE)
-            nbytes, before = (
-                Levels(self.width).bytes_for(sum(sizes)) / count,
-                Division(self.shares, self.strides),
-            )
-            division = divide([report.uplink for report in reports], nbytes, before, idle_seconds=self.grace)
-            self.shares, self.strides = list(division.shares), list(division.strides)
-            if self.shares != before.shares:
-                self.divided_at = self.flights
-            if self.flights > self.divided_at + 1:  # a flight tells how long the one before it took
-                self._fit_to_link(sizes, timings, max(each for each in working if each <= self.grace))
-
     def _fit_to_link(self, sizes: Sequence[int], timings: Sequence[Timing], step_seconds: float) -> None:
         """Flights are as short as they can be while the link is seldom idle between two."""
         # The member that left last has waited for nobody.
@@ -185,6 +120,32 @@ class Pace:
             self.width = next((w for w in WIDTHS if whole[w] >= _KEPT_WITHIN[0] * best), WIDTHS[-1])
             self.fragments = max(1, min(round(whole[self.width] / best), _MOST_FRAGMENTS, len(sizes)))
 
+
+@dataclass
+class BoundedPace(Pace):
+    """Under "auto" in a fixed group, where members take the same steps but not at the same time.
+
+    Attributes:
+        bound: no member ends this step before the next flight has landed. So all are then sure to know what
+            that flight has told. It falls only while all meet.
+        slowest: the step at which the last flight left the member that was furthest behind.
+        news: what flights have told, each with the step after which it takes effect.
+    """
+
+    bound: int = 0
+    slowest: int = 0
+    news: list[list[Any]] = field(default_factory=list)
+
+    @classmethod
+    def following_the_link(cls, sizes: Sequence[int], members: int, step: int) -> "BoundedPace":
+        return cls(members, min(FIRST_FRAGMENTS, len(sizes)), bound=step + _FIRST_LEAD, slowest=step)
+
+    def follow(self, sizes: Sequence[int], timings: Sequence[Timing]) -> None:
+        slowest = int(min(timing.step for timing in timings))
+        self.flight_steps = max(slowest - self.slowest, 1)
+        self.slowest, self.bound = slowest, max(self.bound, slowest + self._lead(timings))
+        self._fit_to_link(sizes, timings, max(timing.step_seconds for timing in timings))
+
     def _lead(self, timings: Sequence[Timing]) -> int:
         """Ample for a link that slows down, unless a fast member would use it up to get far ahead."""
         steps, seconds = [t.step for t in timings], [t.step_seconds for t in timings]
@@ -194,12 +155,7 @@ class Pace:
             # The slowest takes `share` of a step for each of the fastest's.
             until_apart = (apart - share * (max(steps) - min(steps))) / max(1 - share, 1e-3)
             lead = max(lead, apart, min(_AMPLE_FLIGHTS * self.flight_steps, until_apart))
-        return math.ceil(min(lead, _LONGEST_LEAD))
-
-
-def longest_lead() -> int:
-    """The steps that a member takes without a flight."""
-    return _LONGEST_LEAD
+        return math.ceil(min(lead, LONGEST_LEAD))
 
 
 def _steps_for(nbytes: float, budget: float) -> int:

@@ -2,7 +2,7 @@
 
 A fragment is always in flight. With a number for `bits` it lands after as many steps as its bytes take.
 Under "auto" it lands in the first step after it has arrived, which need not be the same on all members. So
-what they must do together waits for a `Meeting`, or if it is in no hurry for `Pace.bound`.
+what they must do together waits for a `Meeting`, or if it is in no hurry for `BoundedPace.bound`.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -13,7 +13,8 @@ from thinwire._utils.shards import largest_part, local
 from thinwire.optim.local_sgd.rounds.fragment import StreamedFragment
 from thinwire.optim.local_sgd.state.worker import COUNT, LocalWorker
 from thinwire.optim.local_sgd.streaming import riders
-from thinwire.optim.local_sgd.streaming.pace import Pace
+from thinwire.optim.local_sgd.streaming.pace import FIRST_FRAGMENTS, BoundedPace, Pace
+from thinwire.optim.local_sgd.unequal.pace import UnequalPace
 from thinwire.sync import Outcome, ReplicaGroup
 
 if TYPE_CHECKING:
@@ -24,13 +25,15 @@ FLIGHTS_BETWEEN_CHECKS = 16  # of the tensors that are not trained
 _SHARE_AHEAD, _MOST_STEPS_AHEAD = 2 / 3, 10  # the first is of the steps between a fragment's turns
 
 
-def begin(worker: LocalWorker, replicas: ReplicaGroup) -> None:
+def begin(worker: LocalWorker, replicas: ReplicaGroup, *, is_in_step: bool) -> None:
     """Once the workers have agreed. With a number for `bits`, they go on from where they were."""
     progress, members = worker.progress, replicas.group.size // (replicas.group.shards or 1)
     if worker.options.is_auto or "due" not in (progress.flight or {}):
         drop_flight(worker)
-    if worker.options.is_auto:
-        progress.pace = Pace.following_the_link(_sizes(worker.synced), members, progress.steps)
+    if not is_in_step:
+        progress.pace = UnequalPace(members, min(FIRST_FRAGMENTS, len(worker.synced)))
+    elif worker.options.is_auto:
+        progress.pace = BoundedPace.following_the_link(_sizes(worker.synced), members, progress.steps)
     else:
         before = progress.pace or Pace(members)
         progress.pace = Pace(members, before.fragments, turn=before.turn, flights=before.flights)
@@ -66,7 +69,7 @@ def plan_flight(worker: LocalWorker, fragment: int, step: int, *, is_regular: bo
         pace.flight_steps if is_auto else pace.steps_for(_sizes(worker.fragments[fragment]), _budget(worker))
     )
     plan = pace.plan_flight(steps * len(worker.fragments), is_timed=is_auto and is_regular)
-    return {**plan, "due": pace.bound if is_auto else step + steps}
+    return {**plan, "due": pace.bound if isinstance(pace, BoundedPace) else step + steps}
 
 
 def look_ahead(worker: LocalWorker, weights: dict[Tensor, Tensor], interval: int) -> None:
@@ -105,16 +108,14 @@ def take_step(
         worker.unsent[param] = worker.unsent[param] + change if param in worker.unsent else change
 
 
-def advance(
-    worker: LocalWorker, own: StreamedFragment, outcome: Outcome, clock: riders.Clock, *, is_in_step: bool
-) -> None:
+def advance(worker: LocalWorker, own: StreamedFragment, outcome: Outcome, clock: riders.Clock) -> None:
     """After a regular flight has landed."""
     pace, sizes, members = worker.progress.pace, _sizes(worker.synced), len(outcome["standings"])
     assert pace is not None
     clock.note_flight(own.seconds, pace.bytes_for(own.sizes), own.latency)
     pace.pass_turn(len(worker.fragments))
     has_changed, pace.members = members != pace.members, members
-    if worker.options.is_auto and is_in_step:
+    if isinstance(pace, BoundedPace):
         pace.follow(sizes, [rider.timing for rider in riders.riders_in(outcome)])
     elif has_changed and not worker.options.is_auto:
         pace.fit(sizes, _budget(worker))

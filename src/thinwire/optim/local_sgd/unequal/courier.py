@@ -32,6 +32,7 @@ from thinwire.optim.local_sgd.streaming import riders
 from thinwire.optim.local_sgd.streaming.meeting import Meeting
 from thinwire.optim.local_sgd.streaming.riders import Reason, Report, Rider
 from thinwire.optim.local_sgd.unequal.handover import Arrears, Count, Landed, Post, Shared
+from thinwire.optim.local_sgd.unequal.pace import UnequalPace
 from thinwire.sync import Aggregate, ElasticReplicaGroup, Outcome, Proposal
 
 if TYPE_CHECKING:
@@ -56,7 +57,9 @@ class Courier:
 
     def __init__(self, replica: "LocalReplica", post: Post, sent_at: dict[int, Count], reported: int) -> None:
         worker, anchors = replica.worker, replica.worker.anchors
-        assert worker.progress.pace is not None and isinstance(replica.replicas, ElasticReplicaGroup)
+        assert isinstance(worker.progress.pace, UnequalPace) and isinstance(
+            replica.replicas, ElasticReplicaGroup
+        )
         self._replica, self._group, self._options = replica, replica.replicas.group, worker.options
         self._number = self._group.numbers[self._group.rank - replica.replicas.site.index]  # of shard 0
         self.changed, self.post, self.sent_at, self.reported = threading.Condition(), post, sent_at, reported
@@ -193,7 +196,7 @@ class Courier:
             outer=self.settings,
             hidden=self._hidden,
             members=pace.members,
-            shares=pace.shares,
+            shares=pace.division.shares,
             sent=Sent(self._sends[indices[0]] % stride, 0 if is_absent else stride),
         )
         own = StreamedFragment(cargo, options, {"the fragment": indices}, fingerprint=0)
@@ -232,7 +235,7 @@ class Courier:
                     self.pace.fragments,
                     "result" in outcome,
                 )
-                self.pace.follow_reports(self._sizes, senders, has_moved=has_moved)
+                self.pace.follow(self._sizes, senders, has_moved=has_moved)
                 self.histories = self.histories if self.pace.fragments == before else {}
                 self._note_landed(own, outcome)
                 self.reported, self._steps_before, self._is_idle = count.samples, count.steps, not has_moved

@@ -7,18 +7,19 @@ In units of the fragment, a member of N whose slice is a share s sends 1 - s in 
 import math
 import statistics
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 _MOST_STRIDE = 16
 _WORTHWHILE = 1.3  # a flight's time before a change, over that after it. Measured speeds are noisy
 _TOO_SLOW = 0.5  # of the time that the others need
 
 
-class Division(NamedTuple):
+@dataclass(frozen=True)
+class Division:
     """By rank. Both are empty if all are alike."""
 
-    shares: Sequence[float] = ()
-    strides: Sequence[int] = ()
+    shares: list[float] = field(default_factory=list)
+    strides: list[int] = field(default_factory=list)
 
 
 def divide(speeds: Sequence[float], nbytes: float, before: Division, *, idle_seconds: float) -> Division:

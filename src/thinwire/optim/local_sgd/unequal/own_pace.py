@@ -21,11 +21,11 @@ from thinwire.elastic import DroppedError, uninterrupted
 from thinwire.exchange import Activity, Standing
 from thinwire.optim.local_sgd.rounds.landing import return_to_anchors
 from thinwire.optim.local_sgd.rounds.proposal import own_standing
-from thinwire.optim.local_sgd.streaming import riders, stream
-from thinwire.optim.local_sgd.streaming.pace import longest_lead
+from thinwire.optim.local_sgd.streaming import pace, riders, stream
 from thinwire.optim.local_sgd.streaming.riders import Reason, Report, Rider
 from thinwire.optim.local_sgd.unequal.courier import Courier
 from thinwire.optim.local_sgd.unequal.handover import Arrears, Count, Post
+from thinwire.optim.local_sgd.unequal.pace import UnequalPace
 from thinwire.sync import ElasticReplicaGroup
 
 if TYPE_CHECKING:
@@ -75,13 +75,19 @@ class OwnPace:
         self.forget()
         self._is_first_step = True
         if progress.pace is not None:  # else they are in the warm-up
-            progress.pace.samples = progress.steps * progress.global_batch_size
+            self._pace.samples = progress.steps * progress.global_batch_size
 
     def forget(self) -> None:
         """Its state is no longer that which the flights were for."""
         self._courier = self._flights = self._meeting = None
         self._is_first_step = self._has_flown = False
         self._post, self._reported, self._sent_at, self._too_few_until = Post(), 0, {}, math.inf
+
+    @property
+    def _pace(self) -> UnequalPace:
+        """As of the last flight that the training has collected."""
+        assert isinstance(self._worker.progress.pace, UnequalPace)
+        return self._worker.progress.pace
 
     @property
     def batch_size(self) -> int:
@@ -120,8 +126,7 @@ class OwnPace:
                 )
             return []
         if reasons & Reason.REPAIR:  # a flight that the step waits for finds out what is wrong
-            assert progress.pace is not None
-            fragment = progress.pace.turn % len(self._worker.fragments)
+            fragment = self._pace.turn % len(self._worker.fragments)
             return [["take", fragment, progress.next_step, True], ["land"]]
         return [_ADMIT] if reasons & (Reason.JOINER | Reason.TOO_FEW) else []
 
@@ -154,8 +159,7 @@ class OwnPace:
         """At the end of each step. It starts the flights, if they have ended."""
         replica, worker, post, site = self._replica, self._worker, self._post, self._replicas.site
         self._feed_joiners()
-        assert worker.progress.pace is not None
-        if post.check[0] != (turn := worker.progress.pace.flights // stream.FLIGHTS_BETWEEN_CHECKS):
+        if post.check[0] != (turn := self._pace.flights // stream.FLIGHTS_BETWEEN_CHECKS):
             post.check = turn, replica.untrained.fingerprint(turn) % 2**riders.HASH_BITS
         if self._meeting is not None:
             return
@@ -228,16 +232,13 @@ class OwnPace:
 
     def _samples(self) -> float:
         """The run's. The others' latest are guessed from the time and from our own, and the lower counts."""
-        pace = self._worker.progress.pace
-        assert pace is not None
         own = self._post.count.samples - self._reported
         seconds = min(time.monotonic() - self._reported_at, own / self._own_rate if self._own_rate else 0.0)
-        return pace.samples + own + self._others_rate * seconds
+        return self._pace.samples + own + self._others_rate * seconds
 
     def _next_step(self) -> int:
         progress, marks = self._worker.progress, self._replica.optimizer.marks
-        assert progress.pace is not None
-        step = max(progress.steps, progress.pace.run_steps, int(self._samples() / progress.global_batch_size))
+        step = max(progress.steps, self._pace.run_steps, int(self._samples() / progress.global_batch_size))
         if self._meeting is not None:
             # A loop may end at the step before, and one that has not said so must be shown that step.
             last, has_end = self._meeting[1] - 1, any(end > progress.steps for end in marks.ends)
@@ -257,7 +258,7 @@ class OwnPace:
         courier, flights = self._courier, self._flights
         assert courier is not None and flights is not None
         seconds = time.monotonic() - courier.landed_at
-        is_far = self._steps_alone > longest_lead() and not courier.ending
+        is_far = self._steps_alone > pace.LONGEST_LEAD and not courier.ending
         is_far &= seconds > _HEARTBEAT_TIMEOUTS * self._group.limits.heartbeat_timeout
         with contextlib.ExitStack() as whole:
             with courier.changed:  # so that no flight lands between the shards' agreement and its use
