@@ -20,7 +20,7 @@ from thinwire.comm import Group, Pending
 from thinwire.comm.reductions import Reducing, WeightedMean, weighted_mean
 from thinwire.exchange.codec import Codec, Dense
 from thinwire.exchange.header import Activity, Header, require_one_activity
-from thinwire.exchange.slices import Slices
+from thinwire.exchange.slices import EqualSlices, Slices
 
 
 def roll_call(group: Group, activity: Activity) -> None:
@@ -59,7 +59,7 @@ class Mean:
         is_eager: sends the values at once. If not, they wait for `relay`, by when the headers have shown
             that all have the same size.
         gain: on the mean, as it is encoded for a second hop. An encoding falls short of what it stands for.
-        slices: makes them, if they are not to be equal.
+        slices: makes them, if they are not to be equal. If they are silent, `values` must be zeros.
         owed: the last round's `error`. With it, this member adds that and its own values to the mean of its
             slice as they are, with no first encoding. Without it, the next `values` are to have the error.
 
@@ -79,22 +79,28 @@ class Mean:
         is_eager: bool,
         gain: float = 1.0,
         owed: Tensor | None = None,
-        slices: Callable[..., Slices] = Slices,
+        slices: Callable[..., Slices] = EqualSlices,
     ) -> None:
         self.group, self._codec, self._device, self._length = group, codec, values.device, len(values)
         self._is_delegated = group.has_owners and isinstance(codec, Dense)
         is_relayed = codec.relay and group.size > 2 and not self._is_delegated
         self._gain, self._header = gain, header
-        self._owed, encoded = owed, codec.encode(values.view(-1, codec.chunk))
-        self._slices = slices(group, len(encoded), is_relayed=is_relayed)
+        self._owed, chunks = owed, values.view(-1, codec.chunk)
+        self._slices = slices(group, len(chunks), is_relayed=is_relayed)
+        is_silent = self._slices.is_silent
+        encoded = codec.encode(chunks[:1])[:0] if is_silent else codec.encode(chunks)  # for its width alone
+
+        def lost() -> Tensor:
+            return zeros(len(values), values.device) if is_silent else _lost(values, codec.decode(encoded))
+
         self.span = slice(self._slices.span.start * codec.chunk, self._slices.span.stop * codec.chunk)
         self.unsent: Tensor | None = None
         self.error: Tensor | None = None
         if codec.keep_unsent:
-            self.unsent = _lost(values, codec.decode(encoded))
+            self.unsent = lost()
             self.error = zeros(len(values), values.device) if codec.error_decay and is_relayed else None
         elif codec.error_decay:
-            self.error = _lost(values, codec.decode(encoded))
+            self.error = lost()
         self._own: Tensor | None = None
         if owed is not None and is_relayed and self.unsent is not None:
             self._own, self.unsent[self.span] = values[self.span], 0
@@ -130,7 +136,7 @@ class Mean:
             elif self._first_hop is None:
                 _answer_blank(self.group, self.headers())
             else:
-                self._slices.drop(self._first_hop)
+                self._slices.drop()
 
     def relay(self, weights: Sequence[float], *, consensus: bool) -> None:
         """Waits for the first hop, and starts the second. `weights` are by rank, and equal on all members."""

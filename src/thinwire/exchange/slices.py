@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -10,39 +10,58 @@ from torch import Tensor
 from thinwire.comm import Group, Pending
 
 
-class Slices:
-    """Equal ones, which any group can carry.
-
-    Args:
-        is_relayed: whether there is a second hop. If not, each member's slice is the whole.
+class Slices(Protocol):
+    """Of one exchange.
 
     Attributes:
-        span: the chunks of this member's slice. It may reach past the last.
+        is_relayed: whether there is a second hop. If not, each member takes the mean of the whole.
+        span: the chunks of this member's slice, if there is. It may reach past the last.
+        padding: the chunks that an encoding needs after the last.
+        is_silent: this member sends no values, so its encoding needs no chunks.
     """
 
+    is_relayed: bool
+    span: range
+    padding: int
+    is_silent: bool
+
+    def bytes_for_each(self, encoded: Tensor) -> int:
+        """For members that have to answer blank."""
+
+    def send(self, encoded: Tensor) -> Pending:
+        """The result has each member's encoding of our slice."""
+
+    def drop(self) -> None:
+        """Waits for what `send` has begun, which may not be for the same fragment on all members."""
+
+    def gather(self, reply: Tensor) -> Pending:
+        """The replies of all slices, in the order of their chunks."""
+
+
+class EqualSlices:
+    """Any group can carry these."""
+
     def __init__(self, group: Group, chunks: int, *, is_relayed: bool) -> None:
-        self._group, self.is_relayed = group, is_relayed
+        self._group, self.is_relayed, self.is_silent = group, is_relayed, False
         self._count = group.size if is_relayed else 1
         share = -(-chunks // self._count)
         self.span = range(group.rank * share, (group.rank + 1) * share) if is_relayed else range(0)
         self.padding = -chunks % self._count
 
     def bytes_for_each(self, encoded: Tensor) -> int:
-        """For members that have to answer blank."""
         return encoded.nbytes // self._count
 
     def send(self, encoded: Tensor) -> Pending:
-        """The result has each member's encoding of our slice."""
         if self.is_relayed:
-            return self._group.all_to_all(encoded.unflatten(0, (self._count, -1)))
-        return self._group.all_gather(encoded)
+            self._rows = self._group.all_to_all(encoded.unflatten(0, (self._count, -1)))
+        else:
+            self._rows = self._group.all_gather(encoded)
+        return self._rows
 
-    def drop(self, sent: Pending) -> None:
-        """Waits for what `send` has begun, which may not be for the same fragment on all members."""
-        sent()
+    def drop(self) -> None:
+        self._rows()
 
     def gather(self, reply: Tensor) -> Pending:
-        """The replies of all slices, in the order of their chunks."""
         pending = self._group.all_gather(reply)
         return lambda: pending().flatten(end_dim=1)
 
@@ -58,7 +77,7 @@ class Sent(NamedTuple):
         return slice((self.first - span.start) % self.stride, None, self.stride) if self.stride else slice(0)
 
 
-class UnequalSlices(Slices):
+class UnequalSlices:
     """In an elastic group. Chunks that a member does not send count as zeros.
 
     Args:
@@ -72,7 +91,7 @@ class UnequalSlices(Slices):
         totals = [0, *itertools.accumulate(shares if len(shares) == group.size else [1] * group.size)]
         ends = itertools.pairwise(round(chunks * total / totals[-1]) for total in totals)
         self._spans = [range(*pair) if is_relayed else range(chunks) for pair in ends]
-        self.span = self._spans[group.rank]
+        self.span, self.is_silent = self._spans[group.rank], not sent.stride
 
     def bytes_for_each(self, encoded: Tensor) -> int:
         return 0  # no call but a flight ever meets one
@@ -90,7 +109,7 @@ class UnequalSlices(Slices):
 
         return finish
 
-    def drop(self, sent: Pending) -> None:
+    def drop(self) -> None:
         self._parts()
 
     def gather(self, reply: Tensor) -> Pending:
