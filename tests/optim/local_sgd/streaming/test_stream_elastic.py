@@ -174,7 +174,8 @@ def test_a_worker_that_is_ahead_waits_in_a_call_until_the_others_come(fleet, tmp
     assert_in_step(workers, [])
 
 
-def test_states_that_were_saved_one_flight_apart_resume(fleet, tmp_path):
+@pytest.mark.parametrize("version", [2, 3])
+def test_states_that_were_saved_one_flight_apart_resume(fleet, tmp_path, version):
     workers = found(fleet, 2)
     elastic.train(workers, 2)
     for worker, other in (workers, workers[::-1]):
@@ -187,6 +188,10 @@ def test_states_that_were_saved_one_flight_apart_resume(fleet, tmp_path):
     def resume(rank, group):
         model, (weights, state) = Net(1), torch.load(tmp_path / str(rank))
         model.load_state_dict(weights)
+        if version == 2:  # whose pace had the fields of every kind of group
+            saved = state["param_groups"][0]["local_sgd"]
+            saved["version"], pace = version, saved["progress"]["pace"]
+            pace |= {**pace.pop("division"), "bound": 16, "slowest": 0, "news": []}
         (optimizer := thinwire.StreamingMuon(model, 0.01, group=group)).load_state_dict(state)
         train(params := list(model.parameters())[:3], optimizer, rank, 5)
         optimizer.sync()
