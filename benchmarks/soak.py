@@ -1,10 +1,10 @@
 """A seeded soak: 3 to 5 workers train a small GPT on text through kills, freezes and joins. Needs root.
 
 The seed fixes each event's kind, its victim and its place in the run. It lands at a random moment of a
-step, or of the recovery or join before it, and waits only while it would cost the quorum. A freeze is
-SIGSTOP until the others have dropped the worker, and then SIGCONT, so that it joins again. Any worker
-may be hit, the first too, except that two others are only ever frozen: their resources are compared
-early and late in the run.
+step, or of the recovery or join before it, and waits only while it would cost the quorum. Those that
+are still waiting near the end are left out. A freeze is SIGSTOP until the others have dropped the worker,
+and then SIGCONT, so that it joins again. Any worker may be hit, the first too, except that two others are
+only ever frozen: their resources are compared early and late in the run.
 
 The calm run has the same initial weights, stream of data and number of tokens, and as many workers as
 the soak had on average. Both take their learning rate from the tokens dealt, not from the step. Batches
@@ -154,6 +154,8 @@ def disturb(run: Run, job: Job, events: int) -> list[Worker]:
     span = job.windows - CLOSING_STEPS * FOUNDERS * BATCH_SIZE
     for place in sorted(generator.uniform(1, span) for _ in range(events)):
         run.wait_until(lambda place=place: run.front["dealt"] >= place)
+        if run.front["dealt"] > (span + job.windows) / 2:  # recoveries have put the events behind
+            break
         time.sleep(generator.uniform(0, 0.05))  # or it would always come early in a step
         size = len(run.running)
         weights = {"freeze": 1, "kill": size - FEWEST, "join": HOSTS - size}
