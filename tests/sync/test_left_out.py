@@ -11,6 +11,7 @@ import thinwire
 from tests.support import fleet as fleets
 from tests.support.faults import SHAPES, gradient, set_gradients
 from tests.support.fleet import run_all, wait_until
+from tests.support.machines import machines
 from tests.support.pool import on_ranks
 from tests.support.ranks import clones, make_params, run_ranks, same_bits
 from tests.support.sharded_votes import grid
@@ -219,3 +220,32 @@ def test_a_fault_in_one_shard_leaves_its_whole_replica_out():
     for is_vote in (True, False):
         first, second = (on_ranks(6, with_one_bad_shard, factor, is_vote) for factor in (1, -1))
         assert same_bits(*first, *second)
+
+
+@pytest.mark.parametrize("is_vote", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_a_machine_with_one_bad_card_is_sent_away_whole(caplog, monkeypatch, is_vote):
+    monkeypatch.setattr(left_out, "_STEPS_TO_RECOVER", 4)
+
+    def work(place):
+        machine, group = place
+        params, is_bad = make_params(*SHAPES), (machine, group.machine.rank) == (1, 1)
+        if is_vote:
+            optimizer = thinwire.Lion(params, LR, group=group)
+        else:
+            optimizer = thinwire.LocalSGD(torch.optim.SGD(params, LR), bits=16, group=group)
+        for step in range(30):
+            set_gradients(params, 2 * machine + group.machine.rank, step, "random" if is_bad else "sound")
+            for param in params if is_bad else ():
+                param.grad *= 30
+            optimizer.step()
+        optimizer.sync()
+        return params
+
+    with machines() as run:
+        groups = run.found(2, 2, 1)
+        results = run_all([(machine, group) for machine, each in enumerate(groups) for group in each], work)
+        assert groups[0][0].numbers == [0, 0, 2]
+    # A launcher would start the machine again after any other error.
+    assert [type(result) for result in results] == [list, list, *[FaultyWorkerError] * 2, list]
+    assert same_bits(*results[:2], *results[4:])
+    assert {*re.findall(r"worker (\d) is left out", caplog.text)} == {"1"}
