@@ -8,7 +8,7 @@ import argparse
 import contextlib
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
@@ -40,13 +40,19 @@ CASES = {
     "calm": "it is sound",
     "code": "its text is Python code",
     "foreign": "its text has no byte in common with the others'",
+    "switch": "its text turns into that foreign one at the onset",
     "small": "its batch is a quarter",
     "random": "its gradients are noise of the same size",
     "flipped": "its gradients have the wrong sign",
     "huge": "its gradients are 1,000 times too large",
     "stale": "it keeps the gradients of one step",
     "rate": "its learning rate is 100 times too large, which a vote refuses",
+    "noisy": "it keeps the gradients of one step, with a tenth of fresh noise and a scale that varies",
     "late": "its gradients are those of 20 steps ago",
+    "old": "its gradients are of new batches, at the weights that it had when the fault began",
+    "summed": "it never zeroes its gradients",
+    "tokens": "its text is random bytes",
+    "labels": "its labels are shuffled",
 }
 SEQUENCES, DELAY = 4, 20
 
@@ -61,15 +67,21 @@ def bytes_in(*paths: Path) -> Tensor:
     return torch.frombuffer(bytearray().join(path.read_bytes() for path in paths), dtype=torch.uint8).long()
 
 
-def loss_on(model: nn.Module, windows: Tensor) -> Tensor:
-    return cross_entropy(model(windows[:, :-1]).flatten(0, 1), windows[:, 1:].flatten())
+def loss_on(model: nn.Module, windows: Tensor, case: str, generator: torch.Generator) -> Tensor:
+    if case == "tokens":
+        windows = torch.randint(256, windows.shape, generator=generator)
+    labels = windows[:, 1:].flatten()
+    if case == "labels":
+        labels = labels[torch.randperm(len(labels), generator=generator)]
+    return cross_entropy(model(windows[:, :-1]).flatten(0, 1), labels)
 
 
 def spoil(
     case: str, gradients: list[Tensor], earlier: list[list[Tensor]], generator: torch.Generator
 ) -> None:
-    if case == "late" or not earlier:
-        earlier[:] = [*earlier[-DELAY:], [gradient.clone() for gradient in gradients]]
+    if not earlier:
+        earlier.append([gradient.clone() for gradient in gradients])
+    scale = 0.5 + torch.rand((), generator=generator).item() if case == "noisy" else 1
     for gradient, old in zip(gradients, earlier[0], strict=True):
         if case == "random":
             gradient.normal_(0, gradient.std().item(), generator=generator)
@@ -77,14 +89,37 @@ def spoil(
             gradient.mul_(-1 if case == "flipped" else 1000)
         elif case in ("stale", "late"):
             gradient.copy_(old)
+        elif case == "noisy":
+            gradient.normal_(0, old.std().item() / 10, generator=generator).add_(old).mul_(scale)
+
+
+def on_workers(
+    count: int, work: Callable[[int, Any], None], hear: Callable[[str], None], is_elastic: bool = False
+) -> None:
+    """Runs `work(rank, group)` on threads. `hear` gets what they log of faults."""
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    store = dist.HashStore()
+
+    def connect_and_work(rank: int) -> None:
+        if not is_elastic:
+            return work(rank, dist.ProcessGroupGloo(store, rank, count, timedelta(minutes=2)))
+        group = thinwire.ElasticGroup(address, rank=rank, world_size=count)
+        with group, contextlib.suppress(FaultyWorkerError):
+            work(rank, group)
+
+    handler, logger = logging.Handler(), logging.getLogger("thinwire.sync.left_out")
+    handler.emit = lambda record: hear(record.getMessage())
+    logger.addHandler(handler)
+    with reserve_address("127.0.0.1", 0) as address, ThreadPoolExecutor(count) as threads:
+        list(threads.map(connect_and_work, range(count)))
+    logger.removeHandler(handler)
 
 
 def train(text: Tensor, method: str, case: str, steps: int, onset: int, seed: int = 0) -> Result:
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    workers, store, cut = 3 if case == "three" else 4, dist.HashStore(), len(text) * 19 // 20
-    models = [make_model("proxy", seed) for _ in range(workers)]
+    workers, cut = 3 if case == "three" else 4, len(text) * 19 // 20
+    spare, *models = (make_model("proxy", seed) for _ in range(workers + 1))
     code = bytes_in(*sorted(Path(nn.__file__).parent.glob("modules/*.py")))
-    odd_text = {"code": code, "foreign": (text[:cut] + 128) % 256}.get(case, text[:cut])
+    odd_text = code if case == "code" else text[:cut]
     taken, heard = [0] * workers, list[tuple[int, str]]()
 
     def work(rank: int, group: Any) -> None:
@@ -92,36 +127,38 @@ def train(text: Tensor, method: str, case: str, steps: int, onset: int, seed: in
         optimizer, generator = METHODS[method](model, group), torch.Generator().manual_seed(4 * seed + rank)
         windows = (odd_text if rank == 3 else text[:cut]).unfold(0, CONTEXT + 1, 1)
         peak, optimizer.batch_size = optimizer.param_groups[0]["lr"], 1 if own_case == "small" else SEQUENCES
+        source = model  # of the gradients
         while not optimizer.reached(steps):
-            optimizer.zero_grad()
+            now = own_case if taken[rank] >= onset else "calm"
+            if now == "old" and source is model:
+                source = spare
+                for param, theirs in zip(model.parameters(), source.parameters(), strict=True):
+                    theirs.detach().copy_(param.detach())
+            if now != "summed":
+                source.zero_grad()
             starts = torch.randint(len(windows), [optimizer.batch_size], generator=generator)
-            loss_on(model, windows[starts]).backward()
+            batch = (
+                (windows[starts] + 128) % 256 if own_case == "foreign" or now == "switch" else windows[starts]
+            )
+            loss_on(source, batch, now, generator).backward()
+            for param, theirs in zip(model.parameters(), source.parameters(), strict=True):
+                param.grad = theirs.grad
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            if has_begun := taken[rank] >= onset:
-                spoil(own_case, [param.grad for param in model.parameters()], earlier, generator)
+            if own_case == "late":
+                earlier[:] = [*earlier[-DELAY:], [param.grad.clone() for param in model.parameters()]]
+            if now != "calm":
+                spoil(now, [param.grad for param in model.parameters()], earlier, generator)
             for each in optimizer.param_groups:
                 each["lr"] = peak * rate_share(optimizer.steps, steps)
-                each["lr"] *= 100 if own_case == "rate" and has_begun and taken[rank] else 1
+                each["lr"] *= 100 if now == "rate" and taken[rank] else 1
             taken[rank] += 1
             optimizer.step()
         optimizer.sync()
 
-    def connect_and_work(rank: int) -> None:
-        if method != "elastic":
-            return work(rank, dist.ProcessGroupGloo(store, rank, workers, timedelta(minutes=2)))
-        group = thinwire.ElasticGroup(address, rank=rank, world_size=workers)
-        with group, contextlib.suppress(FaultyWorkerError):
-            work(rank, group)
-
-    handler, logger = logging.Handler(), logging.getLogger("thinwire.sync.left_out")
-    handler.emit = lambda record: heard.append((taken[-1] - onset, record.getMessage()))
-    logger.addHandler(handler)
-    with reserve_address("127.0.0.1", 0) as address, ThreadPoolExecutor(workers) as threads:
-        list(threads.map(connect_and_work, range(workers)))
-    logger.removeHandler(handler)
+    on_workers(workers, work, lambda line: heard.append((taken[-1] - onset, line)), method == "elastic")
     held_out = text[cut:].unfold(0, CONTEXT + 1, CONTEXT + 1)[:512]
     with torch.no_grad():
-        loss = loss_on(models[0], held_out).item()
+        loss = loss_on(models[0], held_out, "calm", torch.Generator()).item()
     return Result(loss, heard[0][0] if heard else None, list(dict.fromkeys(message for _, message in heard)))
 
 

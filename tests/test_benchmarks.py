@@ -96,3 +96,10 @@ def test_the_faulty_worker_of_the_benchmark_is_the_one_that_is_named(monkeypatch
     (message,) = result.messages
     assert message.startswith("worker 3 is left out") and message.endswith("its gradients are stale")
     assert result.loss < math.log(256)
+
+
+@pytest.mark.slow
+def test_a_converged_model_raises_no_alarm(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    assert importlib.import_module("false_alarms").alarms("converged", "equal", "lion", steps=200) == []

@@ -3,6 +3,8 @@
 import functools
 import math
 
+import torch
+
 from tests.support.ranks import noise
 
 SHAPES = ((24, 40), (40,), (20, 24))
@@ -24,6 +26,18 @@ def gradient(shape, index, rank, step, kind="sound"):
             return noise(*shape, seed=(index, rank, step)) + 2
         case "stale":
             return gradient(shape, index, rank, 0)
+        case "stale, rescaled":
+            return gradient(shape, index, rank, 0) * (1 + step % 5 / 3)
+        case "stale, with noise":
+            frozen = gradient(shape, index, rank, 0, "unrelated") / 1000
+            return (frozen + noise(*shape, seed=(index, rank, step)) / 10) * (1 + step % 5 / 3)
+        case "large batch":  # of inputs that are white noise
+            return 5 * lasting + noise(*shape, seed=(index, rank, step)) / 10
+        case "one row":  # as of an embedding, with a batch of one
+            row = torch.arange(shape[0]) == step * 7 % shape[0]
+            return noise(*shape, seed=(index, rank, step)) * row.view(-1, *[1] * (len(shape) - 1)) * 5
+        case "against":  # its data has nothing in common with theirs, but for pulling the other way
+            return -3 * lasting + batch
         case "opposed":  # as when its labels are other classes
             return -3 * lasting + turning + batch
         case "small batch":

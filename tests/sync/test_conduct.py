@@ -14,6 +14,7 @@ from thinwire.sync.gradient_probe import Report
 
 CPU = torch.device("cpu")
 KINDS = {"random": Fault.RANDOM, "flipped": Fault.FLIPPED, "huge": Fault.HUGE, "stale": Fault.STALE}
+KINDS |= dict.fromkeys(["stale, rescaled", "stale, with noise"], Fault.STALE)
 
 
 def verdicts(fill, steps, size=4, shapes=SHAPES, scales=None, interval=1):
@@ -51,9 +52,47 @@ def test_a_fault_is_found_within_50_steps_and_forgiven_once_it_ends(kind, onset)
     assert found == [[0] * 4] * first + [named] * count + [[0] * 4] * (len(found) - first - count)
 
 
-@pytest.mark.parametrize("kind", ["sound", "unrelated", "opposed", "small batch"])
+@pytest.mark.parametrize("kind", ["sound", "unrelated", "opposed", "small batch", "large batch", "one row"])
 def test_other_data_is_no_fault(kind):
     assert not any(map(any, verdicts(odd(kind), 120)))
+
+
+def test_data_that_turns_against_the_others_counts_again_before_it_would_be_sent_away():
+    found = verdicts(odd("against", steps=range(30, 1000)), 120)
+    assert [0, Fault.FLIPPED, 0, 0] in found and not any(map(any, found[100:]))
+
+
+@pytest.mark.parametrize("is_resumed", [False, True])
+def test_a_model_that_fits_its_data_has_no_huge_gradients(is_resumed):
+    """The others' gradients all but vanish, while worker 1 still has something to learn."""
+
+    def fill(params, rank, step):
+        set_gradients(params, rank, step)
+        scale = 1e-5 * 10 ** (step // 2 % 3) if is_resumed else 0.8**step
+        for param in params if rank != 1 else ():
+            param.grad *= scale
+
+    assert not any(map(any, verdicts(fill, 50)))
+
+
+@pytest.mark.parametrize(("spread", "is_huge"), [(1, True), (100, False)])
+def test_workers_with_erratic_gradients_are_no_measure_for_a_move(spread, is_huge):
+    judge, params = Judge(), make_params(*SHAPES)
+    for step in range(20):
+        set_gradients(params, 0, step)
+        judge.observe(params, step, spread if step // 2 % 3 else 1)
+    headers = [Header(Activity.STEP, norm=norm, report=judge.report.encode(Site())) for norm in (1, 1, 1, 99)]
+    assert conduct_in(headers)["huge_moves"] == [False, False, False, is_huge]
+
+
+def test_the_small_noise_of_a_large_batch_at_the_optimum_is_not_random():
+    def fill(params, rank, step):
+        for index, param in enumerate(params):
+            rows = 256 if rank == 1 else 1
+            errors, inputs = (noise(rows, width, seed=(rank, step, index, width)) for width in param.shape)
+            param.grad = errors.T @ inputs / rows
+
+    assert not any(map(any, verdicts(fill, 40, shapes=[(24, 40), (20, 24)])))
 
 
 @pytest.mark.parametrize("shapes", [SHAPES, [(3,)], [(), (0, 4), (1, 5)], [(0,)]])

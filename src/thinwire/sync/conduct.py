@@ -18,7 +18,7 @@ import numpy as np
 from torch import Tensor
 
 from thinwire.exchange.header import LEAST_TO_JUDGE, Header, Standing
-from thinwire.sync.gradient_probe import NO_PATTERN, SIGNS, Floats, GradientProbe, Report
+from thinwire.sync.gradient_probe import NO_PATTERN, SIGNS, Floats, GradientProbe, Repeats, Report
 from thinwire.sync.replica import Conduct
 
 _HISTORY, _LEAST_HISTORY, _RECENT = 48, 4, 12  # comparisons with the others
@@ -31,7 +31,7 @@ _MIRRORED = 0.85  # likewise, for changes. Other data can come close while the m
 _LONG_ROUND, _FIRST_ROUNDS = 4, 6
 _UNRELATED = 0.3  # likewise
 _PATTERN, _STRONG_PATTERN = 8.0, 20.0
-_HUGE_GRADIENT = 50  # times the others'
+_HUGE_GRADIENT = 50  # times the others' peak
 _HUGE_MOVE = 4  # times that of all the others together
 _STEPS_AFTER_HUGE_MOVE = 20
 
@@ -55,7 +55,7 @@ class Fault(IntEnum):
         )[self]
 
 
-_OF_GRADIENTS = (Fault.STALE, Fault.RANDOM, Fault.FLIPPED, Fault.HUGE)
+_OF_GRADIENTS = (Fault.RANDOM, Fault.STALE, Fault.FLIPPED, Fault.HUGE)
 
 
 def conduct_in(headers: Sequence[Header]) -> Conduct:
@@ -167,21 +167,23 @@ class _Evidence:
     def __init__(self, own: Report, others: list[Report], history: deque[tuple[int, Floats]]) -> None:
         steps, agreements = zip(*reversed(history), strict=True)
         self._own, self._history, self._ages = own, np.array(agreements), steps[0] - np.array(steps)
-        self._size = statistics.median_high(report.size for report in others)
+        self._peak = statistics.median_high(report.peak for report in others)
+        self._size = statistics.median_low(report.size for report in others)
         self._pattern = statistics.median_low(report.pattern for report in others)
+        self._change = statistics.median_low(report.change for report in others)
         self._do_others_repeat = any(report.repeats for report in others)
 
     def fits(self, fault: Fault) -> bool:
         own = self._own
         match fault:
             case Fault.HUGE:
-                return own.size > _HUGE_GRADIENT / 2 * self._size > 0
+                return own.size > _HUGE_GRADIENT / 2 * self._peak > 0
             case Fault.FLIPPED:
-                return bool(self._history[:_RECENT, 0, 0].mean() < 0)
+                return bool(self._history[:_RECENT, 0, 0].mean() < 0) and not self._are_changes_its_own()
             case Fault.RANDOM:
-                return own.size > 0 and own.pattern < NO_PATTERN
+                return own.size > 0 and own.is_dense and own.pattern < NO_PATTERN
             case Fault.STALE:
-                return own.size > 0 and own.repeats
+                return own.size > 0 and bool(own.repeats)
         return False
 
     def proves(self, fault: Fault) -> bool:
@@ -189,14 +191,21 @@ class _Evidence:
             return self._is_flipped()
         if not self.fits(fault) or self._pattern < NO_PATTERN:
             return False
-        if fault is Fault.STALE:
-            return not self._do_others_repeat
         means, scores = self._trends()
+        do_they_agree = scores[:, 0, 1] > _SIGNIFICANT
+        if fault is Fault.STALE:
+            # The gradient of a far larger batch may be as steady, but it agrees with theirs all the better.
+            is_behind = do_they_agree & (means[:, 0, 0] < _UNRELATED * means[:, 0, 1])
+            is_frozen = self._change > _PATTERN and bool(is_behind.any())
+            return not self._do_others_repeat and (self._own.repeats == Repeats.EXACTLY or is_frozen)
         if fault is Fault.HUGE:  # other data may be harder by any factor, but would not also point their way
             is_alike = (scores[:, 0, 0] > _SIGNIFICANT) & (means[:, 0, 0] > _ALIKE * means[:, 0, 1])
-            return self._own.size > _HUGE_GRADIENT * self._size and bool(is_alike.any())
-        is_unrelated = (scores[:, 0, 1] > _SIGNIFICANT) & (abs(means[:, 0, 0]) < _UNRELATED * means[:, 0, 1])
-        return self._pattern > _STRONG_PATTERN or (self._pattern > _PATTERN and bool(is_unrelated.any()))
+            return self._own.size > _HUGE_GRADIENT * self._peak and bool(is_alike.any())
+        is_unrelated = do_they_agree & (abs(means[:, 0, 0]) < _UNRELATED * means[:, 0, 1])
+        if self._pattern > _PATTERN and is_unrelated.any():
+            return True
+        # At the optimum of a linear model, the gradient of a far larger batch is noise too, but smaller.
+        return self._pattern > _STRONG_PATTERN and self._own.size > self._size / 2
 
     def _is_flipped(self) -> bool:
         """Other data can pull the other way too. But its changes do not, and it does not turn all at once."""
@@ -209,6 +218,16 @@ class _Evidence:
             is_opposite[:, 1] = False
         firsts = np.flatnonzero(is_opposite[:, 0] & (self._ages >= _STEPS_OPPOSITE))
         return any(is_opposite[first, 1] or self._turned_at(int(first)) for first in firsts)
+
+    def _are_changes_its_own(self) -> bool:
+        """Data that turns against the others passes for flipped, until its changes do not mirror theirs."""
+        signs, changes = self._history[:, 0], self._history[:, 1]
+        if len(changes) < _RECENT or changes[:, 1].mean() < _ALIKE * signs[:, 1].mean():
+            return False  # workers with weights of their own have changes of their own
+        margins = changes[:, 0] + _ALIKE * changes[:, 1]
+        return bool(
+            margins.mean() * math.sqrt(len(margins)) > _SIGNIFICANT * max(margins.std(), self._deviation)
+        )
 
     def _turned_at(self, first: int) -> bool:
         """Whether it was like the others right up to that comparison, and opposite from that one on."""

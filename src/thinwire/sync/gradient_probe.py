@@ -5,6 +5,7 @@ import struct
 import zlib
 from collections import deque
 from collections.abc import Sequence
+from enum import IntEnum
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -25,25 +26,45 @@ _GRID = _SIDE * _SIDE
 _RECENT = 7  # samples. A figure is their median, so a few odd batches do not show
 _STEPS_TO_DIGEST = 3  # two for a sample, and the one in which it is used
 _LAG = 16  # steps. From one step to the next, a gradient's change is mostly noise
-_FORMAT = struct.Struct(f"<ffH?H{SIGNS // 4}s?Bffx")
+_DECAY = 0.5 ** (1 / 128)  # of the largest size so far, with each sample
+_ERRATIC = 6  # octaves. Sizes that vary so much are no measure for another worker's
+_NEARLY = 0.8  # the cosine between two samples
+_ROUNDING = 1e-6
+_FORMAT = struct.Struct(f"<feeb?BHB{SIGNS // 4}s?Bff")
 
 Floats = NDArray[np.float64]
+
+
+class Repeats(IntEnum):
+    """Whether a gradient is that of an earlier step, at any scale."""
+
+    NO = 0
+    WITH_NOISE = 1
+    EXACTLY = 2
 
 
 class Report(NamedTuple):
     """It rides in each header. All zeros say nothing."""
 
     size: float = 0.0  # the root mean square of the values, or 0 until there are enough samples
+    octaves: float = 0.0  # from there up to its `peak`
     pattern: float = 0.0  # by how many standard deviations their signs differ from independent noise
+    change: int = 0  # the same, of their change from one sample to the next
+    is_dense: bool = False  # most values are not zero, so a pattern would show
+    repeats: int = Repeats.NO
     distinct: int = 0  # how many of the signs are of different values. A small model's repeat
-    repeats: bool = False  # the gradient is that of an earlier step, bit for bit
     serial: int = 0  # of the sample
     bits: bytes = b""  # the signs of the values, and then those of their change
     # The rest is of the whole replica, and the same on all its shards.
-    is_telling: bool = False  # its gradients are more than noise, so others can be measured against it
+    is_telling: bool = False  # its gradients are neither noise nor erratic, so it is a measure for others
     fault: int = 0  # what it has found in itself
     usual_move: float = 0.0  # in a mean, the norm of its earlier moves of this fragment
     steps: float = 1.0  # behind this move, if that may differ between members
+
+    @property
+    def peak(self) -> float:
+        """The size that a sample may well have. Once a model fits its data, a rare batch has nearly all."""
+        return float(self.size * 2**self.octaves) if self.octaves < _ERRATIC else math.inf
 
     def encode(self, site: Site) -> bytes:
         """All shards call it together, and a fault of one is a fault of all."""
@@ -103,7 +124,8 @@ class GradientProbe:
         self.steps = self._exchanged_at = 0
         self._last: Floats | None = None
         self._earlier: deque[tuple[int, Floats]] = deque()  # the samples whose signs were taken, by step
-        self._figures: deque[tuple[float, float, bool]] = deque(maxlen=_RECENT)
+        self._figures: deque[tuple[float, ...]] = deque(maxlen=_RECENT)
+        self._largest = 0.0
 
     def note_exchange(self) -> None:
         """The next report has the signs of the first sample after this, when all have the same weights.
@@ -126,6 +148,7 @@ class GradientProbe:
             self._first = self._on_its_way = self._last = None
             self._earlier.clear()
             self._figures.clear()
+            self._largest = 0.0
         if not self._places.chosen:
             return
         values, first, self._first = self._read(params) / loss_scale, self._first, None
@@ -154,17 +177,34 @@ class GradientProbe:
             return
         values /= size  # or a gradient that only shrinks would seem to change against its own direction
         places, last, self._last = self._places, 0 * values if self._last is None else self._last, values
-        pattern = _pattern(values[places.grids], last[places.grids])
-        self._figures.append((size, pattern, np.array_equal(values, last)))
-        size, pattern, repeats = (sorted(each)[len(each) // 2] for each in zip(*self._figures, strict=True))
+        grids, last_grids = values[places.grids], last[places.grids]
+        signs, changes = _centred_signs(grids), _centred_signs(_difference(grids, last_grids))
+        pattern = max(_likeness_of_rows(signs), _likeness(signs, _centred_signs(last_grids)))
+        change = _likeness_of_rows(changes)
+        repeats = Repeats.NO
+        if np.allclose(values, last, rtol=_ROUNDING, atol=_ROUNDING):
+            repeats = Repeats.EXACTLY
+        elif change < NO_PATTERN and (values * last).mean() > _NEARLY:
+            repeats = Repeats.WITH_NOISE
+        self._figures.append((size, pattern, change, np.count_nonzero(values) / len(values), repeats))
+        sizes = [figures[0] for figures in self._figures]
+        self._largest = max(self._largest * _DECAY, size)
+        peak = max(self._largest, max(sizes) ** 2 / min(sizes))  # after a resume, only their spread tells
+        size, pattern, change, density, repeats = (
+            sorted(each)[len(each) // 2] for each in zip(*self._figures, strict=True)
+        )
+        octaves = math.log2(peak / size)
         report = self.report._replace(
             size=size if len(self._figures) == _RECENT else 0.0,
+            octaves=octaves,
             pattern=pattern,
-            repeats=bool(repeats),
-            is_telling=pattern > NO_PATTERN,
+            change=int(min(max(change, 0), 127)),
+            is_dense=bool(density > 0.5),
+            repeats=int(repeats),
+            is_telling=pattern > NO_PATTERN and octaves < _ERRATIC,
         )
         if not self._earlier or self._earlier[-1][0] < self._exchanged_at + _STEPS_TO_DIGEST:
-            serial = report.serial % 0xFFFF + 1
+            serial = report.serial % 0xFF + 1
             report = report._replace(distinct=len(places.scattered), serial=serial, bits=self._signs(values))
         self.report = report
 
@@ -179,20 +219,32 @@ class GradientProbe:
         return np.packbits(np.where(signed == 0, coins, signed > 0)).tobytes()
 
 
-def _pattern(grids: Floats, earlier: Floats) -> float:
-    """A real gradient is a sum of outer products, so its rows resemble each other, or else its own past."""
-    both = np.stack([grids, earlier])
-    is_set = both != 0
-    # Noise need not be centred on zero.
-    centres = both.sum((2, 3), keepdims=True) / np.maximum(is_set.sum((2, 3), keepdims=True), 1)
-    signs, before = np.sign(both - centres) * is_set
+def _difference(grids: Floats, earlier: Floats) -> Floats:
+    """Without what a change of scale explains, as from clipping."""
+    lengths = np.sqrt(np.square([grids, earlier]).sum((2, 3), keepdims=True))
+    now, before = np.divide([grids, earlier], lengths, out=np.zeros((2, *grids.shape)), where=lengths > 0)
+    return np.asarray(now - before)
+
+
+def _centred_signs(grids: Floats) -> Floats:
+    """Noise need not be centred on zero."""
+    is_set = grids != 0
+    centres = grids.sum((1, 2), keepdims=True) / np.maximum(is_set.sum((1, 2), keepdims=True), 1)
+    return np.asarray(np.sign(grids - centres) * is_set)
+
+
+def _likeness_of_rows(signs: Floats) -> float:
+    """In standard deviations. A real gradient is a sum of outer products, so its rows resemble each other."""
     present, apart = np.abs(signs), 1 - np.eye(_SIDE)
     products, counts = signs @ signs.swapaxes(1, 2), present @ present.swapaxes(1, 2)
     excess, variance = ((products**2 - counts) * apart).sum(), 4 * ((counts**2 - counts) * apart).sum()
-    lasting = signs * before
-    return float(
-        max(excess / math.sqrt(variance + 1), abs(lasting.sum()) / math.sqrt(abs(lasting).sum() + 1))
-    )
+    return float(excess / math.sqrt(variance + 1))
+
+
+def _likeness(signs: Floats, earlier: Floats) -> float:
+    """Likewise. That of a large batch may resemble only its own past."""
+    lasting = signs * earlier
+    return float(abs(lasting.sum()) / math.sqrt(abs(lasting).sum() + 1))
 
 
 def _spread(items: list[int], count: int) -> list[int]:
