@@ -31,7 +31,7 @@ from thinwire.data.corpus import write_tokens
 from thinwire.elastic.settings import Limits
 
 BUDGET = 0.2
-ADAPTING_SECONDS = 45  # two flights leave before all know that a link has slowed
+ADAPTING_SECONDS = 45  # two flights leave before the slices move away from a link that has slowed
 SPEEDS = {
     "1, 1, 1, 1": (1, 1, 1, 1),
     "1, 1, 1, 1/3": (1, 1, 1, 1 / 3),

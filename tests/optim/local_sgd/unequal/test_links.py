@@ -9,15 +9,22 @@ from thinwire.optim.local_sgd.unequal.links import Division, divide
 BYTES = 10**7
 
 
-def seconds_by_member(division, speeds):
-    """From a count of what each sends to each other."""
+def hops(division, speeds):
+    """The seconds that each member takes for each, from a count of what it sends to each other."""
     members = range(len(speeds))
     shares, strides = (
         division.shares or [1 / len(speeds)] * len(speeds),
         division.strides or [1] * len(speeds),
     )
-    sent = [sum(shares[to] / strides[by] + shares[by] for to in members if to != by) for by in members]
-    return [BYTES * each / speed for each, speed in zip(sent, speeds, strict=True)]
+    first = [
+        sum(BYTES * shares[to] / strides[by] / speeds[by] for to in members if to != by) for by in members
+    ]
+    return first, [sum(BYTES * shares[by] / speeds[by] for to in members if to != by) for by in members]
+
+
+def seconds(division, speeds):
+    """No reply can leave before the last part has come."""
+    return sum(map(max, hops(division, speeds)))
 
 
 def divided(speeds, before=None, idle_seconds=0.0):
@@ -25,16 +32,30 @@ def divided(speeds, before=None, idle_seconds=0.0):
 
 
 def test_owners_finish_together():
-    speeds = [3e6, 2e6, 2e6, 1.5e6]
-    seconds = seconds_by_member(division := divided(speeds), speeds)
-    assert division.strides == [1] * 4 and seconds == pytest.approx([seconds[0]] * 4, rel=1e-3)
+    speeds = [4e6, 3e6, 3e6, 1.5e6]
+    division = divided(speeds, Division([0.1, 0.1, 0.1, 0.7], [1] * 4))
+    _, second = hops(division, speeds)
+    assert division.strides == [1] * 4 and second == pytest.approx([second[0]] * 4, rel=1e-3)
 
 
-def test_a_slow_link_does_not_set_the_pace_and_is_given_a_slice_again():
-    speeds = [1e6, 1e6, 1e6, 1e5]
-    *others, slow = seconds_by_member(division := divided(speeds), speeds)
-    assert division.shares[3] == 0 and 0.8 * max(others) < slow <= max(others) < 17
+@pytest.mark.parametrize("slow", [1e5, 2e5, 4e5])
+def test_a_slow_link_holds_up_neither_hop_and_is_given_a_slice_again(slow):
+    speeds = [1e6, 1e6, 1e6, slow]
+    (*others, own), _ = hops(division := divided(speeds), speeds)
+    assert division.shares[3] == 0 and 0.6 * max(others) < own <= max(others)
+    # Three owners each send 2/3 and then 3 times 1/3, where four send 3/4 twice.
+    assert seconds(Division(), [1e6] * 4) / seconds(division, speeds) == pytest.approx(0.9, rel=1e-3)
     assert divided([1e6] * 4, division) == Division()
+
+
+def test_strides_follow_a_link_while_the_slices_stay():
+    before = divided([1e6, 1e6, 1e6, 1e5])
+    after = divided([1.25e6, 1e6, 1e6, 3e5], before)
+    assert after.shares == before.shares and 1 < after.strides[3] < before.strides[3] / 2
+
+
+def test_noise_gives_no_owner_a_larger_slice():
+    assert divided([1.1e6, 1e6, 0.9e6, 1e5]).shares == [0.3333, 0.3333, 0.3333, 0]
 
 
 def test_noise_and_short_flights_change_nothing():
@@ -50,4 +71,4 @@ def test_any_division_is_whole_and_no_slower_than_equal_slices():
         if (division := divided(speeds)).shares:
             assert sum(division.shares) == pytest.approx(1, abs=1e-2) and min(division.shares) >= 0
             assert 2 * division.strides.count(1) >= len(speeds)
-            assert max(seconds_by_member(division, speeds)) <= max(seconds_by_member(Division(), speeds))
+            assert seconds(division, speeds) <= seconds(Division(), speeds)

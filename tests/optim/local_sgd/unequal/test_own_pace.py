@@ -234,7 +234,8 @@ def test_a_slow_link_owns_nothing_and_sends_its_move_bit_by_bit(
     fleet, plain_means, monkeypatch, size, has_hub
 ):
     division = Division([0.75, 0.25, 0.0, 0.0][:size], [*[1] * (size - 1), 3])
-    monkeypatch.setattr("thinwire.optim.local_sgd.unequal.pace._TELLING_BYTES", 1)
+    monkeypatch.setattr(pace.Pace, "is_probe", False)
+    monkeypatch.setattr("thinwire.optim.local_sgd.unequal.pace._RISING", float("inf"))
     monkeypatch.setattr("thinwire.optim.local_sgd.unequal.pace.divide", lambda *_, **__: division)
     if has_hub:
         fleet.hub()

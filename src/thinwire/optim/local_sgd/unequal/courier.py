@@ -144,7 +144,7 @@ class Courier:
             ]
             with self.changed:
                 self.sent_at.update(zip(indices, (count for _, count in offers), strict=True))
-        own = self._contribution(indices, weights, report.steps, is_absent=not report.samples)
+        own = self._contribution(indices, weights, report)
         own.rider = Rider(riders.Timing(*timings[0]), report, entries).encode()
         self._mind_the_loop(post, is_hung=site.any(self._is_hung(post)))
         return own, post.count
@@ -171,15 +171,17 @@ class Courier:
         )
         return report, timing
 
-    def _contribution(
-        self, indices: list[int], weights: list[Tensor], steps: float, *, is_absent: bool
-    ) -> StreamedFragment:
+    def _contribution(self, indices: list[int], weights: list[Tensor], report: Report) -> StreamedFragment:
         pace, options, fragment = self.pace, self._options, self.pace.turn % len(self._fragments)
         anchors, velocities, errors = zip(*(self.shared[index] for index in indices), strict=True)
         templates = [self._templates[index] for index in indices]
         plan = {"fragment": fragment, "params": indices, "step": self.post.run_steps, "is_regular": True}
         plan |= pace.plan_flight(pace.flight_steps * len(self._fragments), is_timed=True)
-        stride = pace.stride_of(self._number, Levels(pace.width).bytes_for(sum(map(largest_part, templates))))
+        nbytes, is_absent = (
+            Levels(pace.width).bytes_for(sum(map(largest_part, templates))),
+            not report.samples,
+        )
+        stride = pace.stride_of(self._number, report.uplink, nbytes)
         self._sends[indices[0]] = self._sends.get(indices[0], pace.flights) + (not is_absent)
         cargo = Cargo(
             plan=plan,
@@ -190,7 +192,7 @@ class Courier:
             errors=list(errors),
             is_absent=is_absent,
             history=self.histories.get(fragment, History()),
-            report=self._replica.transaction.judge.report._replace(steps=steps * stride),
+            report=self._replica.transaction.judge.report._replace(steps=report.steps * stride),
             velocities=list(velocities),
             templates=templates,
             outer=self.settings,

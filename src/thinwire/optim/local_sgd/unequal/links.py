@@ -1,9 +1,12 @@
-"""Shares a flight's bytes out among unequal links, so that all members have sent theirs at the same time.
+"""Shares a flight's bytes out among unequal links, so that neither of its hops waits for one of them.
 
 In units of the fragment, a member of N whose slice is a share s sends 1 - s in the first hop, and
-(N - 1) * s in the second. One that is too slow even with no slice sends only every k-th chunk.
+(N - 1) * s in the second. No owner can begin the second until all have ended the first, so a flight takes as
+long as the slowest of each. Shares in proportion to the speeds make the second as short as it can be. A
+member that would hold up the first has no slice, and sends only every k-th chunk.
 """
 
+import itertools
 import math
 import statistics
 from collections.abc import Sequence
@@ -11,7 +14,9 @@ from dataclasses import dataclass, field
 
 _MOST_STRIDE = 16
 _WORTHWHILE = 1.3  # a flight's time before a change, over that after it. Measured speeds are noisy
-_TOO_SLOW = 0.5  # of the time that the others need
+_NOISE = 1.2  # speeds within this factor of the median count as equal
+_TOO_SLOW = 0.5  # of the median speed. So at least half of the members send everything
+_FILLED = 0.8  # of the first hop, by a slow link. Heartbeats and acknowledgements take much of such a link
 
 
 @dataclass(frozen=True)
@@ -33,34 +38,47 @@ def divide(speeds: Sequence[float], nbytes: float, before: Division, *, idle_sec
     if count < 2 or 2 * len(known) < count:
         return before
     speeds = [speed or statistics.median_high(known) for speed in speeds]
-    best = _best(speeds)
-    equal, now, least = (_seconds(each, speeds, nbytes) for each in (Division(), before, best))
+    best = _with_strides(_shares(speeds), speeds)
+    kept = _with_strides(before.shares, speeds) if before.shares else before  # new strides cost nothing
+    equal, now, least = (nbytes * _seconds(each, speeds) for each in (Division(), kept, best))
     if equal <= max(idle_seconds, _WORTHWHILE * least) / (1.15 if before.shares else 1):
         return Division()
-    has_recovered = any(2 * new <= old for new, old in zip(best.strides, before.strides, strict=False))
-    return best if has_recovered or now > _WORTHWHILE * least else before
+    return best if now > _WORTHWHILE * least or not before.shares else kept
 
 
-def _best(speeds: Sequence[float]) -> Division:
-    count, owners = len(speeds), sorted(speeds, reverse=True)
-    while True:  # the time in which the owners send all, until each of them has some left for a slice
-        time = (len(owners) + count - 2) / math.fsum(owners)
-        if len(owners) == 1 or time * owners[-1] > 1:
-            break
-        owners.pop()
-    # At least half of the members send everything, or one fast link would have the run to itself.
-    time = max(time, 1 / statistics.median_high(speeds))
-    rooms = [time * speed for speed in speeds]
-    strides = [1 if room > _TOO_SLOW else min(math.ceil(1 / room), _MOST_STRIDE) for room in rooms]
-    spare = [max(room - 1, 0.0) for room in rooms] if count > 2 else [1.0] * count
-    return Division([round(each / math.fsum(spare), 4) for each in spare], strides)
+def _keep_up(speeds: Sequence[float]) -> list[bool]:
+    least = _TOO_SLOW * statistics.median_high(speeds)
+    return [speed >= least for speed in speeds]
 
 
-def _seconds(division: Division, speeds: Sequence[float], nbytes: float) -> float:
+def _shares(speeds: Sequence[float]) -> list[float]:
+    if len(speeds) == 2:  # a pair has no slices
+        return [0.5, 0.5]
+    median = statistics.median_high(speeds)
+    steady = [median if 1 / _NOISE < speed / median < _NOISE else speed for speed in speeds]
+    usable = [speed * keeps_up for speed, keeps_up in zip(steady, _keep_up(speeds), strict=True)]
+    total = math.fsum(usable)
+    return [round(speed / total, 4) for speed in usable]
+
+
+def _with_strides(shares: list[float], speeds: Sequence[float]) -> Division:
+    times = [(1 - share) / speed for share, speed in zip(shares, speeds, strict=True)]
+    keep_up = _keep_up(speeds)
+    room = _FILLED * max(itertools.compress(times, keep_up))
+    strides = [
+        1 if keeps_up else max(1, min(math.ceil(time / room), _MOST_STRIDE))
+        for time, keeps_up in zip(times, keep_up, strict=True)
+    ]
+    return Division(shares, strides)
+
+
+def _seconds(division: Division, speeds: Sequence[float]) -> float:
+    """Of a flight, for each byte of the fragment."""
     count = len(speeds)
-    parts = zip(division.shares or [1 / count] * count, division.strides or [1] * count, speeds, strict=True)
-    if count == 2:
-        return nbytes * max(1 / stride / speed for _, stride, speed in parts)
-    return nbytes * max(
-        ((1 - share) / stride + (count - 1) * share) / speed for share, stride, speed in parts
+    parts = list(
+        zip(division.shares or [1 / count] * count, division.strides or [1] * count, speeds, strict=True)
     )
+    if count == 2:
+        return max(1 / stride / speed for _, stride, speed in parts)
+    first = max((1 - share) / stride / speed for share, stride, speed in parts)
+    return first + (count - 1) * max(share / speed for share, _, speed in parts)
