@@ -4,12 +4,10 @@ import math
 
 import pytest
 from datasets import Dataset, IterableDataset
-from transformers import TrainerCallback
 
 import thinwire
 from tests.hf.trainers import build
-from tests.support.fleet import wait_until
-from tests.support.onlooker import Onlooker
+from tests.support.onlooker import HoldsBack, Onlooker
 from thinwire.errors import InputError
 from thinwire.hf.data.stream_files import has_many_files
 
@@ -45,26 +43,9 @@ def test_voters_with_other_batches_and_dtypes_cover_an_epoch_once(crowd, tmp_pat
     assert len(rows_of(small)) == 12 and sorted(rows_of(small, large)) == list(range(48))
 
 
-class HoldsBack(TrainerCallback):
-    """The second worker stands still after its first step, until the first has brought the run to step 6."""
-
-    def __init__(self, group, sign):
-        self.is_slow, self.sign, self.seen, self.rates = group.rank == 1, sign, [], {}
-
-    def on_step_begin(self, args, state, control, optimizer, **kwargs):
-        self.rates[state.global_step] = optimizer.param_groups[0]["lr"]
-        if self.is_slow and self.seen:
-            wait_until(self.sign.exists, 100)
-
-    def on_step_end(self, args, state, control, **kwargs):
-        self.seen.append(state.global_step)
-        if state.global_step == 6:
-            self.sign.touch()
-
-
 def on_streaming(folder, streamed, checkpoint=None):
     with thinwire.ElasticGroup.from_env() as group:
-        data, holder = rows_from(0, 60), HoldsBack(group, folder / "sign")
+        data, holder = rows_from(0, 60), HoldsBack(group, folder / "sign", 6)
         options = {"max_steps": 15} if streamed else {"max_steps": -1, "num_train_epochs": 2}
         options |= {"optim_args": "optimizer=streaming", "logging_steps": 2, **unequal(group)}
         options |= {"eval_strategy": "steps" if streamed else "epoch", "eval_steps": 8}

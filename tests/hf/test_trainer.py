@@ -114,9 +114,9 @@ def test_an_overflow_on_one_worker_skips_the_step_and_halves_the_scale_on_both(p
 @every_kind
 def test_the_arguments_are_the_parents_and_every_hook_exists_there(kind):
     parent, ours, _ = KINDS[kind]
-    *inherited, group, own_data = inspect.signature(ours).parameters.values()
+    *inherited, group, own_data, balance = inspect.signature(ours).parameters.values()
     assert inherited == list(inspect.signature(parent).parameters.values())
-    assert (group.name, own_data.name) == ("group", "own_data")
+    assert (group.name, own_data.name, balance.name) == ("group", "own_data", "balance")
     hooks = [name for name in vars(ThinwireMixin) if callable(getattr(ours, name)) and name[0] != "_"]
     assert hooks and all(hasattr(parent, name) for name in hooks)
 

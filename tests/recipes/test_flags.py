@@ -60,6 +60,7 @@ def test_run_clm_from_a_json_file_of_flags_builds_a_new_model(gpt2, text, tmp_pa
     [
         ("--async_grad", "needs --lion"),
         ("--lion --optim_args ties=zero", "add --async_grad"),
+        ("--balance --lion", "--balance is for a vote"),
         ("--bits 0.2 --muon", "budget of --streaming_muon"),
         ("--streaming_muon --lion", "each choose the optimizer"),
         ("--streaming_muon --bits many", "bits must be"),

@@ -8,6 +8,7 @@ import torch
 from transformers import TrainerCallback
 
 from tests.hf.trainers import bits_of
+from tests.support.fleet import wait_until
 from thinwire._utils.optimizers import unwrap_optimizer
 
 
@@ -53,6 +54,24 @@ class Onlooker(TrainerCallback):
             seed=torch.initial_seed(),
             logged=logs_by_name_and_step(state),
         )
+
+
+class HoldsBack(TrainerCallback):
+    """The second worker stands still after its first step, until the first has brought the run to `step`."""
+
+    def __init__(self, group, sign, step):
+        self.step = step
+        self.is_slow, self.sign, self.seen, self.rates = group.rank == 1, sign, [], {}
+
+    def on_step_begin(self, args, state, control, optimizer, **kwargs):
+        self.rates[state.global_step] = optimizer.param_groups[0]["lr"]
+        if self.is_slow and self.seen:
+            wait_until(self.sign.exists, 100)
+
+    def on_step_end(self, args, state, control, **kwargs):
+        self.seen.append(state.global_step)
+        if state.global_step == self.step:
+            self.sign.touch()
 
 
 def logs_by_name_and_step(state):

@@ -8,9 +8,11 @@ from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK
 from transformers.trainer_callback import ExportableState
 
 from thinwire._utils.hashing import hash_json
+from thinwire._utils.optimizers import unwrap_optimizer
 from thinwire.comm import require_equal
 from thinwire.hf.metrics import LocalMetrics
 from thinwire.hf.private_api import LOOP_COUNTERS, reset_reporter, trl_metrics
+from thinwire.optim import VotingOptimizer
 
 _TOPIC = "Trainer's start"
 _OWN_STATE = ("is_world_process_zero", "is_local_process_zero", "train_batch_size")
@@ -38,7 +40,9 @@ class MembershipCallback(TrainerCallback):
         facts = json.loads(json.dumps({name: getattr(args, name) for name in _EQUAL_ON_ALL}, default=str))
         stateful = [[type(each).__name__, each.state()["args"]] for each in self._callbacks(ExportableState)]
         facts["the callbacks that have state"] = json.dumps(stateful, default=str)
-        facts["own_data"] = self._trainer.own_data
+        facts |= {"own_data": self._trainer.own_data, "balance": self._trainer.balance}
+        if isinstance(unwrap_optimizer(self._trainer.optimizer), VotingOptimizer):
+            facts["fp16, whose loss scale voters share"] = args.fp16
         if not self._trainer.own_data:
             facts["the length of the training data"] = train_dataloader.length
         group.track(trainer=self)

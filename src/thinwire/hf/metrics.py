@@ -61,13 +61,13 @@ class LocalMetrics(TrainerCallback):
     own, and its notes carry the counts and the loss of all.
 
     Attributes:
-        tokens_in_step: the weight of the loss of the step in progress.
+        weight_of_step: of the loss of the step in progress: its labelled tokens, or else its rows.
         merged_tokens: the counts of tokens at the last merge, which are the same on all members.
         noted: None unless the optimizer exchanges in the background.
     """
 
     noted: NotedTotals | None = None
-    tokens_in_step: Tensor | int = 1
+    weight_of_step: Tensor | int = 1
     _batches_in_step = _flops_per_token = _own_steps = 0
     _step_name = ""
     _last_loss: float | None = None
@@ -110,14 +110,13 @@ class LocalMetrics(TrainerCallback):
             loss.fill_(self._counted_loss)
         else:
             total, step = loss.item(), self._step_name
-            step_loss, weight = total - self._counted_loss, int(self.tokens_in_step)
+            step_loss, weight = total - self._counted_loss, int(self.weight_of_step)
             self._means["loss"].unmerged[step] = [step_loss, weight]
             if (group := self._trainer.group) is not None:
-                args = self._trainer.args
-                samples = args.train_batch_size * args.gradient_accumulation_steps
-                group.report(loss=step_loss, samples=samples)
+                passes = self._trainer.current_gradient_accumulation_steps
+                group.report(loss=step_loss, samples=self._trainer.args.train_batch_size * passes)
             self._counted_loss = total
-        self._is_counted, self.tokens_in_step = True, 1
+        self._is_counted, self.weight_of_step = True, 1
         if self.noted is not None:
             losses = (step_loss * weight, weight) if math.isfinite(step_loss) else (0, 0)
             self.noted.add(Totals(*losses, *self._unmerged_counts()))
@@ -176,9 +175,10 @@ class LocalMetrics(TrainerCallback):
     def merge(self, loss: Tensor, steps: int) -> None:
         """Runs on every worker before a log, an evaluation or a save. All counts travel together."""
         trainer, of_trl = self._trainer, trl_metrics(self._trainer, "train")
+        rows = trainer.args.train_batch_size
         own = [
             {name: list(vars(mean).values()) for name, mean in self._means.items()},
-            {name: statistics.fmean(values) for name, values in of_trl.items() if values},
+            {name: [statistics.fmean(each), len(each) * rows] for name, each in of_trl.items() if each},
             self._unmerged_counts(),
         ]
         token_means, row_means, counts = zip(*self._share(own), strict=True)
@@ -189,7 +189,8 @@ class LocalMetrics(TrainerCallback):
         self._show(Totals.of_all([0, 0, *theirs] for theirs in (merged, *counts)))
         self._flops_per_token = 0  # in case the model has grown
         for name, everyones in _by_name(row_means).items():
-            mean = self._means[name].times(1) if name in self._means else statistics.fmean(everyones)
+            means, weights = zip(*everyones, strict=True)
+            mean = self._means[name].times(1) if name in self._means else statistics.fmean(means, weights)
             # The length is kept, so that these steps keep their weight if more come before the log.
             length = len(of_trl[name]) or 1  # a joiner may have none yet
             of_trl[name] = [self.merged_tokens[1]] if name == "num_tokens" else [mean] * length
@@ -242,7 +243,7 @@ def _by_name(everyones: tuple[dict[str, Any], ...]) -> dict[str, list[Any]]:
 
 
 def _tokens_behind_metrics(inputs: dict[str, Any]) -> dict[str, Tensor]:
-    """TRL's other metrics are means over rows, of which all workers have as many."""
+    """TRL's other metrics are means over rows."""
     if "completion_mask" in inputs and "labels" not in inputs:  # DPO
         chosen, rejected = (half.sum() for half in inputs["completion_mask"][..., 1:].chunk(2))
         halves = {"logits/chosen": chosen, "logits/rejected": rejected, "mean_token_accuracy": chosen}

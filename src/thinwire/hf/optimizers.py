@@ -109,6 +109,11 @@ def check_optimizer(trainer: Any) -> None:
             f"{name} sends no gradients, so with {kind} the workers would never meet. "
             "Pass a thinwire.Lion, Muon, StreamingMuon, VotingOptimizer or LocalSGD, or no optimizer."
         )
+    if trainer.balance and not isinstance(optimizer, VotingOptimizer):
+        raise InputError(
+            f"balance is for a vote, and not for {kind}. To wait for no slower worker, stream with bits=auto "
+            "in an elastic run"
+        )
     if elastic_group_of(optimizer) is not trainer.group:
         raise InputError(f"{name} and its {kind} have different groups: give both the same group=")
     if trainer.group is None and (members := optimizer.stats.members) != trainer.args.world_size:

@@ -5,6 +5,7 @@ tests/hf/test_private_api.py fails if one is used in another file, is not listed
 Overridden:
     Trainer._get_dataloader: the one place that builds loaders. Streams and elastic groups need their own.
     Trainer._run_epoch: a resumed pass may have another number of batches, and a finished run takes no step.
+        A balanced step has its own number of passes.
     Trainer._maybe_log_save_evaluate: no event comes after all callbacks have decided, and its log gathers.
     Trainer._finalize_training: no event comes before the last log and the loading of the best model.
     Trainer._track_num_input_tokens: it gathers for every batch.
@@ -71,6 +72,7 @@ from thinwire.hf.replicas import (
 if TYPE_CHECKING:
     from transformers import Trainer as Base
 
+    from thinwire.hf.balance import BalancedSteps
     from thinwire.hf.checkpoints.loading import CheckpointLoader
     from thinwire.hf.checkpoints.saving import CheckpointSaver
     from thinwire.hf.data.progress import DataProgress
@@ -96,6 +98,7 @@ class PrivateHooks(Base):
     _checkpoint_saver: "CheckpointSaver"
     _checkpoint_loader: "CheckpointLoader"
     _progress: "DataProgress"
+    _balanced_steps: "BalancedSteps | None" = None
     _local_metrics: "LocalMetrics"
     _gradient_norm: "GradientNorm"
     _globalstep_last_logged: int
@@ -122,7 +125,10 @@ class PrivateHooks(Base):
         return ElasticLoader(dataset, collate, self.args, self.group)
 
     def _run_epoch(self, **options: Any) -> None:
-        self._progress.run_pass(super()._run_epoch, options)
+        run = super()._run_epoch
+        if self._balanced_steps is not None:
+            run = functools.partial(self._balanced_steps.run_pass, run)
+        self._progress.run_pass(run, options)
 
     def _maybe_log_save_evaluate(self, loss: Tensor, grad_norm: Any, *args: Any, **options: Any) -> None:
         stock = super()._maybe_log_save_evaluate

@@ -13,8 +13,10 @@ from thinwire._utils.optimizers import unwrap_optimizer
 from thinwire.elastic import ElasticGroup
 from thinwire.errors import InputError
 from thinwire.hf.arguments import adapt_to_voting, check_own_data, load_on_one_device
+from thinwire.hf.balance import BalancedSteps
 from thinwire.hf.checkpoints.loading import CheckpointLoader
 from thinwire.hf.checkpoints.saving import CheckpointSaver
+from thinwire.hf.data.balanced import BalancedProgress
 from thinwire.hf.data.counted_progress import CountedProgress
 from thinwire.hf.data.elastic_progress import ElasticProgress
 from thinwire.hf.data.fixed_progress import fixed_progress
@@ -32,6 +34,7 @@ from thinwire.hf.optimizers import (
 from thinwire.hf.private_api import PrivateHooks, overriding
 from thinwire.hf.replicas import has_common_weights, sync_buffers, sync_models
 from thinwire.sharding.casts import cast_weights
+from thinwire.train.balance import AccumulationBalancer
 
 T = TypeVar("T", bound=type)
 
@@ -44,13 +47,21 @@ class ThinwireMixin(PrivateHooks):
             and any optimizer, and gains only the safe checkpoints and the place in the data.
         group: None means torch's default process group.
         own_data: each machine of an elastic run may have other training data. All must say the same.
+        balance: under a vote, passes move from slow workers to fast ones. All must say the same.
+        balancer: of the run in progress, with `balance`.
     """
 
     votes = True
+    balancer: AccumulationBalancer | None = None
     model_wrapped: nn.Module
 
     def __init__(
-        self, *args: Any, group: ElasticGroup | None = None, own_data: bool = False, **kwargs: Any
+        self,
+        *args: Any,
+        group: ElasticGroup | None = None,
+        own_data: bool = False,
+        balance: bool = False,
+        **kwargs: Any,
     ) -> None:
         if group is not None and not isinstance(group, ElasticGroup):
             raise InputError(f"group= takes a thinwire.ElasticGroup, not a {type(group).__name__}")
@@ -59,7 +70,7 @@ class ThinwireMixin(PrivateHooks):
         self.group = group or elastic_group_of(optimizer, given.get("optimizer_cls_and_kwargs"))
         if self.group is not None and isinstance(given.get("model"), str):
             load_on_one_device(given.get("args"))
-        self.own_data = own_data
+        self.own_data, self.balance = own_data, balance
         self._shared_evaluation = SharedEvaluation(self)
         self._checkpoint_saver = CheckpointSaver(self)
         self._checkpoint_loader = CheckpointLoader(self)
@@ -106,7 +117,9 @@ class ThinwireMixin(PrivateHooks):
 
     def set_initial_training_values(self, args: TrainingArguments, dataloader: Any) -> Any:
         """The first hook of each run that sees the loader."""
-        follow: Any = fixed_progress
+        self._balanced_steps = steps = BalancedSteps(self) if self.balance else None
+        self.balancer = steps.balancer if steps else None
+        follow: Any = BalancedProgress if self.balance else fixed_progress
         if self.group is not None:
             optimizer = unwrap_optimizer(self.optimizer or self.create_optimizer())
             follow = CountedProgress if getattr(optimizer, "counts_samples", False) else ElasticProgress
@@ -115,6 +128,7 @@ class ThinwireMixin(PrivateHooks):
         own: list[Any] = [] if self.group is None else [self._membership]
         own += [self._checkpoint_loader, self._progress]
         own += [self._local_metrics, self._gradient_norm] if self.votes else []
+        own += [steps] if steps else []
         callbacks = self.callback_handler.callbacks
         callbacks[:] = own + [each for each in callbacks if each not in self._own_callbacks]
         self._own_callbacks = own
@@ -129,10 +143,11 @@ class ThinwireMixin(PrivateHooks):
         with self._averaging_locally():
             batches, tokens = super().get_batch_samples(*args, **kwargs)
         self._progress.count(len(batches))
+        self._local_metrics.weight_of_step = len(batches) * self.args.train_batch_size
         if not (self.votes and isinstance(tokens, Tensor)):
             return batches, tokens
         if batches and self.args.average_tokens_across_devices:
-            self._local_metrics.tokens_in_step = tokens.sum()
+            self._local_metrics.weight_of_step = tokens.sum()
         return batches, tokens.clamp(min=1)  # with no labelled token the loss is 0, and not 0 / 0
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
@@ -161,6 +176,8 @@ class ThinwireMixin(PrivateHooks):
         if self.group is not None:
             self._membership.follow_first_member()
         self._local_metrics.add_traffic(logs)
+        if self.balancer is not None and "loss" in logs:
+            logs["passes"] = self.current_gradient_accumulation_steps
         super().log(logs, *args, **kwargs)
 
     def evaluation_loop(self, dataloader: Any, description: str, *args: Any, **kwargs: Any) -> Any:
@@ -217,4 +234,5 @@ class AsyncTrainer(ThinwireMixin, Trainer):
     too, and `optim_args` can ask for Muon, streaming or local SGD, as in "optimizer=streaming,bits=0.2".
 
     With `group=`, a `thinwire.ElasticGroup`, training goes on when workers die, leave or join.
+    With `balance=True`, a vote moves forward passes from slow workers to fast ones.
     """

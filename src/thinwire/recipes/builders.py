@@ -94,9 +94,11 @@ def build_trainer(flags: RecipeFlags, plain_class: type, voting_class: type, **a
     sizes = {
         f"the size of the {name} data": len(rows) for name, rows in parts.items() if isinstance(rows, Sized)
     }
-    resolve_group(flags.group).together(_TOPIC, lambda group: require_equal(group, _TOPIC, sizes))
+    facts = {**sizes, "--balance": flags.balance}
+    resolve_group(flags.group).together(_TOPIC, lambda group: require_equal(group, _TOPIC, facts))
     if flags.group is not None:
         arguments |= {"group": flags.group, "own_data": flags.own_data}
+    arguments["balance"] = flags.balance
     with _blaming_the_flags():
         trainer = (voting_class if flags.async_grad else resumable(plain_class))(**arguments)
         if flags.lion and not flags.async_grad:

@@ -33,6 +33,7 @@ class RecipeFlags:
     bits: str | None = flag(None, "With --streaming_muon: to send for a parameter and step. Default: auto.")
     elastic: bool = flag(False, "With any method but DDP: go on when workers die, and let new ones join.")
     own_data: bool = flag(False, "With --elastic: let each machine train on other data.")
+    balance: bool = flag(False, "Under a vote: move forward passes from slow workers to fast ones.")
     overwrite_output_dir: bool = flag(False, "Start again, and remove the checkpoints in --output_dir.")
     dtype: str | None = flag(None, "Of the weights.", choices=_DTYPES)
     cache_dir: str | None = flag(None, "For downloaded models and converted data.")
@@ -120,7 +121,7 @@ _NOT_RECORDED = (
     *("output_dir", "overwrite_", "resume_from_checkpoint", "cache_dir", "elastic", "use_cpu", "local_rank"),
     *("ddp_", "hub_", "push_to_hub", "num_workers", "preprocessing_num_workers", "dataset_num_proc"),
 )
-_MAY_CHANGE = (*DATA_FLAGS, "validation_file", "max_eval_samples", "ignore_bias_buffers", "bits")
+_MAY_CHANGE = (*DATA_FLAGS, "validation_file", "max_eval_samples", "ignore_bias_buffers", "bits", "balance")
 # In an elastic run, each machine may have its own.
 OF_A_MACHINE = (
     *("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"),
@@ -278,6 +279,8 @@ def _check(flags: RecipeFlags, names: set[str]) -> None:
             f"{what} needs --lion --async_grad, --muon, --streaming_muon or --local_sgd: DDP cannot lose a "
             "worker"
         )
+    if flags.balance and (not flags.async_grad or flags.local_sgd or flags.streaming_muon):
+        raise InputError("--balance is for a vote: it needs --lion --async_grad, or --muon")
     if flags.own_data and not flags.elastic:
         raise InputError("--own_data is for an elastic run: add --elastic")
     if flags.train_file and "dataset_name" in flags.given:

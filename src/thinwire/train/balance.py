@@ -42,6 +42,7 @@ class AccumulationBalancer:
 
     Attributes:
         count: the micro-batches of this worker's next step. It changes only in `after_step`.
+        counts: those of all who took the last step, by `group.numbers`, for a loader that deals by them.
 
     Example:
         >>> model = torch.nn.Linear(4, 1)
@@ -64,16 +65,22 @@ class AccumulationBalancer:
         if self._group.size % self._shards:
             raise ValueError(f"{self._group.size} workers cannot form replicas of {shards} shards")
         self.count, self.batch_size, self._accumulation = accumulation, batch_size, accumulation
+        self.counts: dict[int, int] = {}
         self._seconds: deque[float] = deque(maxlen=_RECENT_STEPS)
         self._began: float | None = None  # the first step is not timed: it allocates, and chooses kernels
         self._pending: Callable[[], Tensor | None] | None = None
 
-    def before_step(self) -> None:
-        """Call it after the last backward pass, just before `optimizer.step()`."""
+    def start_clock(self) -> None:
+        """Optional. Leaves the time since the last step, such as an evaluation's, out of the next one's."""
+        if self._began is not None:
+            self._began = time.perf_counter()
+
+    def before_step(self, passes: int | None = None) -> None:
+        """Call it just before `optimizer.step()`. Give the step's `passes` if they were not `count`."""
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
         if self._began is not None:
-            self._seconds.append((time.perf_counter() - self._began) / self.count)
+            self._seconds.append((time.perf_counter() - self._began) / (passes or self.count))
         seconds = statistics.median(self._seconds) if len(self._seconds) >= _LEAST_STEPS else 0.0
         own = Load(seconds, self.batch_size, self._accumulation, self.count)
         self._pending = self._group.gather_with_step(torch.tensor(own, dtype=torch.float64, device="cpu"))
@@ -84,10 +91,10 @@ class AccumulationBalancer:
             raise RuntimeError("call before_step() before the optimizer's step, and after_step() after it")
         rows, self._pending = self._pending(), None
         if rows is not None:
-            self.count = self._own_count([Load(row[0], *map(int, row[1:])) for row in rows.tolist()])
+            self._plan([Load(row[0], *map(int, row[1:])) for row in rows.tolist()])
         self._began = time.perf_counter()
 
-    def _own_count(self, loads: list[Load]) -> int:
+    def _plan(self, loads: list[Load]) -> None:
         """All work out the same plan from the same numbers. A worker that is not timed yet is left out."""
         numbers = self._group.numbers  # which the workers of a machine share
         firsts = [numbers[rank - rank % self._shards] for rank in range(len(loads))]
@@ -102,7 +109,8 @@ class AccumulationBalancer:
             if all(load.seconds for load in team)
         }
         counts = dict(zip(timed, balanced_counts(list(timed.values())), strict=True))
-        return counts.get(firsts[self._group.rank], self.count)
+        planned = [counts.get(first, load.present) for first, load in zip(firsts, loads, strict=True)]
+        self.count, self.counts = planned[self._group.rank], dict(zip(numbers, planned, strict=True))
 
 
 def balanced_counts(loads: Sequence[Load]) -> list[int]:

@@ -39,7 +39,7 @@ class ElasticLoader:
     """
 
     dealer: Dealer | None = None
-    draws_from_lane = draws_files = False
+    draws_from_lane = draws_files = has_ended = False
 
     def __init__(
         self, dataset: Any, collate: Callable[[list[Any]], Any], args: TrainingArguments, group: ElasticGroup
@@ -86,6 +86,14 @@ class ElasticLoader:
         seen = self.start.seen if epoch == self.start.epoch else None
         return np.asarray(seen_first(elastic_order(self._args, epoch, self.length), seen))
 
+    @property
+    def passes(self) -> int:
+        """The batches in this worker's next step."""
+        assert self.dealer is not None
+        if self.draws_from_lane:
+            return self.dealer.portion.batches
+        return self.dealer.portions[self._group.data_place[0]].batches
+
     def __iter__(self) -> Self:
         return self
 
@@ -115,7 +123,7 @@ class ElasticLoader:
             rank, size = self._group.data_place
             self.rows += size * self.batch_size
             return Turns([rank * self.batch_size], size * self.batch_size)
-        turn, self._turn = self._turn, (self._turn + 1) % self.dealer.portion.batches
+        turn, self._turn = self._turn, (self._turn + 1) % self.passes
         if turn or self.draws_from_lane:
             return None
         self.rows += (turns := self.dealer.turns).length

@@ -13,6 +13,7 @@ from thinwire.elastic.dealing.board import adopt
 from thinwire.elastic.dealing.dealer import Dealer, Portion
 from thinwire.errors import InputError
 from thinwire.hf.checkpoints.loading import CheckpointLoader
+from thinwire.hf.data.balanced import BalancedDealer
 from thinwire.hf.data.elastic_loader import ElasticLoader
 from thinwire.hf.data.position import Position, pack_rows
 from thinwire.hf.data.progress import DataProgress
@@ -39,7 +40,10 @@ class ElasticProgress(DataProgress):
         own = loader.fingerprint() if trainer.own_data else None
         is_own = own is not None and adopt(self._group, "training data", own) != own
         portion = Portion(args.train_batch_size, args.gradient_accumulation_steps, is_own)
-        self._dealer = loader.dealer = Dealer(self._group, "trainer", portion)
+        if trainer.balancer is None:
+            self._dealer = loader.dealer = Dealer(self._group, "trainer", portion)
+        else:
+            self._dealer = loader.dealer = BalancedDealer(self._group, "trainer", portion, trainer.balancer)
         if self._args.max_steps <= 0 and not self._args.num_train_epochs > 0:
             raise InputError(f"num_train_epochs must be above 0, not {self._args.num_train_epochs}")
         self.pace = (self.length, self._in_a_step) if self.length else None

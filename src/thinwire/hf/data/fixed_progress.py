@@ -24,16 +24,23 @@ def fixed_progress(trainer: Any, loader: Any, checkpoints: CheckpointLoader) -> 
     if isinstance(loader, TrainingStreamLoader):
         loader.compare_streams()
         return FixedProgress(trainer, loader, checkpoints, None)
+    if (sampler := recording_sampler(loader)) is not None:
+        return FixedProgress(trainer, loader, checkpoints, sampler)
+    return DataProgress(trainer, loader, checkpoints)
+
+
+def recording_sampler(loader: Any) -> "_RecordingSampler | None":
+    """Puts one into the loader. None if its rows cannot be followed."""
     if isinstance(loader, DataLoaderShard):
         batches = getattr(loader.batch_sampler, "batch_sampler", loader.batch_sampler)
         if isinstance(batches, BatchRebalanceSampler):
-            return FixedProgress(trainer, loader, checkpoints, _RecordingSampler(batches))
+            return _RecordingSampler(batches)
         if type(batches) is BatchSampler and hasattr(batches.sampler, "__len__"):
             if isinstance(batches.sampler, SeedableRandomSampler) and loader.rng_types == ["generator"]:
                 loader.rng_types = None  # it seeds itself, so each epoch would wait for a needless broadcast
             batches.sampler = sampler = _RecordingSampler(batches.sampler)
-            return FixedProgress(trainer, loader, checkpoints, sampler)
-    return DataProgress(trainer, loader, checkpoints)
+            return sampler
+    return None
 
 
 class _RecordingSampler:
@@ -155,25 +162,35 @@ class FixedProgress(DataProgress):
         if not self._batches_left:
             self._end_pass()
 
-    def _options_of_pass(self, *, is_first: bool) -> dict[str, Any]:
+    def _start_of_pass(self, *, is_first: bool) -> dict[str, Any]:
         # The Trainer skips batches and restores the random state in the epoch that `epochs_trained` names.
-        options: dict[str, Any] = {"epoch": self.epoch, "epochs_trained": self.epoch if is_first else -1}
-        options["steps_trained_in_current_epoch"] = 0
+        epochs = {"epoch": self.epoch, "epochs_trained": self.epoch if is_first else -1}
+        return epochs | {"steps_trained_in_current_epoch": 0}
+
+    def _options_of_pass(self, *, is_first: bool) -> dict[str, Any]:
+        options = self._start_of_pass(is_first=is_first)
         if not (self._is_resumed and self._rows and self.length):
             return options
         if self._sampler is not None and not self.is_replanned:  # the Trainer's own way is exact
             return options | {"steps_trained_in_current_epoch": self._rows // self._in_a_batch}
         options |= {"steps_in_epoch": self._batches_left, "num_update_steps_per_epoch": self._steps_left}
-        return options if self._sampler is None else options | {"train_dataloader": self._rest(self._sampler)}
+        if self._sampler is None:
+            return options
+        rank, workers = self._args.process_index, self._args.world_size
+        rest = self._load([own_share(batch, rank, workers) for batch in self._shared_batches()])
+        return options | {"train_dataloader": rest}
 
-    def _rest(self, sampler: _RecordingSampler) -> DataLoader[Any]:
-        """A loader of the rows that this pass has left."""
-        args, loader = self._args, self._loader
-        loader.set_epoch(self.epoch)
+    def _shared_batches(self) -> list[list[Any]]:
+        """The rows that this pass has left, with a batch for every worker in each list."""
+        sampler = self._sampler
+        assert sampler is not None
+        self._loader.set_epoch(self.epoch)
         sampler.set_epoch(self.epoch)
         rows, size = sampler.draw()[self._rows :], self._in_a_batch
-        shared = (rows[number * size : (number + 1) * size] for number in range(self._batches_left))
-        batches = [own_share(batch, args.process_index, args.world_size) for batch in shared]
+        return [rows[number * size : (number + 1) * size] for number in range(self._batches_left)]
+
+    def _load(self, batches: list[list[Any]]) -> DataLoader[Any]:
+        args, loader = self._args, self._loader
         options = {**loader_options(args, self.epoch), "worker_init_fn": loader.worker_init_fn}
         return DataLoader(loader.dataset, batch_sampler=batches, collate_fn=loader.collate_fn, **options)
 
