@@ -1,15 +1,12 @@
 """The trainers on machines that differ. Functions named `on_...` run in worker processes."""
 
-import math
-
 import pytest
-from datasets import Dataset, IterableDataset
+from datasets import Dataset
 
 import thinwire
 from tests.hf.trainers import build
 from tests.support.onlooker import HoldsBack, Onlooker
 from thinwire.errors import InputError
-from thinwire.hf.data.stream_files import has_many_files
 
 
 def rows_from(first, count):
@@ -81,48 +78,6 @@ def test_members_at_their_own_pace_go_by_the_runs_steps(crowd, tmp_path, streame
         workers, seen, rates = zip(*crowd.results(), strict=True)
         assert seen == (list(range(11, 16)),) * 2 and rates[0][10] == pytest.approx(1e-3 / 3)
         assert workers[0].state.epoch == 2
-
-
-FILES_READ = []
-
-
-def read_files(files):
-    for file in files:
-        FILES_READ.append(file)
-        yield from ({"input_ids": [file % 60] * 8, "labels": [file % 60] * 8} for _ in range(3))
-
-
-def files(count):
-    return IterableDataset.from_generator(read_files, gen_kwargs={"files": list(range(count))})
-
-
-def on_files(folder, steps, resumes):
-    with thinwire.ElasticGroup.from_env() as group:
-        options = {"optim_args": "optimizer=streaming", "save_strategy": "steps", "max_steps": steps}
-        trainer = build("plain", folder, data=files(200), extra={"group": group}, **options)
-        onlooker = Onlooker(trainer)
-        trainer.train(resumes)
-        assert FILES_READ.pop(0) == 0  # for a look at its first row
-        assert (
-            rows_of(onlooker)
-            == [file % 60 for file in FILES_READ for _ in range(3)][: 2 * len(onlooker.steps)]
-        )
-        return FILES_READ, 2 * len(onlooker.steps)
-
-
-@pytest.mark.slow
-def test_each_member_reads_only_its_own_files_of_a_stream_also_after_a_resume(crowd, tmp_path):
-    results = []
-    for steps, resumes in ((5, False), (10, True)):
-        crowd.found(2, on_files, tmp_path, steps, resumes)
-        results += crowd.results()
-    assert all(len(read) == math.ceil(rows / 3) > 0 for read, rows in results)
-    assert len({file for read, _ in results for file in read}) == sum(len(read) for read, _ in results)
-
-
-def test_a_stream_that_holds_rows_out_is_not_dealt_by_files():
-    assert has_many_files(files(64)) and has_many_files(files(64).map(dict)) and not has_many_files(files(63))
-    assert not any(map(has_many_files, (files(64).skip(5).map(dict), files(64).take(5), rows_from(0, 99))))
 
 
 def on_own_data(folder, optim_args):

@@ -144,6 +144,12 @@ def load(source: Source, form: str, *, streaming: bool) -> Any:
         return load(split=source.split, streaming=streaming)
 
 
+def in_row_groups(source: Source, dataset: datasets.IterableDataset) -> datasets.IterableDataset:
+    """With a shard for each row group, if its files are Parquet."""
+    with _explained(source):
+        return dataset.reshard()
+
+
 def _saved_splits(source: Source) -> dict[str, Any]:
     saved = datasets.load_from_disk(source.hub)
     return saved if isinstance(saved, dict) else {"train": saved}

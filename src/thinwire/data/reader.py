@@ -32,7 +32,7 @@ def row_size(row: Row) -> int:
     )
 
 
-def batches(rows: Iterable[Row], characters: int, most_rows: float = math.inf) -> Iterator[list[Row]]:
+def batches(rows: Iterable[Row], characters: float, most_rows: float = math.inf) -> Iterator[list[Row]]:
     """Each ends once it holds that many characters or rows."""
     batch, size = [], 0
     for row in rows:
@@ -78,17 +78,21 @@ class RowReader:
         yield from self._each(files, self._read_file)
         self._finish(name)
 
+    def read_some(self, files: Sequence[DataFile]) -> Iterator[Row]:
+        """A part of a stream, which may have no rows."""
+        return self._each(files, self._read_file)
+
     def records_in(self, tables: Sequence[DataFile]) -> Iterator[TableRecord]:
         """For a caller that picks among them, and passes its choice to `read_records`."""
         return self._each(tables, self._read_table)
 
     def read_records(self, records: Iterable[TableRecord], name: str) -> Iterator[Row]:
-        yield from self._convert(records, name)
+        yield from self.convert(records, name)
         self._finish(name)
 
     def _each(self, files: Sequence[DataFile], read: Callable[[Location], Iterator[T]]) -> Iterator[T]:
         self._omitted_files.total += len(files)
-        for file in self._data_among(files):
+        for file in self.data_among(files):
             try:
                 # An archive that merely lies in a folder is likely to have been unpacked there.
                 if file.named and file.path.name.lower().endswith(".zip"):
@@ -104,7 +108,7 @@ class RowReader:
             except OSError as error:
                 raise InputError(f"{file.path} cannot be read: {error.strerror or error}") from error
 
-    def _data_among(self, files: Sequence[DataFile]) -> list[DataFile]:
+    def data_among(self, files: Sequence[DataFile]) -> list[DataFile]:
         """Leaves out what merely lies beside the tables."""
         others = [file for file in files if not table_format(file.path)]
         if not others or len(others) == len(files):
@@ -127,7 +131,7 @@ class RowReader:
             if isinstance(content, io.TextIOWrapper):
                 yield from (self._checked(row, str(path)) for row in self._cut(path, content))
             else:
-                yield from self._convert(content, str(path))
+                yield from self.convert(content, str(path))
 
     def _read_table(self, path: Location) -> Iterator[TableRecord]:
         with open_content(path, self.shapes, self._notify, self._plain_scan) as content:
@@ -135,7 +139,7 @@ class RowReader:
                 raise NoTextError(f"{path} is not a table")
             yield from content
 
-    def _convert(self, records: Iterable[TableRecord], name: str) -> Iterator[Row]:
+    def convert(self, records: Iterable[TableRecord], name: str) -> Iterator[Row]:
         shape: Shape | None = None
         shapeless: list[str] = []  # JSON records may lack a key, even the first one
         columns: Collection[str] = ()

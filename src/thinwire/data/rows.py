@@ -24,6 +24,7 @@ try:
     import pyarrow
 
     from thinwire.data import hub
+    from thinwire.data.parts import StreamFiles
 except ImportError as error:
     raise missing_extra("loading a data set") from error
 
@@ -52,19 +53,7 @@ def load_rows(
         InputError: the data cannot be used. A stream raises for its first row now, and for others
             when it reaches them.
     """
-    if bool(source.files) == bool(source.hub):
-        raise InputError("give either local files (--train_file) or a data set's name (--dataset_name)")
-    if (name := hub.current_name(source)) != source.hub:
-        warn(f"the data set {source.hub} is now called {name}, so that is loaded")
-        source = dataclasses.replace(source, hub=name)
-    lines = functools.partial(plain.lines, keep_linebreaks=keep_linebreaks)
-    cut = lines if task == "text" else plain.paragraphs
-    reader = functools.partial(RowReader, Shapes(task, source.columns), cut)
-    if source.files:
-        splits = {source.split: find_files(source.files, Path(source.exclude) if source.exclude else None)}
-    else:
-        splits = hub.text_files(source, listed := hub.listing(source), streaming=streaming)
-    dataset = None if splits else hub.load(source, listed.form, streaming=streaming)
+    source, splits, dataset, reader = _open(source, task, streaming, keep_linebreaks)
     rows = functools.partial(_rows, source, splits, dataset, reader)
 
     if streaming:
@@ -79,6 +68,32 @@ def load_rows(
     content = [stamps, source.split, getattr(dataset, "_fingerprint", None)]
     key = hash_json([code, content, task, keep_linebreaks, vars(source.columns)])
     return _cached(rows, hub.cache_folder(source) / f"{key:016x}", overwrite_cache)
+
+
+def load_files(source: Source, task: Task, *, keep_linebreaks: bool = True) -> StreamFiles:
+    """The stream that `load_rows` gives, to be read a file at a time."""
+    source, splits, dataset, reader = _open(source, task, True, keep_linebreaks)
+    return StreamFiles(source, splits.get(source.split, []), dataset, reader(streaming=True))
+
+
+def _open(
+    source: Source, task: Task, streaming: bool, keep_linebreaks: bool
+) -> tuple[Source, dict[str, list[DataFile]], Any, Callable[..., RowReader]]:
+    """Returns the first arguments of `_rows`."""
+    if bool(source.files) == bool(source.hub):
+        raise InputError("give either local files (--train_file) or a data set's name (--dataset_name)")
+    if (name := hub.current_name(source)) != source.hub:
+        warn(f"the data set {source.hub} is now called {name}, so that is loaded")
+        source = dataclasses.replace(source, hub=name)
+    lines = functools.partial(plain.lines, keep_linebreaks=keep_linebreaks)
+    cut = lines if task == "text" else plain.paragraphs
+    reader = functools.partial(RowReader, Shapes(task, source.columns), cut)
+    if source.files:
+        splits = {source.split: find_files(source.files, Path(source.exclude) if source.exclude else None)}
+    else:
+        splits = hub.text_files(source, listed := hub.listing(source), streaming=streaming)
+    dataset = None if splits else hub.load(source, listed.form, streaming=streaming)
+    return source, splits, dataset, reader
 
 
 def _rows(

@@ -18,7 +18,7 @@ from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize
 from thinwire._utils.hashing import hash_json
 from thinwire.comm import Group
 from thinwire.comm.serialization import hand_over
-from thinwire.hf.data.streams import loader_options
+from thinwire.hf.data.reading import loader_options
 from thinwire.hf.private_api import overriding, trl_metrics
 
 logger = logging.getLogger(__name__)

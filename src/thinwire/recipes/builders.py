@@ -17,6 +17,7 @@ from thinwire.comm.job import join_job, own_device
 from thinwire.elastic import ElasticGroup
 from thinwire.errors import InputError, warn
 from thinwire.hf.arguments import ONE_PROCESS, apply_timeout, run_as_one_process
+from thinwire.hf.data.stream_parts import PARTS_ATTRIBUTE
 from thinwire.hf.optimizers import ddp_lion_cls_and_kwargs
 from thinwire.hf.trainer import resumable
 from thinwire.recipes.flags import RecipeFlags
@@ -101,6 +102,8 @@ def build_trainer(flags: RecipeFlags, plain_class: type, voting_class: type, **a
     arguments["balance"] = flags.balance
     with _blaming_the_flags():
         trainer = (voting_class if flags.async_grad else resumable(plain_class))(**arguments)
+        if stream_parts := getattr(arguments["train_dataset"], PARTS_ATTRIBUTE, None):
+            setattr(trainer.train_dataset, PARTS_ATTRIBUTE, stream_parts)  # TRL has made a new stream of it
         if flags.lion and not flags.async_grad:
             trainer.optimizer_cls_and_kwargs = ddp_lion_cls_and_kwargs(trainer.args)
         if flags.lion or flags.async_grad:

@@ -1,5 +1,6 @@
 """What the SFT and DPO recipes share: a 4-bit base with LoRA, held-out rows, and the final export."""
 
+import functools
 import importlib.util
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,9 +15,10 @@ from transformers.pytorch_utils import Conv1D
 
 from thinwire.checkpoint import replacing_model
 from thinwire.data import Source, Task
-from thinwire.data.rows import load_rows
+from thinwire.data.rows import load_files, load_rows
 from thinwire.errors import InputError, warn
 from thinwire.recipes import splits
+from thinwire.recipes.dealt_stream import Origin
 from thinwire.recipes.flags import RecipeFlags, flag
 from thinwire.recipes.trainer_run import TrainerRun
 from thinwire.train import pretrained as models
@@ -64,6 +66,7 @@ def load_splits(
     data_dir = flags.subset or (subset if is_default else None)
     source = flags.source(flags.train_file, split=flags.split, data_dir=data_dir)
     training = read(source, streaming)
+    origin = Origin(training, functools.partial(load_files, source, task))
     run.check_data(splits.fingerprint(source, training))
     run.check_split(holds_out=not (flags.validation_file or (is_default and validation_subset)))
     if flags.validation_file:
@@ -76,8 +79,8 @@ def load_splits(
         if (rows := splits.count_up_to(training, 2 * count)) < 2 * count:
             count = max(1, rows // 10)
             warn(f"{rows} rows are too few for --size_valid_set {flags.size_valid_set}: {count} are held out")
-        training, validation = splits.hold_out(training, count)
-    training = splits.endless(splits.first(training, flags.max_train_samples), config, flags.shuffle_buffer)
+        (training, validation), origin.held_out = splits.hold_out(training, count), count
+    training = splits.endless(training, origin, flags.max_train_samples, config, flags.shuffle_buffer)
     return training, splits.in_memory(splits.first(validation, flags.max_eval_samples))
 
 

@@ -4,10 +4,12 @@
         --train_file books/ --do_train --do_eval --output_dir out --lion --async_grad
 """
 
+import bisect
+import functools
 import itertools
 import math
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,11 +20,13 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, EvalPrediction, Trainer, TrainingArguments
 
 from thinwire.data import Source, hub
-from thinwire.data.rows import load_rows
+from thinwire.data.reader import batches
+from thinwire.data.rows import load_files, load_rows
 from thinwire.errors import InputError, warn
 from thinwire.hf import AsyncTrainer
 from thinwire.hf.evaluation import SummedMetrics
 from thinwire.recipes import builders, splits
+from thinwire.recipes.dealt_stream import ROWS_AT_ONCE, Origin
 from thinwire.recipes.flags import RecipeFlags, flag
 from thinwire.recipes.trainer_run import TrainerRun, run_program
 from thinwire.train import pretrained as models
@@ -30,6 +34,7 @@ from thinwire.train import pretrained as models
 DEFAULTS = {"lr_scheduler_type": "cosine"}
 _STREAM_SAMPLE_BLOCKS = 2000
 _SHUFFLED_BLOCKS = 1000
+_CHUNK_CHARACTERS = 128  # for each token of a block. That is some 30 blocks, of which the last is short
 _IGNORED = -100
 
 
@@ -172,7 +177,7 @@ def _blocks(
         flags.no_effect(unused, "a stream is tokenized as it is read")
     source, held_out = flags.source(flags.train_file), flags.source(flags.validation_file, split="validation")
     text, training = read(source) if config.do_train or not flags.validation_file else (None, None)
-    validation = None
+    validation, count = None, 0
     if not _evaluates(config):
         unused = ["validation_file", "validation_split_percentage", "max_eval_samples"]
         flags.no_effect(unused, "nothing is evaluated without --do_eval")
@@ -189,8 +194,29 @@ def _blocks(
         validation = splits.in_memory(splits.first(validation, flags.max_eval_samples))
     if not config.do_train:
         return None, validation, None
-    training = splits.endless(splits.first(training, flags.max_train_samples), config, _SHUFFLED_BLOCKS)
+    files = functools.partial(load_files, source, "text", keep_linebreaks=flags.keep_linebreaks)
+    cut = functools.partial(_blocks_of_rows, tokenizer=tokenizer, block_size=block_size)
+    held_rows = _rows_behind(count, text, cut) if flags.streaming else 0
+    origin = Origin(text, files, held_rows, cut, (_CHUNK_CHARACTERS * block_size, ROWS_AT_ONCE))
+    training = splits.endless(training, origin, flags.max_train_samples, config, _SHUFFLED_BLOCKS)
     return training, validation, splits.fingerprint(source, text)
+
+
+def _rows_behind(blocks: int, text: splits.Rows, cut: Callable[[list[Any]], list[Any]]) -> int:
+    """How many rows hold the first so many blocks that `_as_blocks` gives."""
+    rows = 0
+    for batch in batches(text, math.inf, ROWS_AT_ONCE) if blocks else ():
+        if (found := len(cut(batch))) >= blocks:
+            break
+        rows, blocks = rows + len(batch), blocks - found
+    else:
+        return rows
+    return rows + bisect.bisect_right(range(len(batch)), blocks, key=lambda end: len(cut(batch[:end])))
+
+
+def _blocks_of_rows(rows: list[Any], tokenizer: Any, block_size: int) -> list[dict[str, list[int]]]:
+    columns = {name: [row[name] for row in rows] for name in ("text", "ends_document")}
+    return [{"input_ids": block} for block in _cut_into_blocks(columns, tokenizer, block_size)["input_ids"]]
 
 
 def _as_blocks(
@@ -200,6 +226,7 @@ def _as_blocks(
     blocks = text.map(
         _cut_into_blocks,
         batched=True,
+        batch_size=ROWS_AT_ONCE,
         fn_kwargs={"tokenizer": tokenizer, "block_size": block_size},
         remove_columns=["text", "ends_document"],
         features=Features({"input_ids": List(Value("int32"))}),

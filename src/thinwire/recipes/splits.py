@@ -12,6 +12,8 @@ from thinwire._utils.hashing import hash_file, hash_json
 from thinwire.data import Source
 from thinwire.data.files import find_files
 from thinwire.errors import InputError, warn
+from thinwire.hf.data.stream_parts import PARTS_ATTRIBUTE
+from thinwire.recipes.dealt_stream import DealtStream, Origin
 
 Rows: TypeAlias = Dataset | IterableDataset
 
@@ -51,8 +53,9 @@ def in_memory(rows: Rows) -> Dataset:
     return rows if isinstance(rows, Dataset) else Dataset.from_list(list(rows), features=rows.features)
 
 
-def endless(rows: Rows, config: Any, buffer_size: int) -> Rows:
-    """A stream, repeated for ever and shuffled anew on each pass. Data on disk is left to the Trainer."""
+def endless(rows: Rows, origin: Origin, most: int | None, config: Any, buffer_size: int) -> Rows:
+    """At `most` so many rows. A stream repeats, shuffled anew. Data on disk is left to the Trainer."""
+    rows = first(rows, most)
     if isinstance(rows, Dataset):
         return rows
     if config.max_steps <= 0:
@@ -61,7 +64,13 @@ def endless(rows: Rows, config: Any, buffer_size: int) -> Rows:
         warn(f"sampling by {config.train_sampling_strategy} has no effect on a stream")
     seed = config.seed if config.data_seed is None else config.data_seed
     passes = functools.partial(_passes, rows, seed, buffer_size)
-    return IterableDataset.from_generator(passes, features=rows.features)
+    obstacle = "--max_train_samples counts from its beginning" if most else None
+    if getattr(config, "shuffle_dataset", False):
+        obstacle = "--shuffle_dataset reads it on threads of its own"
+    parts = DealtStream(passes, origin, seed, buffer_size, obstacle)
+    stream = IterableDataset.from_generator(parts.rows, features=rows.features)
+    setattr(stream, PARTS_ATTRIBUTE, parts)
+    return stream
 
 
 def _passes(rows: IterableDataset, seed: int, buffer_size: int) -> Iterator[Any]:

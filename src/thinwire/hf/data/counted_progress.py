@@ -14,10 +14,7 @@ from transformers import TrainerControl, TrainerState, TrainingArguments
 from thinwire._utils.optimizers import unwrap_optimizer
 from thinwire.hf.checkpoints.loading import CheckpointLoader
 from thinwire.hf.data.elastic_progress import ElasticProgress
-from thinwire.hf.data.stream_files import has_many_files
 from thinwire.hf.private_api import overriding
-
-_TOPIC = "Trainer's place in the data"
 
 
 class CountedProgress(ElasticProgress):
@@ -25,14 +22,12 @@ class CountedProgress(ElasticProgress):
 
     _first_step = 0  # the optimizer's count at the Trainer's step 0
     _extra_rows = 0  # by which steps of another size, before a resume, differ from so many of this size
-    _files_dealt = 0
     _has_stepped = False
 
     def __init__(self, trainer: Any, loader: Any, checkpoints: CheckpointLoader) -> None:
         self._optimizer = cast(Any, unwrap_optimizer(trainer.optimizer))
         super().__init__(trainer, loader, checkpoints)
         self._optimizer.batch_size, loader.draws_from_lane = self._dealer.portion.samples, True
-        loader.draws_files = not trainer.own_data and has_many_files(loader.dataset)
 
     @property
     def _in_a_step(self) -> int:
@@ -62,8 +57,6 @@ class CountedProgress(ElasticProgress):
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: Any, **kwargs: Any) -> None:
         self._first_step = self._optimizer.steps - state.global_step
         super().on_train_begin(args, state)
-        if self._group.is_member:
-            self._dealer.begin(self._files_dealt if self._loader.draws_files else self._loader.tell().rows)
 
     def on_step_begin(self, args: TrainingArguments, state: TrainerState, *_: Any, **kwargs: Any) -> None:
         """Keeps the optimizer's count from running past the next step at which the members meet."""
@@ -107,29 +100,18 @@ class CountedProgress(ElasticProgress):
         if trainer.control.should_save:
             act()
 
-    def prepare_record(self) -> None:
-        """A resumed run goes on beyond all that any member has drawn."""
-        place = max(self._group.share(_TOPIC, self._dealer.bookmark["beyond_own"]))
-        if self._loader.draws_files:
-            self._files_dealt, place = place, self._rows_in_run()
-        self._loader.skip_to(place)
-
     def record(self) -> dict[str, Any]:
-        files = {"files_dealt": self._files_dealt} if self._loader.draws_files else {}
-        return super().record() | {"rows_trained": self._rows_at(self._trainer.state.global_step), **files}
+        return super().record() | {"rows_trained": self._rows_at(self._trainer.state.global_step)}
 
     def _seek_saved(self, state: TrainerState) -> None:
         super()._seek_saved(state)
-        self._files_dealt = self._saved_record().get("files_dealt", 0)
         trained = self._saved_record().get("rows_trained", self._loader.rows)
         self._extra_rows = trained - state.global_step * self._in_a_step
         self.epoch = trained // self.length if self.length else self.epoch
 
     def state_dict(self) -> dict[str, Any]:
-        counts = [self._first_step, self._extra_rows]
-        return super().state_dict() | {"counts": counts, "bookmark": self._dealer.bookmark}
+        return super().state_dict() | {"counts": [self._first_step, self._extra_rows]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self._first_step, self._extra_rows = state["counts"]
-        self._dealer.join(state["bookmark"])

@@ -20,8 +20,9 @@ from thinwire.elastic.dealing.dealer import Dealer, Turns
 from thinwire.elastic.sampler import indices_at
 from thinwire.errors import InputError, warn
 from thinwire.hf.data.position import Position, Reading, elastic_order, seen_first
-from thinwire.hf.data.stream_files import read_own_files
-from thinwire.hf.data.streams import ROWS_COMPARED, loader_options, read_pass, summary_of
+from thinwire.hf.data.reading import loader_options, read_pass
+from thinwire.hf.data.stream_parts import Deal, parts_of
+from thinwire.hf.data.streams import ROWS_COMPARED, summary_of
 
 _ROWS_KEPT = 4096  # of a stream, that were another member's when they were read, and may yet be given to us
 
@@ -35,11 +36,12 @@ class ElasticLoader:
         length: of one epoch, or None for a stream.
         dealer: of the run in progress.
         draws_from_lane: then `rows` moves only at a checkpoint, and places count from the pass of `start`.
-        draws_files: the lane's places are a stream's files, and not its rows.
+        deal: of a stream's parts. Those are then the places of a lane, even if the members step together.
     """
 
     dealer: Dealer | None = None
-    draws_from_lane = draws_files = has_ended = False
+    deal: Deal | None = None
+    draws_from_lane = has_ended = False
 
     def __init__(
         self, dataset: Any, collate: Callable[[list[Any]], Any], args: TrainingArguments, group: ElasticGroup
@@ -104,7 +106,8 @@ class ElasticLoader:
             self._take_turn()  # so that it knows the run's place, for joiners and checkpoints
             if self._expected == ():
                 self._batches, self._expected = self._own_batches(), None
-        elif dealer is not None and self.draws_from_lane:
+        elif dealer is not None and (self.draws_from_lane or self.deal):
+            self._take_turn()
             if self._expected != number:
                 self._batches, self._expected = self._lane_batches(dealer), number
         elif turns := self._take_turn():
@@ -130,9 +133,14 @@ class ElasticLoader:
         return turns
 
     def _lane_batches(self, dealer: Dealer) -> Iterator[Any]:
-        if not self.draws_files:
+        """All workers of a machine get the same parts, and must take their rows at the same pace."""
+        if self.deal is None:
             return self._open(self._lane(dealer), self.order)
-        rows, machine = read_own_files(self.dataset, dealer, self._args), self._group.machine
+        drawn = (dealer.draw_for_replica() for _ in itertools.count())
+        # The step in which a worker joins makes no use of its batches.
+        places = (guess if place is None else place for guess, place in enumerate(drawn))
+        rows = parts_of(self.dataset, self._args).read(self.dataset, self.deal, places)
+        machine = self._group.machine
         batches = (list(itertools.islice(rows, machine.size * self.batch_size)) for _ in itertools.count())
         return (self._collate(batch[machine.rank :: machine.size]) for batch in batches)
 

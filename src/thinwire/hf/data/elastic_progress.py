@@ -17,7 +17,9 @@ from thinwire.hf.data.balanced import BalancedDealer
 from thinwire.hf.data.elastic_loader import ElasticLoader
 from thinwire.hf.data.position import Position, pack_rows
 from thinwire.hf.data.progress import DataProgress
+from thinwire.hf.data.stream_parts import Deal, choose_deal
 
+_TOPIC = "Trainer's place in the data"
 _ENDLESS = 2**40  # steps in an epoch, for a Trainer whose epochs a callback ends
 
 
@@ -77,6 +79,11 @@ class ElasticProgress(DataProgress):
         super().on_train_begin(args, state)
         if args.max_steps <= 0:
             state.num_train_epochs = math.ceil(args.num_train_epochs)
+        loader, record = self._loader, self._record_to_go_on_from()
+        if self._group.is_member and loader.length is None and not self._trainer.own_data:
+            loader.deal = choose_deal(loader.dataset, args, self._group, record, is_elastic=True)
+        if self._group.is_member and (loader.deal or loader.draws_from_lane):
+            self._dealer.begin(loader.deal.drawn if loader.deal else loader.tell().rows)
 
     def on_step_end(self, args: Any, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         """It reads only what all members share, so they end each epoch, and the run, at the same step."""
@@ -94,11 +101,29 @@ class ElasticProgress(DataProgress):
         self._loader.close()
         self._dealer.close()
 
+    def prepare_record(self) -> None:
+        """A resumed run goes on beyond all that any member has drawn from its lane."""
+        if (loader := self._loader).deal or loader.draws_from_lane:
+            place = max(self._group.share(_TOPIC, self._dealer.bookmark["beyond_own"]))
+            if loader.deal:
+                loader.deal, place = replace(loader.deal, drawn=place), self._rows_in_run()
+            loader.skip_to(place)
+
     def state_dict(self) -> dict[str, Any]:
-        return {"position": vars(replace(self._loader.tell(), pace=self.pace)), "epoch": self.epoch}
+        position, deal = replace(self._loader.tell(), pace=self.pace), self._loader.deal
+        bookmark = self._dealer.bookmark if self._dealer.has_begun else None
+        return {
+            "position": vars(position),
+            "epoch": self.epoch,
+            "deal": deal and vars(deal),
+            "bookmark": bookmark,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._seek(Position(**state["position"]), state["epoch"])
+        self._loader.deal = state["deal"] and Deal(**state["deal"])
+        if state["bookmark"]:
+            self._dealer.join(state["bookmark"])
 
     def _seek(self, place: Position, epoch: int) -> None:
         self._loader.seek(place)

@@ -16,7 +16,8 @@ from thinwire.errors import warn
 from thinwire.hf.checkpoints.loading import CheckpointLoader
 from thinwire.hf.data.position import Position, Reading, pack_rows, seen_first, shuffled
 from thinwire.hf.data.progress import DataProgress
-from thinwire.hf.data.streams import TrainingStreamLoader, loader_options, own_share
+from thinwire.hf.data.reading import loader_options
+from thinwire.hf.data.streams import TrainingStreamLoader, own_share
 
 
 def fixed_progress(trainer: Any, loader: Any, checkpoints: CheckpointLoader) -> DataProgress:
@@ -96,6 +97,8 @@ class FixedProgress(DataProgress):
         self.pace = (self._steps_in_pass, 1) if self.length else None
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: Any, **kwargs: Any) -> None:
+        if self._sampler is None:
+            self._loader.begin_deal(self._record_to_go_on_from())
         super().on_train_begin(args, state)
         in_background = getattr(unwrap_optimizer(self._trainer.optimizer), "in_background", False)
         if in_background and self._sampler is None and self._loader.waits_at_each_batch:
@@ -127,6 +130,10 @@ class FixedProgress(DataProgress):
         """The Trainer's own figure counts only the batches since the resume."""
         if self._is_resumed and (self._sampler is None or self.is_replanned):
             state.epoch = self.epoch + self.rows / (self.length or state.max_steps * self._in_a_step)
+
+    def prepare_record(self) -> None:
+        if self._sampler is None:
+            self._loader.update_deal()
 
     def _rows_in_run(self) -> int:
         return self.epoch * (self.length or 0) + self.rows

@@ -76,7 +76,13 @@ class DataProgress(TrainerCallback):
     def record(self) -> dict[str, Any]:
         """What a checkpoint keeps."""
         here, in_a_step = self._position(), self._trainer.get_total_train_batch_size(self._args)
-        return {"position": here and vars(here), "rows_in_a_step": in_a_step}
+        deal = getattr(self._loader, "deal", None)
+        return {"position": here and vars(here), "rows_in_a_step": in_a_step, "deal": deal and vars(deal)}
+
+    def _record_to_go_on_from(self) -> dict[str, Any] | None:
+        """None if the run starts at the beginning of its data."""
+        is_resumed = self._checkpoints.resumed_from is not None and not self._args.ignore_data_skip
+        return self._saved_record() if is_resumed else None
 
     def _saved_record(self) -> dict[str, Any]:
         return dict((self._checkpoints.resumed_state.get("stateful_callbacks") or {}).get(folders.RECORD, {}))
@@ -89,10 +95,6 @@ class DataProgress(TrainerCallback):
         else:
             data, group = self._loader.dataset, self._trainer.group
             saved = inferred_position(self._args, checkpoint, counts, data, group)
-        if ("files_dealt" in self._saved_record()) != getattr(self._loader, "draws_files", False):
-            warn(
-                "only one of the saved run and this one deals the stream by files: rows may repeat or be lost"
-            )
         saved = saved.fitted_to(self.length)
         return replace(saved, rows=0, seen=None) if self._args.ignore_data_skip else saved
 

@@ -1,58 +1,34 @@
-"""Streamed data in a fixed group: every worker reads the whole stream, and takes its own rows.
+"""Streamed data in a fixed group: each worker reads its own parts, or else all of it and takes its own rows.
 
-Accelerate would give each worker some of the stream's files. If those differ in length, one worker leaves the
-others waiting, and a place in the data means nothing to another number of workers.
+Accelerate would give each worker some of the stream's files for good. If those differ in length, one worker
+leaves the others waiting, and a place in the data means nothing to another number of workers.
 """
 
+import contextlib
 import itertools
 import json
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
 from accelerate.data_loader import DataLoaderStateMixin
 from accelerate.state import GradientState
-from torch.utils.data import DataLoader
 from transformers import TrainingArguments
 
 from thinwire._utils.hashing import hash_json
 from thinwire.comm import resolve_group
 from thinwire.comm.serialization import Payload
 from thinwire.errors import warn
-from thinwire.hf.data.position import Reading, data_seed
+from thinwire.hf.data.position import Reading
+from thinwire.hf.data.reading import read_pass
+from thinwire.hf.data.stream_parts import Deal, Strands, choose_deal
 
 T = TypeVar("T")
 
 _TOPIC = "the reading of a stream"
 ROWS_COMPARED = 4
-
-
-def read_pass(stream: Any, epoch: int, reading: Reading, args: TrainingArguments) -> Iterator[Any]:
-    def chunks(index: int) -> Any:
-        part = stream if reading.parts == 1 else stream.shard(num_shards=reading.parts, index=index)
-        if hasattr(part, "set_epoch"):
-            part.set_epoch(epoch)
-        elif isinstance(getattr(part, "generator", None), torch.Generator):
-            part.generator.manual_seed(epoch)  # as Accelerate does, so that all workers shuffle alike
-        options = {**loader_options(args, epoch), "num_workers": reading.processes, "pin_memory": False}
-        if not reading.processes:
-            options |= {"prefetch_factor": None, "multiprocessing_context": None}
-        return DataLoader(part, reading.chunk, collate_fn=list, **options)
-
-    for turn in itertools.zip_longest(*map(chunks, range(reading.parts)), fillvalue=()):
-        yield from itertools.chain(*turn)
-
-
-def loader_options(args: TrainingArguments, place: int) -> dict[str, Any]:
-    return {
-        "num_workers": args.dataloader_num_workers,
-        "pin_memory": args.dataloader_pin_memory,
-        "prefetch_factor": args.dataloader_prefetch_factor,
-        "multiprocessing_context": args.dataloader_multiprocessing_context,
-        # Without one, each new loader would take a number from the generator that dropout uses.
-        "generator": torch.Generator().manual_seed(hash_json([data_seed(args), place]) % 2**63),
-    }
 
 
 def own_share(rows: Sequence[T], rank: int, size: int) -> list[T]:
@@ -179,6 +155,8 @@ class TrainingStreamLoader(StreamLoader):
 
     _peers: list[int] | None = None  # None if all have the same stream
     _numbered: Iterator[tuple[int, Any]] | None = None
+    _strands: Strands | None = None  # None if every worker reads the whole stream
+    deal: Deal | None = None
 
     @property
     def waits_at_each_batch(self) -> bool:
@@ -199,7 +177,22 @@ class TrainingStreamLoader(StreamLoader):
             own_rows = max(length / count for length, count in zip(lengths, counts, strict=True))
             self.length = math.ceil(own_rows * group.size / self.total_batch_size) * self.total_batch_size
 
+    def begin_deal(self, record: Mapping[str, Any] | None) -> None:
+        """Every worker calls it before `seek`, with the record of the checkpoint that it goes on from."""
+        if self._peers is None:
+            self.deal = choose_deal(self.dataset, self._args, self._group, record, is_elastic=False)
+        if self.deal:
+            self._strands, self._resumed = Strands(self.dataset, self._args, self.deal), None
+
+    def update_deal(self) -> None:
+        """Every worker calls it before a checkpoint."""
+        if self.deal and self._strands:
+            self.deal = replace(self.deal, drawn=max(self._group.share(_TOPIC, self._strands.drawn)))
+
     def seek(self, epoch: int, rows: int, reading: Reading) -> None:
+        if self._strands:  # which read up to a row when it is asked for
+            self.epoch, self.rows = epoch, rows
+            return
         if self._peers is None:
             super().seek(epoch, rows, reading)
             return
@@ -210,6 +203,8 @@ class TrainingStreamLoader(StreamLoader):
             self.epoch, self.rows, self._numbered = epoch + 1, 0, None
 
     def __iter__(self) -> Iterator[Any]:
+        if self._strands:
+            yield from self._dealt(self._strands)
         if (peers := self._peers) is None:
             yield from super().__iter__()
             return
@@ -221,6 +216,15 @@ class TrainingStreamLoader(StreamLoader):
             self.rows += self.total_batch_size
             rows = [row for _, row in numbered]
             yield self.collate_fn(own_share(rows, peers.index(self._group.rank), len(peers)))
+
+    def _dealt(self, strands: Strands) -> Iterator[Any]:
+        """For ever."""
+        with contextlib.closing(strands):
+            while True:
+                numbers = strands.by_reader(range(self.rows, self.rows + self.total_batch_size))
+                self.rows += self.total_batch_size
+                own = own_share(numbers, self._group.rank, self._group.size)
+                yield self.collate_fn(list(map(strands.row, own)))
 
     def _laps(self, epoch: int) -> Iterator[tuple[int, Any]]:
         """How often the stream has started again, and a row. It ends if the stream can be read only once."""
