@@ -1,6 +1,7 @@
 """What each worker of a recipe opens, tokenizes and trains on, seen from outside the stream."""
 
 import contextlib
+import functools
 import json
 import logging
 import re
@@ -19,6 +20,7 @@ from thinwire.data import Source, reader
 from thinwire.data.rows import load_files, load_rows
 from thinwire.errors import InputError
 from thinwire.hf.data.stream_parts import Deal, WholeStreamError
+from thinwire.recipes import run_clm
 from thinwire.recipes.dealt_stream import DealtStream, Origin
 
 
@@ -125,6 +127,13 @@ def test_members_tokenize_only_their_own_rows_also_after_a_resume(crowd, gpt2, t
     assert_dealt(workers)
     tokenized = [number for worker in workers for number in worker.tokenized]
     assert len(set(tokenized)) == len(tokenized)
+
+
+@pytest.mark.parametrize(("blocks", "rows"), [(0, 0), (20, 41), (500, 1000), (600, 1201)])
+def test_the_rows_of_held_out_blocks_are_left_out_with_at_most_one_more(blocks, rows):
+    text = [{"text": "7 bytes", "ends_document": True}] * 1500  # with their ends, two fill a block
+    cut = functools.partial(run_clm._blocks_of_rows, tokenizer=tiny.tokenizer(), block_size=16)
+    assert run_clm._rows_behind(blocks, text, cut) == rows
 
 
 def dealt(source, held_out=0):
