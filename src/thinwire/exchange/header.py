@@ -12,7 +12,7 @@ from thinwire._utils.tensors import upload
 from thinwire.comm import require_same_activity
 from thinwire.kernels import WORD_BITS, words_for
 
-WIRE_VERSION = 6
+WIRE_VERSION = 7
 LEAST_TO_JUDGE = 3  # members. Of two that disagree, either may be right
 _REPORT_BYTES = 152
 _FIELDS = struct.Struct("<5Qdq")
