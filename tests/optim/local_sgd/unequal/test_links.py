@@ -58,6 +58,11 @@ def test_noise_gives_no_owner_a_larger_slice():
     assert divided([1.1e6, 1e6, 0.9e6, 1e5]).shares == [0.3333, 0.3333, 0.3333, 0]
 
 
+def test_slices_from_wrong_speeds_are_corrected():
+    before = Division([0.46, 0.27, 0.27, 0.0], [1, 1, 1, 16])
+    assert divided([2e5, 2e5, 2e5, 2e4], before).shares == [0.3333, 0.3333, 0.3333, 0]
+
+
 def test_noise_and_short_flights_change_nothing():
     chance = random.Random(0)
     assert all(divided([chance.uniform(0.9, 1.1) for _ in range(4)]) == Division() for _ in range(100))

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 
 _MOST_STRIDE = 16
 _WORTHWHILE = 1.3  # a flight's time before a change, over that after it. Measured speeds are noisy
+_WORTH_CORRECTING = 1.15  # likewise, for slices that have moved. The first speeds are the least sure
 _NOISE = 1.2  # speeds within this factor of the median count as equal
 _TOO_SLOW = 0.5  # of the median speed. So at least half of the members send everything
 _FILLED = 0.8  # of the first hop, by a slow link. Heartbeats and acknowledgements take much of such a link
@@ -43,7 +44,7 @@ def divide(speeds: Sequence[float], nbytes: float, before: Division, *, idle_sec
     equal, now, least = (nbytes * _seconds(each, speeds) for each in (Division(), kept, best))
     if equal <= max(idle_seconds, _WORTHWHILE * least) / (1.15 if before.shares else 1):
         return Division()
-    return best if now > _WORTHWHILE * least or not before.shares else kept
+    return best if now > _WORTH_CORRECTING * least or not before.shares else kept
 
 
 def _keep_up(speeds: Sequence[float]) -> list[bool]:
