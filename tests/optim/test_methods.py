@@ -79,6 +79,7 @@ def test_in_auto_accelerate():
 
 def test_in_thinwire_plan(capsys, monkeypatch):
     monkeypatch.setattr(cli, "route_notices", lambda show: None)
-    cli.main(["plan", "--params", "1B", "--workers", "4", "--link", "100Mbit/s", "--latency", "0ms"])
+    rest = ["--dtype", "fp32", "--activations", "1B"]
+    cli.main(["plan", "--params", "1B", "--workers", "4", "--link", "100Mbit/s", "--latency", "0ms", *rest])
     # Weights and gradients with no state, and 1.5 bits a parameter.
-    assert re.search(r"vote, sign +data 4 +8 GB +188 MB", capsys.readouterr().out)
+    assert re.search(r"\nsign +8 GB +188 MB", capsys.readouterr().out)

@@ -39,7 +39,7 @@ def _build_parser() -> argparse.ArgumentParser:
     run.add_flags(add("run", "run a script or a recipe on this machine, as one voter of an elastic run"))
     witness.add_flags(add("witness", "be the hub of an elastic run, or a third vote on its members"))
     status.add_flags(add("status", "show the step, the loss and the members of an elastic run"))
-    plan.add_flags(add("plan", "predict the memory, traffic and step time of each method"))
+    plan.add_flags(add("plan", "recommend a method for a model and machines, and print their commands"))
     drawing = add("report", "draw the loss of runs against steps, time and bytes, as one HTML file")
     drawing.add_argument("folders", nargs="+", metavar="DIR", help="the --out or --output_dir of a run")
     drawing.add_argument("--out", default="report.html", metavar="FILE", help="(default: report.html)")

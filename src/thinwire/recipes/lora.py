@@ -8,10 +8,8 @@ from typing import Any
 
 import torch
 from datasets import Dataset
-from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
-from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as USUAL_TARGETS
+from peft import PeftConfig, PeftModel, get_peft_model
 from transformers import BitsAndBytesConfig
-from transformers.pytorch_utils import Conv1D
 
 from thinwire.checkpoint import replacing_model
 from thinwire.data import Source, Task
@@ -22,6 +20,7 @@ from thinwire.recipes.dealt_stream import Origin
 from thinwire.recipes.flags import RecipeFlags, flag
 from thinwire.recipes.trainer_run import TrainerRun
 from thinwire.train import pretrained as models
+from thinwire.train.adapters import lora_config
 
 STACK_EXCHANGE = "lvwerra/stack-exchange-paired"
 RESULTS = ADAPTER, MERGED = "final_checkpoint", "final_merged_checkpoint"
@@ -119,13 +118,12 @@ class LoraModel:
             lora_flags = ["lora_r", "lora_alpha", "lora_dropout", "lora_target_modules"]
             flags.no_effect(lora_flags, f"the adapter in {self._adapter} goes on training as it is")
             return PeftModel.from_pretrained(base, self._adapter, is_trainable=True)
-        lora = LoraConfig(
-            task_type="CAUSAL_LM",
+        lora = lora_config(
+            base,
+            flags.lora_target_modules,
             r=flags.lora_r,
             lora_alpha=flags.lora_alpha,
             lora_dropout=flags.lora_dropout,
-            target_modules=flags.lora_target_modules or _default_targets(base),
-            fan_in_fan_out=any(isinstance(module, Conv1D) for module in base.modules()),
             revision=flags.model_revision,
         )
         with models.loading("adapters for", self._base):
@@ -172,11 +170,3 @@ def _obstacle_to_4_bits(device: torch.device) -> str | None:
 
     supported = device.type in bitsandbytes.supported_torch_devices
     return None if supported else f"bitsandbytes does not support {device.type}"
-
-
-def _default_targets(model: Any) -> list[str] | str:
-    names = {name.rpartition(".")[2] for name, _ in model.named_modules()}
-    for targets in (["q_proj", "v_proj"], USUAL_TARGETS.get(model.config.model_type)):
-        if targets and names.issuperset(targets):
-            return list(targets)
-    return "all-linear"

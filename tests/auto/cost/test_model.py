@@ -54,7 +54,21 @@ def test_streaming_follows_the_link_and_keeps_masters_of_16_bit_weights():
     strategy = Strategy([("parallel_mode", ([("data", 8)], None)), "streaming"])
     found = predict(strategy, workload, Cluster(8, GIGABIT, 1, INSTANT, 1e12, True, 1e18, 0.0))
     assert found.seconds == pytest.approx(2) and 0.7 * 250e6 < found.sent_bytes < 250e6
-    assert found.memory == pytest.approx(1e9 * (2 + 2 + 4 + 5))
+    assert found.memory == pytest.approx(1e9 * (2 + 2 + 0.75 * 6 + 0.25 * 12))
+
+
+@pytest.mark.parametrize(
+    ("methods", "sizes", "gigabytes", "seconds"),
+    [
+        ([], [("data", 8)], 7, 3 * 0.3 + 4 + 56 - 0.2),  # only the last backward pass hides a transfer
+        (["fsdp"], [("zero", 8)], 3 * 14, 3 * (0.3 + 112) + 4 / 8),
+    ],
+)
+def test_replicas_average_once_in_a_step_and_shards_in_each_pass(methods, sizes, gigabytes, seconds):
+    workload = replace(BILLION, forward=0.1, backward=0.2, passes=3, direction=4.0)
+    strategy = Strategy([("parallel_mode", (sizes, None)), *methods])
+    found = predict(strategy, workload, Cluster(8, GIGABIT, 1, INSTANT, 1e12, False, 1e18, 0.0))
+    assert (found.sent_bytes, found.seconds) == pytest.approx((1e9 * gigabytes, seconds), rel=1e-4)
 
 
 def test_latency_counts_by_hops():

@@ -66,7 +66,7 @@ class _Collectives:
         return self.all_to_all(message * self.size)
 
     def spread(self, share: float) -> None:
-        """Only this share of what has been counted falls to one step."""
+        """What has been counted falls to one step so many times."""
         self.sent, self.sent_by_host = self.sent * share, self.sent_by_host * share
 
     def _link(self) -> LinkSpeed:
@@ -123,7 +123,8 @@ class _StepCost:
         workload, recomputes = self.workload, "checkpoint" in self.strategy
         forward = workload.forward * self.work
         backward = workload.backward * self.work + forward * recomputes
-        seconds = self._sharded(forward + backward) if self.stage else forward + backward
+        seconds = self._sharded(forward + backward) if self.stage else workload.passes * (forward + backward)
+        seconds += workload.direction / self.layout.zero
         for message in self.split.messages:
             seconds += self.tensor.all_reduce(message * self.layout.tensor)
             seconds += self._calls(CALLS_FOR_A_SPLIT_LAYER)
@@ -162,18 +163,22 @@ class _StepCost:
         units = list(filter(None, [self.root, *self.blocks]))
         gathers = units + self.blocks * (self.stage == 3)
         transfers = sum(self.zero.all_gather(size * self.gathered_size) for size in gathers)
-        for size in units:
-            reduced = size * self.workload.trained_share * reduced_size
-            transfers += self.zero.reduce_scatter(reduced)
-            transfers += self.data.all_reduce(reduced / self.layout.zero) if averages else 0.0
-        # The small sum that finds unused parameters.
+        reduced = [size * self.workload.trained_share * reduced_size for size in units]
+        transfers += sum(map(self.zero.reduce_scatter, reduced))
+        overhead = self._copies(SHARDING_COPIES * self.weights) + self._calls(CALLS_FOR_A_UNIT * len(gathers))
+        self.zero.spread(self.workload.passes)
+
+        def one_pass(transfers: float) -> float:
+            if self.cluster.uses_nccl and self.stage > 1:  # all but one unit's transfers can hide
+                return overhead + max(compute, transfers) + min(compute, transfers) / len(units)
+            return overhead + compute + transfers
+
+        # Replicas average in the last pass. A small sum then finds the unused parameters.
+        averaging = sum(self.data.all_reduce(size / self.layout.zero) for size in reduced if averages)
         rest = sum(
             wire.all_reduce(8 * self.workload.tensors) for wire in [self.zero, *[self.data] * averages]
         )
-        rest += self._copies(SHARDING_COPIES * self.weights) + self._calls(CALLS_FOR_A_UNIT * len(gathers))
-        if self.cluster.uses_nccl and self.stage > 1:  # all but one unit's transfers can hide
-            return rest + max(compute, transfers) + min(compute, transfers) / len(units)
-        return rest + compute + transfers
+        return (self.workload.passes - 1) * one_pass(transfers) + one_pass(transfers + averaging) + rest
 
     def _round(self, config: Config, step: float) -> float:
         """A step's part of a round of local SGD."""
@@ -198,7 +203,11 @@ class _StepCost:
         workload, zero = self.workload, self.layout.zero
         state = self.own * self.state_size
         if self.bits is not None:  # anchors and all else that the exchange needs are on the host
-            state += 4 * self.own * (workload.weight_size < 4)  # masters
+            # Masters in fp32, beside which Muon's momentum has 16 bits.
+            narrower = 2 * workload.hidden_share * ("streaming" in self.strategy)
+            state += (4 - narrower) * self.own * (workload.weight_size < 4)
+        elif "vote" in self.strategy:
+            state += 2 * self.own * (workload.weight_size < 4)  # what rounding has left of the steps
         elif "local_sgd" in self.strategy:
             config = self.strategy["local_sgd"]
             lasting = 1 + ("outer_optim_class" in config) + ("compress" in config)  # anchor, momentum, error

@@ -1,6 +1,6 @@
 """A training step as the cost model sees it."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from torch import nn
 
@@ -27,6 +27,8 @@ class Workload:
         state_size: the optimizer's, for each trained parameter.
         activations: all that is kept for the backward pass.
         block_activations: the part of it that checkpointing frees.
+        passes: in a step. `forward`, `backward` and `activations` are of one.
+        direction: the time of arithmetic such as Muon's, which shards divide among them.
     """
 
     parameters: int
@@ -42,6 +44,8 @@ class Workload:
     block_activations: float = 0.0
     splits: dict[int, TensorSplit] = field(default_factory=dict)
     hidden_share: float = 0.0
+    passes: int = 1
+    direction: float = 0.0
 
     @classmethod
     def of_model(cls, model: nn.Module, blocks: list[nn.Module]) -> "Workload":
@@ -54,12 +58,3 @@ class Workload:
         matrices = map(model.get_parameter, hidden_in_model(model))
         hidden = sum(param.numel() for param in matrices if param.requires_grad) / (trained * count or 1)
         return cls(count, sizes, len(params), trained, size, 2 * size, hidden_share=hidden)
-
-    @classmethod
-    def of_transformer(cls, parameters: int, seconds: float, activations: float) -> "Workload":
-        """Of the usual shape, 128 times as wide as it is deep, in fp32 with AdamW."""
-        depth = max(1, round((parameters / 12 / 128**2) ** (1 / 3)))
-        blocks = (int(0.95 * parameters / depth),) * depth
-        sized = cls(parameters, blocks, 12 * depth, hidden_share=0.95)
-        timed = replace(sized, forward=seconds / 3, backward=2 * seconds / 3)
-        return replace(timed, activations=activations, block_activations=0.9 * activations)
