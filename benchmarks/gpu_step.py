@@ -100,12 +100,10 @@ class VoteKernels:
         self.kernels, self.steps, self.buckets = Kernels(kernel), itertools.count(), []
         lion = LionDirection()
         coefficients = [lion.coefficients(group, 1.0) for group in self.optimizer.param_groups]
-        slots = list(Slots(self.optimizer, lion, coefficients).with_gradients().values())
+        slots = Slots(self.optimizer, lion, coefficients).columns(params)
         for bucket in Layout([param.numel() for param in params]).buckets:
-            for index, word in bucket.starts.items():
-                slots[index].word = word
             ballots = torch.zeros(VOTERS, -(-bucket.words // VOTERS), dtype=torch.int64, device="cuda")
-            placed = [slots[index] for index in bucket.starts]
+            placed = slots.placed(bucket.starts)
             self.buckets.append((placed, bucket.position, ballots, ballots.view(-1), ballots.view(-1, 1)))
 
     def step(self) -> None:

@@ -245,7 +245,7 @@ def test_a_table_follows_moving_gradients_and_is_uploaded_once(run):
 
 
 def habits(kernels, device, bits):
-    """Whatever a loop does between steps, the shortcut must notice, or be right without noticing."""
+    """Whatever a loop does between steps, no table or form from an earlier step may mislead this one."""
 
     def replace_state(params, optimizer):
         state = optimizer.state[params[1]]
@@ -263,7 +263,7 @@ def habits(kernels, device, bits):
         lambda _, optimizer: optimizer.load_state_dict(optimizer.state_dict()),
         lambda params, _: setattr(params[1], "grad", None),
     ]
-    results, slow_steps = [], []
+    results = []
     for place in (device, "cpu"):
         generator = torch.Generator().manual_seed(0)
         params = []
@@ -273,12 +273,10 @@ def habits(kernels, device, bits):
             params[-1].grad = grad.clone()
         groups = [{"params": params[:2]}, {"params": params[2:], "weight_decay": 0.5}]
         optimizer = FusedLion(groups, 0.01, momentum_bits=bits, kernel="reference")
-        slow = optimizer._step_slot_by_slot
         for change in [lambda *_: None, *changes]:
             change(params, optimizer)
             if not results:
                 optimizer._kernels = kernels
-                optimizer._step_slot_by_slot = lambda moving, slow=slow: slow_steps.append(1) or slow(moving)
             for _ in range(2):
                 version = params[0]._version
                 optimizer.step()
@@ -287,12 +285,11 @@ def habits(kernels, device, bits):
         values = [*params, *(state[name] for state in states for name in sorted(state))]
         results.append([torch.as_tensor(value).cpu() for value in values])
     assert all(map(torch.equal, *results))
-    assert len(slow_steps) <= 11  # of 22
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("bits", [32, 8])
-def test_fused_lion_repeats_its_launches_until_something_changes(run, bits):
+def test_fused_lion_follows_whatever_changes_between_steps(run, bits):
     run(habits, bits)
 
 
@@ -302,13 +299,13 @@ def far_into_a_tensor(kernels, device):
 
     build, skipped = Tables._build, 2**33
 
-    def build_shifted(self, slots, places, block):
-        (table,) = build(self, slots, places, block)
+    def build_shifted(self, batch, block):
+        table = build(self, batch, block)
         shifts = {Field.FIRST_BLOCK: skipped // block, Field.SIZE: -skipped, Field.EXP_AVG: skipped}
         shifts |= dict.fromkeys([Field.PARAM, Field.GRAD, Field.RESIDUAL], 2 * skipped)
         shifts |= {Field.WORD: skipped // 64, Field.DRAW: skipped // 64, Field.SCALES: skipped // 16}
         table.rows.sub_(torch.tensor([shifts.get(field, 0) for field in Field], device=device))
-        return [table]
+        return table
 
     slots, words = make_slots([4200], [(BF16, BF16, True)], max_grad_norm=0.01)
     with mock.patch.object(Tables, "_build", build_shifted):

@@ -142,7 +142,7 @@ def test_kernels_that_cannot_be_built_give_one_warning_and_the_same_bits(monkeyp
 def test_a_missing_triton_gives_one_warning(monkeypatch, fresh_dispatch):
     monkeypatch.setitem(sys.modules, "thinwire.kernels.triton", None)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
-    route = dispatch._Route(torch.device("cuda", 0))
+    route = dispatch.Route(torch.device("cuda", 0))
     with pytest.warns(ThinwireWarning, match=r"thinwire\[gpu\]") as caught:
         assert Kernels()._backend_for(route) is Kernels()._backend_for(route) is dispatch.reference
     assert len(caught) == 1

@@ -6,6 +6,7 @@ DTensor is slow to import, so it is recognised by its attributes.
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,11 @@ REPLICA, SHARD, TENSOR = "replica", "shard", "tensor"  # the axes of a mesh
 
 def is_sharded(tensor: Any) -> bool:
     return hasattr(tensor, "placements")
+
+
+def any_sharded(tensors: Iterable[Any]) -> bool:
+    """Its loop runs in C, since every step asks."""
+    return any(map(hasattr, tensors, repeat("placements")))
 
 
 def local(tensor: Tensor) -> Tensor:

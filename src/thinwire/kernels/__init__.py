@@ -5,14 +5,15 @@
 
 from thinwire.kernels.codes import read_momentum, write_momentum
 from thinwire.kernels.coins import Voter
+from thinwire.kernels.columns import Columns
 from thinwire.kernels.dispatch import Kernels, available_kernels
-from thinwire.kernels.types import WORD_BITS, Coefficients, Repeat, Slot, TallyRule, momentum_dtype, words_for
+from thinwire.kernels.types import WORD_BITS, Coefficients, Slot, TallyRule, momentum_dtype, words_for
 
 __all__ = [
     "WORD_BITS",
     "Coefficients",
+    "Columns",
     "Kernels",
-    "Repeat",
     "Slot",
     "TallyRule",
     "Voter",

@@ -1,9 +1,8 @@
 """Sends each tensor to the kernels that can take it, whatever its device, dtype and strides."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -11,8 +10,9 @@ from torch import Tensor
 from thinwire.errors import warn
 from thinwire.kernels import reference
 from thinwire.kernels.coins import Voter
+from thinwire.kernels.columns import Checked, Route, is_contiguous, route_of
 from thinwire.kernels.native import DTYPE_CODES, NativeBackend
-from thinwire.kernels.types import Backend, Repeat, Slot, TallyRule
+from thinwire.kernels.types import Backend, Slot, TallyRule
 
 try:
     from thinwire.kernels import _native
@@ -24,15 +24,6 @@ except ImportError:
 _NO_C = "thinwire was installed without its C kernels (install GCC or Clang, then reinstall it)"
 
 
-class _Route(NamedTuple):
-    """All that the choice of kernels depends on."""
-
-    device: torch.device
-    param_dtype: torch.dtype = torch.float32
-    grad_dtype: torch.dtype | None = None
-    tensor_class: type[Tensor] = Tensor
-
-
 def available_kernels() -> list[str]:
     """The kernels that can run on this machine's CPU, fastest first."""
     return [*_VARIANTS, "reference"]
@@ -41,7 +32,8 @@ def available_kernels() -> list[str]:
 class Kernels:
     """The kernels of `reference`, for any dense tensors.
 
-    On a GPU they are queued on the current stream, and only `gradients_finite` waits for them.
+    On a GPU they are queued on the current stream, and only `gradients_finite` waits for them. Slots
+    that come as `Columns` take the host the least time.
 
     Args:
         name: one of `available_kernels()`, for CPU tensors. None takes the fastest. CUDA tensors run
@@ -60,35 +52,32 @@ class Kernels:
 
     def name_for(self, params: list[Tensor]) -> str:
         """The kernels that these parameters run on, joined by "+" if they differ."""
-        chosen = {self._choose(_Route(param.device, param.dtype, None, type(param))) for param in params}
+        chosen = {self._choose(Route(param.device, param.dtype, None, type(param))) for param in params}
         names = {
             "reference" if isinstance(backend, str) else self.name if backend is self._native else "triton"
             for backend in chosen
         }
         return "+".join(sorted(names))
 
-    def local_step(self, slots: list[Slot]) -> None:
+    def local_step(self, slots: Sequence[Slot], only_if: bool | Tensor = True) -> None:
+        """`only_if` may be an answer of `finite_flag`. A GPU then reads it, and the host does not wait."""
         for backend, batch in self._batches(slots, writes=True, in_any_order=True):
-            backend.local_step(batch)
+            if isinstance(only_if, Tensor) and hasattr(backend, "local_step_if"):
+                backend.local_step_if(batch, only_if)
+            elif only_if:
+                backend.local_step(batch)
 
-    def repeatable_local_step(self, slots: list[Slot]) -> Repeat | None:
-        """`local_step`. Where one GPU took all slots as they lie, it returns a quick way to do so again."""
-        batches = []
-        for backend, batch in self._batches(slots, writes=True, in_any_order=True):
-            backend.local_step(batch)
-            batches.append((backend, batch))
-        if len(batches) != 1 or not hasattr(backend, "repeater") or not all(map(_is_contiguous, slots)):
-            return None
-        settings = {id(slot.coefficients): slot.coefficients for slot in slots}
-        return cast("Repeat | None", backend.repeater(batch, list(settings.values())))
+    def gradients_finite(self, slots: Sequence[Slot]) -> bool:
+        return bool(self.finite_flag(slots))
 
-    def gradients_finite(self, slots: list[Slot]) -> bool:
+    def finite_flag(self, slots: Sequence[Slot]) -> bool | Tensor:
+        """`gradients_finite`, without the wait: for CUDA slots it is a 0-dim tensor on their device."""
         finite: bool | Tensor = True
         for backend, batch in self._batches(slots, in_any_order=True):
             finite = _both(finite, backend.gradients_finite(batch))
-        return bool(finite)
+        return finite
 
-    def propose(self, slots: list[Slot], ballots: Tensor, position: int, voter: Voter) -> bool | Tensor:
+    def propose(self, slots: Sequence[Slot], ballots: Tensor, position: int, voter: Voter) -> bool | Tensor:
         """For CUDA slots the answer is a 0-dim tensor on their device: the caller decides when to wait."""
         finite: bool | Tensor = True
         nearby = ballots
@@ -100,41 +89,51 @@ class Kernels:
         return finite
 
     def tally(self, ballots: Tensor, position: int, step: int, rule: TallyRule) -> Tensor:
-        backend = self._choose(_Route(ballots.device))
+        backend = self._choose(Route(ballots.device))
         return (reference if isinstance(backend, str) else backend).tally(ballots, position, step, rule)
 
-    def apply(self, slots: list[Slot], levels: Tensor, top_level: int) -> None:
+    def apply(self, slots: Sequence[Slot], levels: Tensor, top_level: int) -> None:
         for backend, batch in self._batches(slots, writes=True):
             levels = levels.to(batch[0].param.device)
             backend.apply(batch, levels, top_level)
 
     def _batches(
-        self, slots: list[Slot], *, writes: bool = False, in_any_order: bool = False
+        self, slots: Sequence[Slot], *, writes: bool = False, in_any_order: bool = False
+    ) -> Iterator[tuple[Backend, Sequence[Slot]]]:
+        """Yields one batch a backend and device."""
+        checked = Checked.of(slots)
+        targets = {(self._backend_for(route), route.device) for route in checked.form.routes}
+        if len(targets) == 1 and checked.form.is_contiguous:
+            yield targets.pop()[0], checked
+        else:
+            yield from self._slot_by_slot(checked, writes=writes, in_any_order=in_any_order)
+        if writes:
+            # Autograd must hear of writes through pointers, to refuse a backward over stale weights.
+            torch.autograd.graph.increment_version(checked.columns.params)
+
+    def _slot_by_slot(
+        self, slots: Sequence[Slot], *, writes: bool, in_any_order: bool
     ) -> Iterator[tuple[Backend, list[Slot]]]:
-        """Yields one batch a backend and device. A strided slot comes alone, as contiguous copies."""
-        routes: dict[tuple[torch.device, torch.dtype, torch.dtype | None, type[Tensor]], list[Slot]] = {}
+        """A strided slot comes alone, as contiguous copies."""
+        routes: dict[Route, list[Slot]] = {}
         for slot in slots:
-            param, grad = slot.param, slot.grad
-            route = (param.device, param.dtype, None if grad is None else grad.dtype, type(param))
-            if _is_contiguous(slot) or (in_any_order and _is_contiguous(slot := _in_memory_order(slot))):
+            route = route_of(slot)
+            if is_contiguous(slot) or (in_any_order and is_contiguous(slot := _in_memory_order(slot))):
                 routes.setdefault(route, []).append(slot)
                 continue
             staged = _mapped(slot, Tensor.contiguous)
-            yield self._backend_for(_Route(*route)), [staged]
+            yield self._backend_for(route), [staged]
             if writes:
                 for original, copy in zip(_tensors(slot), _tensors(staged), strict=True):
                     if original is not slot.grad:
                         original.copy_(copy)
         batches: dict[tuple[Backend, torch.device], list[Slot]] = {}
         for route, alike in routes.items():
-            batches.setdefault((self._backend_for(_Route(*route)), route[0]), []).extend(alike)
+            batches.setdefault((self._backend_for(route), route.device), []).extend(alike)
         for (backend, _), batch in batches.items():
             yield backend, batch
-        if writes:
-            # Autograd must hear of writes through pointers, to refuse a backward over stale weights.
-            torch.autograd.graph.increment_version([slot.param for slot in slots])
 
-    def _backend_for(self, route: _Route) -> Backend:
+    def _backend_for(self, route: Route) -> Backend:
         backend = self._choose(route)
         if not isinstance(backend, str):
             return backend
@@ -142,7 +141,7 @@ class Kernels:
             _warn_of_fallback(backend)
         return reference
 
-    def _choose(self, route: _Route) -> Backend | str:
+    def _choose(self, route: Route) -> Backend | str:
         """The fused kernels for such tensors, or the reason why there are none."""
         if self._choice == "reference":
             return "they were not asked for"
@@ -198,16 +197,6 @@ def _both(first: bool | Tensor, second: bool | Tensor) -> bool | Tensor:
     if isinstance(first, bool):
         return second if first else second & False
     return first & (second if isinstance(second, bool) else second.to(first.device))
-
-
-def _is_contiguous(slot: Slot) -> bool:
-    grad, residual = slot.grad, slot.residual
-    return (
-        slot.param.is_contiguous()
-        and slot.exp_avg.is_contiguous()
-        and (grad is None or grad.is_contiguous())
-        and (residual is None or residual.is_contiguous())
-    )
 
 
 def _tensors(slot: Slot) -> list[Tensor]:

@@ -1,19 +1,24 @@
-"""The C kernels. Every tensor is checked here, before its pointer crosses."""
+"""The C kernels. Every tensor is checked, by `columns`, before its pointer crosses."""
 
 import struct
+from collections.abc import Sequence
+from itertools import repeat
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from thinwire.kernels.coins import Voter, tie_break
-from thinwire.kernels.types import Slot, TallyRule, address_of, words_for
+from thinwire.kernels.columns import Batch, Checked, bits_address
+from thinwire.kernels.types import Slot, TallyRule, address_of
 
 # These mirror the enums and structs of csrc/kernels.h.
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 ABSENT = 3
 LOCAL_STEP, CHECK_FINITE, PROPOSE, APPLY = range(4)
 SLOT = struct.Struct("<4Q2q2i7f4x")
+_SETTING = struct.Struct("<7f4x")  # the end of a slot, which is packed once for each parameter group
+_SLOT = struct.Struct(f"<4Q2q2i{_SETTING.size}s")
 BLOCKS = struct.Struct("<Qq")
 PASS = struct.Struct("<Qq3Q3i4x")
 TALLY = struct.Struct("<2Q3q2Q3i4x")
@@ -34,16 +39,14 @@ class NativeBackend:
         self._extension = extension
         self._variant = variant
 
-    def local_step(self, slots: list[Slot]) -> None:
-        self._run(PASS.pack(0, 0, 0, 0, 0, LOCAL_STEP, 0, 1), slots)
+    def local_step(self, slots: Sequence[Slot]) -> None:
+        self._run(LOCAL_STEP, slots)
 
-    def gradients_finite(self, slots: list[Slot]) -> bool:
-        return self._run(PASS.pack(0, 0, 0, 0, 0, CHECK_FINITE, 0, 1), slots)
+    def gradients_finite(self, slots: Sequence[Slot]) -> bool:
+        return self._run(CHECK_FINITE, slots)
 
-    def propose(self, slots: list[Slot], ballots: Tensor, position: int, voter: Voter) -> bool:
-        address = _bits_address(ballots, slots, planes=1)
-        packed = PASS.pack(address, position, *voter.abstention, voter.noise_key, PROPOSE, 1, 1)
-        return self._run(packed, slots)
+    def propose(self, slots: Sequence[Slot], ballots: Tensor, position: int, voter: Voter) -> bool:
+        return self._run(PROPOSE, slots, ballots, coins=(position, *voter.abstention, voter.noise_key))
 
     def tally(self, ballots: Tensor, position: int, step: int, rule: TallyRule) -> Tensor:
         voters, words = ballots.shape
@@ -57,44 +60,38 @@ class NativeBackend:
         self._extension.tally(self._variant, packed, torch.get_num_threads())
         return levels
 
-    def apply(self, slots: list[Slot], levels: Tensor, top_level: int) -> None:
-        planes = top_level.bit_length()
-        packed = PASS.pack(_bits_address(levels, slots, planes), 0, 0, 0, 0, APPLY, planes, top_level)
-        self._run(packed, slots, top_level)
+    def apply(self, slots: Sequence[Slot], levels: Tensor, top_level: int) -> None:
+        self._run(APPLY, slots, levels, top_level)
 
-    def _run(self, packed_pass: bytes, slots: list[Slot], top_level: int = 1) -> bool:
-        table = b"".join([_pack_slot(slot, top_level) for slot in slots])
+    def _run(
+        self,
+        operation: int,
+        slots: Sequence[Slot],
+        bits: Tensor | None = None,
+        top_level: int = 1,
+        coins: tuple[int, ...] = (0, 0, 0, 0),
+    ) -> bool:
+        checked = Checked.of(slots)
+        batches, planes = checked.batches(), 0 if bits is None else top_level.bit_length()
+        address = 0 if bits is None else bits_address(bits, planes, batches)
+        settings = [
+            _SETTING.pack(beta1, gain1, beta2, gain2, decay, lr / top_level, radius)
+            for beta1, gain1, beta2, gain2, decay, lr, radius in checked.columns.settings
+        ]
+        table = b"".join([_pack_slots(batch, settings) for batch in batches])
+        packed_pass = PASS.pack(address, *coins, operation, planes, top_level)
         arguments = (self._variant, packed_pass, table, torch.get_num_threads())
-        if all(slot.scales is None for slot in slots):
+        if all(batch.kind.scales is None for batch in batches):
             return self._extension.run(*arguments)
-        return self._extension.run(*arguments, b"".join(map(_pack_blocks, slots)))
+        return self._extension.run(*arguments, b"".join(map(_pack_blocks, batches)))
 
 
-def _pack_slot(slot: Slot, top_level: int) -> bytes:
-    param, grad, size = slot.param, slot.grad, slot.param.numel()
-    beta1, gain1, beta2, gain2, decay, lr, radius = slot.coefficients
-    return SLOT.pack(
-        address_of(param, size, param.dtype),
-        0 if grad is None else address_of(grad, size, grad.dtype),
-        address_of(slot.exp_avg, size, torch.float32 if slot.scales is None else torch.int8),
-        0 if slot.residual is None else address_of(slot.residual, size, torch.int16),
-        size,
-        slot.word,
-        DTYPE_CODES[param.dtype],
-        ABSENT if grad is None else DTYPE_CODES[grad.dtype],
-        *(beta1, gain1, beta2, gain2, decay, lr / top_level, radius),
-    )
+def _pack_slots(batch: Batch, settings: list[bytes]) -> bytes:
+    kind, addresses = batch.kind, (column or repeat(0) for column in batch.addresses[:4])
+    dtypes = map(repeat, (DTYPE_CODES[kind.param], ABSENT if kind.grad is None else DTYPE_CODES[kind.grad]))
+    ends = map(settings.__getitem__, batch.places)
+    return b"".join(map(_SLOT.pack, *addresses, batch.sizes, batch.words, *dtypes, ends))
 
 
-def _pack_blocks(slot: Slot) -> bytes:
-    blocks = words_for(slot.param.numel())
-    return BLOCKS.pack(
-        0 if slot.scales is None else address_of(slot.scales, blocks, torch.float32), slot.draw
-    )
-
-
-def _bits_address(bits: Tensor, slots: list[Slot], planes: int) -> int:
-    words = len(bits)
-    if any(slot.word < 0 or slot.word + words_for(slot.param.numel()) > words for slot in slots):
-        raise ValueError(f"a parameter's bits lie outside a bucket of {words} words")
-    return address_of(bits, words * planes, torch.int64)
+def _pack_blocks(batch: Batch) -> bytes:
+    return b"".join(map(BLOCKS.pack, batch.addresses[4] or repeat(0), batch.draws))

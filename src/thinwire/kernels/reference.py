@@ -4,7 +4,7 @@ Each line rounds once: `lerp`, `addcmul` and `alpha=` may fuse a multiply with a
 and not on another, and replicas would drift. The C kernels give the same bits.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -25,7 +25,7 @@ def _update(slot: Slot, m: Tensor, direction: Tensor, lr: float) -> None:
     _store_momentum(slot, m.mul_(slot.coefficients.beta2).add_(_gradient(slot) * slot.coefficients.gain2))
 
 
-def local_step(slots: list[Slot]) -> None:
+def local_step(slots: Sequence[Slot]) -> None:
     """Plain Lion, with sign(0) = 0. An inf or NaN reaches the weight, where it will be noticed."""
     for piece in _pieces(slots):
         m = _load_momentum(piece)
@@ -33,11 +33,11 @@ def local_step(slots: list[Slot]) -> None:
         _update(piece, m, c.sign() + (c - c), piece.coefficients.lr)
 
 
-def gradients_finite(slots: list[Slot]) -> bool:
+def gradients_finite(slots: Sequence[Slot]) -> bool:
     return _all([piece.grad.isfinite().all() for piece in _pieces(slots) if piece.grad is not None])
 
 
-def propose(slots: list[Slot], ballots: Tensor, position: int, voter: Voter) -> bool:
+def propose(slots: Sequence[Slot], ballots: Tensor, position: int, voter: Voter) -> bool:
     """Writes the sign of each c into `ballots`, and returns whether all were finite. Changes no state.
 
     `position` is the place of `ballots[0]` among the words of the whole model.
@@ -75,7 +75,7 @@ def tally(ballots: Tensor, position: int, step: int, rule: TallyRule) -> Tensor:
     return levels
 
 
-def apply(slots: list[Slot], levels: Tensor, top_level: int) -> None:
+def apply(slots: Sequence[Slot], levels: Tensor, top_level: int) -> None:
     """Moves weights by the result of `tally`, and momentum by the local gradient."""
     for piece in _pieces(slots):
         size = len(piece.param)
@@ -145,7 +145,7 @@ def _piece_size(device: torch.device) -> int:
     return 2**17 if device.type == "cpu" else 2**22
 
 
-def _pieces(slots: list[Slot]) -> Iterator[Slot]:
+def _pieces(slots: Sequence[Slot]) -> Iterator[Slot]:
     """Cuts slots into flat views, so that no temporary is as large as a tensor."""
     for slot in slots:
         size = _piece_size(slot.param.device)

@@ -1,6 +1,6 @@
 """What every implementation of the kernels takes."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple, Protocol
@@ -83,25 +83,20 @@ class TallyRule(IntEnum):
         return self.top_level(voters).bit_length()
 
 
-Repeat = Callable[[list[Coefficients], int], bool]
-"""Takes a local step again at the same addresses, with other coefficients and another `draw`.
-
-It takes one `Coefficients` for each that the slots had, in order of first use. False means that nothing ran.
-"""
-
-
 class Backend(Protocol):
     """The kernels on contiguous tensors. `reference` documents them. On a GPU, a flag is a tensor."""
 
-    def local_step(self, slots: list[Slot]) -> None: ...
+    def local_step(self, slots: Sequence[Slot]) -> None: ...
 
-    def gradients_finite(self, slots: list[Slot]) -> bool | Tensor: ...
+    def gradients_finite(self, slots: Sequence[Slot]) -> bool | Tensor: ...
 
-    def propose(self, slots: list[Slot], ballots: Tensor, position: int, voter: Voter) -> bool | Tensor: ...
+    def propose(
+        self, slots: Sequence[Slot], ballots: Tensor, position: int, voter: Voter
+    ) -> bool | Tensor: ...
 
     def tally(self, ballots: Tensor, position: int, step: int, rule: TallyRule) -> Tensor: ...
 
-    def apply(self, slots: list[Slot], levels: Tensor, top_level: int) -> None: ...
+    def apply(self, slots: Sequence[Slot], levels: Tensor, top_level: int) -> None: ...
 
 
 def address_of(tensor: Tensor, size: int, dtype: torch.dtype, device: torch.device | None = None) -> int:

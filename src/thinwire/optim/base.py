@@ -1,7 +1,7 @@
 """The base of every optimizer that has a step of its own. LocalSGD only wraps one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -11,9 +11,9 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from thinwire._utils.optimizers import parameters_by_key, parameters_of
-from thinwire._utils.shards import is_sharded
+from thinwire._utils.shards import any_sharded, is_sharded
 from thinwire.errors import InputError, warn
-from thinwire.optim.signature import matches, signature_of
+from thinwire.optim.signature import Signature, matches
 from thinwire.sync import is_trained
 from thinwire.sync.model.modules import ModelWatcher
 
@@ -67,7 +67,7 @@ class BaseOptimizer(Optimizer):
     def __init__(self, params: ParamsT, defaults: dict[str, Any]) -> None:
         super().__init__(params, defaults)
         self._model = ModelWatcher(parameters_of(self))
-        self._signature: list[object] | None = None
+        self._signature: Signature | None = None
         self._has_stepped = False  # since the last zero_grad()
 
     @property
@@ -182,7 +182,7 @@ class BaseOptimizer(Optimizer):
                 self.state.pop(param, None)
             elif misfit and state and param.is_floating_point():
                 self.state[param] = self._format.load(state, param, group, key)
-        self._signature = list(signature_of(params))
+        self._signature = Signature(params)
 
 
 def evaluate(closure: Callable[[], Any] | None) -> Any:
@@ -200,8 +200,8 @@ def check_parameter(param: Tensor) -> None:
         raise ValueError(f"this optimizer takes fp32, bf16, fp16 and fp64 parameters, not {param.dtype}")
 
 
-def place_gradients(params: Iterable[Any]) -> None:
+def place_gradients(params: Sequence[Any]) -> None:
     """Under tensor parallelism a gradient may be a partial sum, which its parameter is not."""
-    for param in filter(is_sharded, params):
+    for param in filter(is_sharded, params) if any_sharded(params) else ():
         if param.grad is not None and param.grad.placements != param.placements:
             param.grad = param.grad.redistribute(placements=param.placements)

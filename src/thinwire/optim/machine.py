@@ -27,7 +27,7 @@ from thinwire.elastic import ElasticGroup
 from thinwire.errors import InputError, warn
 from thinwire.exchange import Activity
 from thinwire.optim.loss_scale import Scaling
-from thinwire.optim.signature import matches, signature_of
+from thinwire.optim.signature import Signature, matches
 from thinwire.sync import in_fp32, is_trained
 from thinwire.sync.join_state import load_progress, load_settings, progress_of, settings_of
 from thinwire.sync.model.modules import ModelWatcher
@@ -72,7 +72,7 @@ class MachineStep:
         self._group, self._machine = group, group.machine
         self._untrained = UntrainedTensors(optimizer, model)  # compared inside the machine
         self._buffers = model.buffer_backup
-        self._signature: list[object] | None = None
+        self._signature: Signature | None = None
         self._carrier = torch.device("cpu")
         self._trained = self._steps = self._versions = 0
         self._copied: dict[Tensor, tuple[int, int]] = {}
@@ -170,7 +170,7 @@ class MachineStep:
             require_equal(machine, topic, {"the number of parameters": len(params), **shapes})
             self._carrier = machine.carrier(params[0].device)
             self._untrained.agree(machine, topic, _chosen(params, ~trained))
-            self._signature, self._trained = list(signature_of(params)), trained
+            self._signature, self._trained = Signature(params), trained
         return reports
 
     def _compare(self, params: list[Tensor], reports: list[_Report]) -> None:

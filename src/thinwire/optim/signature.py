@@ -1,20 +1,34 @@
 """Tells whether parameters are still those that the workers agreed on."""
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
-from itertools import chain
-from typing import Any
+from collections.abc import Sequence
 
 from torch import Tensor
 
-_FACTS: list[Callable[[Tensor], Any]] = [id, *map(operator.attrgetter, ("shape", "dtype", "device"))]
+from thinwire._utils.guards import guard_of
+
+_form_of = operator.attrgetter("shape", "dtype", "device")
 
 
-def signature_of(params: Sequence[Tensor]) -> Iterator[object]:
-    """Its loops run in C, since every step asks."""
-    return chain([len(params)], *(map(fact, params) for fact in _FACTS))
+class Signature:
+    """The identity, shape, dtype and device of each parameter."""
+
+    def __init__(self, params: Sequence[Tensor]) -> None:
+        self._ids, self._forms = list(map(id, params)), list(map(_form_of, params))
+        self._guard = guard_of(params)
+
+    def fits(self, params: Sequence[Tensor]) -> bool:
+        """Its loops run in C, since every step asks."""
+        if list(map(id, params)) != self._ids:
+            return False
+        if self._guard is not None and self._guard(*params):
+            return True
+        # One at a time: a list of thousands of tuples a step would keep waking the garbage collector.
+        if not all(map(operator.eq, map(_form_of, params), self._forms)):
+            return False
+        self._guard = self._guard and guard_of(params)
+        return True
 
 
-def matches(signature: list[object] | None, params: Sequence[Tensor]) -> bool:
-    """One at a time: a list of thousands of tuples a step would keep waking the garbage collector."""
-    return signature is not None and all(map(operator.eq, signature, signature_of(params)))
+def matches(signature: Signature | None, params: Sequence[Tensor]) -> bool:
+    return signature is not None and signature.fits(params)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from thinwire._utils.hashing import hash_json
 from thinwire._utils.processes import under_thinwire_run
-from thinwire._utils.shards import is_sharded
+from thinwire._utils.shards import any_sharded
 from thinwire.comm import (
     Group,
     GroupLike,
@@ -273,7 +273,7 @@ def find_replica_group(
             "this optimizer has no group, so under `thinwire run` it would train alone: give it "
             "group=thinwire.ElasticGroup.from_env(), or group=thinwire.SoloGroup() if that is meant"
         )
-    if not any(map(is_sharded, params)):
+    if not any_sharded(params):
         group = resolve_group(argument, known.group if known else None, near=next(iter(params), None))
         if (group.shards or 1) > 1:
             raise ValueError("the ElasticGroup was given a mesh, but no parameter is sharded")

@@ -1,6 +1,6 @@
 """Launches the Triton kernels: once for each mix of dtypes, on the current stream, with no wait."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,9 +9,10 @@ from torch import Tensor
 
 from thinwire.kernels import reference
 from thinwire.kernels.coins import Voter, as_int64, tie_break
+from thinwire.kernels.columns import Batch, Checked, bits_address
 from thinwire.kernels.triton import lion, tally
-from thinwire.kernels.triton.tables import Table, Tables, coefficients
-from thinwire.kernels.types import Coefficients, Repeat, Slot, TallyRule, address_of
+from thinwire.kernels.triton.tables import Tables, coefficients
+from thinwire.kernels.types import Slot, TallyRule, address_of
 
 _TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, None: None}
 
@@ -39,52 +40,37 @@ class TritonBackend:
         self._tables = Tables(device)
         self._built: dict[tuple[Any, ...], Any] = {}
 
-    def local_step(self, slots: list[Slot]) -> None:
+    def local_step(self, slots: Sequence[Slot]) -> None:
         self._update(slots, None, 1)
 
-    def repeater(self, slots: list[Slot], given: list[Coefficients]) -> Repeat | None:
-        """For slots that have just taken a local step. It keeps none of their tensors alive."""
-        stream, draw = self._stream(), slots[0].draw
-        tables, settings = self._tables.find(slots, UPDATE.block, stream)
-        is_built = all((lion.update.fn, UPDATE, _constants(table, 0)) in self._built for table in tables)
-        if not is_built or len({(slot.scales is None, slot.draw - draw) for slot in slots}) > 1:
-            return None
-        places = {id(setting): place for place, setting in enumerate(given)}
-        order = [places[id(setting)] for setting in settings]
+    def local_step_if(self, slots: Sequence[Slot], flag: Tensor) -> None:
+        """The kernel reads `flag`, a 0-dim bool, and writes nothing if it is false."""
+        self._update(slots, None, 1, flag.to(self.device))
 
-        def repeat(fresh: list[Coefficients], draw: int) -> bool:
-            if self._stream() != stream or (self._index >= 0 and torch.cuda.is_current_stream_capturing()):
-                return False
-            shared = (coefficients([fresh[place] for place in order], 1, self.device, stream), None, 1, draw)
-            for table in tables:
-                arguments = (table.rows, len(table.members), *shared)
-                self._launch(lion.update, table.blocks, UPDATE, stream, arguments, _constants(table, 0))
-            return True
-
-        return repeat
-
-    def gradients_finite(self, slots: list[Slot]) -> Tensor:
+    def gradients_finite(self, slots: Sequence[Slot]) -> Tensor:
         finite, stream = self._raised_flag(), self._stream()
-        for table in self._tables.find(slots, CHECK.block, stream)[0]:
-            arguments, grad = (table.rows, len(table.members), finite), _TYPES[table.kind.grad]
-            if grad is not None and not self._launch(
-                lion.check_finite, table.blocks, CHECK, stream, arguments, (grad,)
-            ):
-                finite &= reference.gradients_finite(_members(table, slots))
+        for batch in Checked.of(slots).batches(self.device):
+            if (grad := _TYPES[batch.kind.grad]) is None:
+                continue
+            table = self._tables.find(batch, CHECK.block, stream)
+            arguments = (table.rows, len(batch.sizes), finite)
+            if not self._launch(lion.check_finite, table.blocks, CHECK, stream, arguments, (grad,)):
+                finite &= reference.gradients_finite(_members(batch, slots))
         return finite
 
-    def propose(self, slots: list[Slot], ballots: Tensor, position: int, voter: Voter) -> Tensor:
-        finite, stream = self._raised_flag(), self._stream()
-        tables, settings = self._tables.find(slots, PROPOSE.block, stream)
-        self._check_bits(ballots, 1, tables)
+    def propose(self, slots: Sequence[Slot], ballots: Tensor, position: int, voter: Voter) -> Tensor:
+        finite, stream, checked = self._raised_flag(), self._stream(), Checked.of(slots)
+        batches, settings = checked.batches(self.device), checked.columns.settings
+        bits_address(ballots, 1, batches, self.device)
         keys = map(as_int64, (*voter.abstention, voter.noise_key))
         shared = (coefficients(settings, 1, self.device, stream), ballots, finite, position, *keys)
         is_stochastic = any(setting.radius for setting in settings)
-        for table in tables:
-            arguments = (table.rows, len(table.members), *shared)
-            constants = (_TYPES[table.kind.grad], table.kind.coded, is_stochastic)
+        for batch in batches:
+            table = self._tables.find(batch, PROPOSE.block, stream)
+            arguments = (table.rows, len(batch.sizes), *shared)
+            constants = (_TYPES[batch.kind.grad], batch.kind.scales is not None, is_stochastic)
             if not self._launch(lion.propose, table.blocks, PROPOSE, stream, arguments, constants):
-                finite &= reference.propose(_members(table, slots), ballots, position, voter)
+                finite &= reference.propose(_members(batch, slots), ballots, position, voter)
         return finite
 
     def tally(self, ballots: Tensor, position: int, step: int, rule: TallyRule) -> Tensor:
@@ -100,29 +86,28 @@ class TritonBackend:
             return reference.tally(ballots, position, step, rule)
         return levels
 
-    def apply(self, slots: list[Slot], levels: Tensor, top_level: int) -> None:
+    def apply(self, slots: Sequence[Slot], levels: Tensor, top_level: int) -> None:
         self._update(slots, levels, top_level)
 
-    def _update(self, slots: list[Slot], levels: Tensor | None, top_level: int) -> None:
-        stream, planes = self._stream(), 0 if levels is None else top_level.bit_length()
-        tables, settings = self._tables.find(slots, UPDATE.block, stream)
+    def _update(
+        self, slots: Sequence[Slot], levels: Tensor | None, top_level: int, gate: Tensor | None = None
+    ) -> None:
+        stream, checked = self._stream(), Checked.of(slots)
+        batches, planes = checked.batches(self.device), 0 if levels is None else top_level.bit_length()
         if levels is not None:
-            self._check_bits(levels, planes, tables)
-        shared = (coefficients(settings, top_level, self.device, stream), levels, top_level, slots[0].draw)
-        for table in tables:
-            arguments, constants = (table.rows, len(table.members), *shared), _constants(table, planes)
+            bits_address(levels, planes, batches, self.device)
+        shared = (coefficients(checked.columns.settings, top_level, self.device, stream), levels, gate)
+        # All tables first, so that running out of memory for one leaves no step half applied.
+        for batch, table in [(batch, self._tables.find(batch, UPDATE.block, stream)) for batch in batches]:
+            kind, arguments = batch.kind, (table.rows, len(batch.sizes), *shared, top_level, batch.draws[0])
+            is_there = (kind.residual is not None, kind.scales is not None, gate is not None)
+            constants = (_TYPES[kind.param], _TYPES[kind.grad], *is_there, planes)
             if self._launch(lion.update, table.blocks, UPDATE, stream, arguments, constants):
                 continue
-            if levels is None:
-                reference.local_step(_members(table, slots))
-            else:
-                reference.apply(_members(table, slots), levels, top_level)
-
-    def _check_bits(self, bits: Tensor, planes: int, tables: list[Table]) -> None:
-        words = bits.shape[0]
-        address_of(bits, words * planes, torch.int64, self.device)
-        if any(table.words.start < 0 or table.words.stop > words for table in tables):
-            raise ValueError(f"a parameter's bits lie outside a bucket of {words} words")
+            if levels is not None:
+                reference.apply(_members(batch, slots), levels, top_level)
+            elif gate is None or gate:
+                reference.local_step(_members(batch, slots))
 
     def _launch(
         self,
@@ -157,11 +142,5 @@ class TritonBackend:
         return 0 if self._index < 0 else torch._C._cuda_getCurrentRawStream(self._index)
 
 
-def _constants(table: Table, planes: int) -> tuple[Any, ...]:
-    """Of an update."""
-    kind = table.kind
-    return _TYPES[kind.param], _TYPES[kind.grad], kind.compensated, kind.coded, planes
-
-
-def _members(table: Table, slots: list[Slot]) -> list[Slot]:
-    return [slots[index] for index in table.members]
+def _members(batch: Batch, slots: Sequence[Slot]) -> list[Slot]:
+    return [slots[index] for index in batch.members]

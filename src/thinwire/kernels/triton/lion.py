@@ -85,23 +85,30 @@ def _lower_flag(finite: tl.tensor, failed: tl.tensor) -> None:
     tl.store(finite.to(tl.pointer_type(tl.int8)) + zeros, zeros, failed)
 
 
-@triton.jit(do_not_specialize=["rows", "top_level", "draw"], do_not_specialize_on_alignment=["levels"])
+@triton.jit(
+    do_not_specialize=["rows", "top_level", "draw"], do_not_specialize_on_alignment=["levels", "gate"]
+)
 def update(
     table: tl.tensor,
     rows: tl.int32,
     settings: tl.tensor,
     levels: tl.tensor,
+    gate: tl.tensor,
     top_level: tl.int32,
     draw: tl.int64,
     PARAM_TYPE: tl.constexpr,
     GRAD_TYPE: tl.constexpr,
     COMPENSATED: tl.constexpr,
     CODED: tl.constexpr,
+    GATED: tl.constexpr,
     PLANES: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """`apply`, or with no planes `local_step`."""
+    """`apply`, or with no planes `local_step`. If GATED, it does nothing unless `gate` points to a true bool."""
     row, start, is_whole = find_block(table, rows, BLOCK)
+    if GATED:  # noqa: SIM102 (only this condition is known to the compiler)
+        if tl.load(gate.to(tl.pointer_type(tl.int8))) == 0:
+            return
     setting = settings + tl.load(row + SETTING) * COEFFICIENTS
     for WHOLE in tl.static_range(2):
         if is_whole == WHOLE:

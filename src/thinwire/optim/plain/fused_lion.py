@@ -1,37 +1,20 @@
 """Lion on one worker, in one pass over memory."""
 
 from collections.abc import Callable
-from functools import partial
-from operator import attrgetter, is_not, methodcaller
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from thinwire._utils.optimizers import parameters_of
 from thinwire._utils.shards import local
 from thinwire.errors import warn
-from thinwire.kernels import Kernels, Repeat
-from thinwire.kernels.codes import first_draw
+from thinwire.kernels import Kernels
 from thinwire.optim.base import BaseOptimizer, Stats, evaluate, place_gradients
-from thinwire.optim.voting import momentum
 from thinwire.optim.voting.lion import LionDirection
-from thinwire.optim.voting.slots import RESIDUAL, Slots
+from thinwire.optim.voting.slots import Slots
 
 _LION = LionDirection()
-_KEPT = 8  # gradients that are freed after each step come back to a few sets of addresses
-_FACTS = (Tensor.data_ptr, attrgetter("nbytes"), attrgetter("dtype"), Tensor.is_contiguous)
-_STATE = [methodcaller("get", name) for name in (*momentum.NAMES, RESIDUAL)]
-_exists = partial(is_not, None)
-
-
-class Moving(NamedTuple):
-    """A group's parameters that have gradients."""
-
-    group: dict[str, Any]
-    params: list[Tensor]
-    states: list[dict[str, Any]]
 
 
 class FusedLion(BaseOptimizer):
@@ -85,7 +68,7 @@ class FusedLion(BaseOptimizer):
     ) -> None:
         defaults = {"lr": lr, "betas": betas, "weight_decay": weight_decay, "compensate": compensate}
         super().__init__(params, {**defaults, "momentum_bits": momentum_bits})
-        self.set_grad_none, self._kernels, self._launches = set_grad_none, Kernels(kernel), LaunchCache()
+        self.set_grad_none, self._kernels = set_grad_none, Kernels(kernel)
 
     @property
     def kernel(self) -> str:
@@ -115,74 +98,13 @@ class FusedLion(BaseOptimizer):
             warn("grad_scaler= has no effect here: call scaler.step(optimizer) instead")
         loss = evaluate(closure)
         self._begin_step()
-        moving = self._moving()
-        repeat = self._launches.find(moving)
-        if repeat and repeat(
-            [_LION.coefficients(part.group, 1.0) for part in moving], first_draw(self.steps)
-        ):
-            torch.autograd.graph.increment_version([param for part in moving for param in part.params])
-            states = [state for part in moving for state in part.states]
-        else:
-            states = self._step_slot_by_slot(moving)
+        self._fit_state()
+        place_gradients(parameters_of(self))
+        slots = Slots(self, _LION, [_LION.coefficients(group, 1.0) for group in self.param_groups])
+        moving, states = slots.moving()
+        self._kernels.local_step(moving)
         for state in states:
             state["step"] = state.get("step", 0) + 1
         self.steps += 1
         self._end_step(skipped=False)
         return loss
-
-    def _moving(self) -> list[Moving]:
-        return [
-            Moving(group, params, list(map(self.state.__getitem__, params)))
-            for group in self.param_groups
-            if (params := [param for param in group["params"] if param.grad is not None])
-        ]
-
-    def _step_slot_by_slot(self, moving: list[Moving]) -> list[dict[str, Any]]:
-        self._fit_state()
-        place_gradients(parameters_of(self))
-        slots = Slots(self, _LION, [_LION.coefficients(group, 1.0) for group in self.param_groups])
-        by_param = slots.with_gradients()
-        repeat = self._kernels.repeatable_local_step(list(by_param.values()))
-        # Not for a parameter that is listed twice, or a DTensor, whose own address says nothing.
-        listed = [id(param) for part in moving for param in part.params]
-        if repeat is not None and listed == [id(slot.param) for slot in by_param.values()]:
-            self._launches.add(self._moving(), repeat)  # anew, since the state may have been replaced
-        return [self.state[param] for param in by_param]
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._launches = LaunchCache()
-
-
-class LaunchCache:
-    """Repeats a GPU's launches for as long as no tensor has moved.
-
-    Describing 150 tensors one by one takes Python longer than a GPU takes to update them. Looking whether
-    they are the same as before needs only loops that run in C.
-    """
-
-    def __init__(self) -> None:
-        self._known: list[tuple[list[Any], Repeat]] = []
-
-    def find(self, moving: list[Moving]) -> Repeat | None:
-        try:
-            facts = self._known and _facts_of(moving)
-        except RuntimeError:  # a sparse gradient has no address
-            return None
-        return next((repeat for theirs, repeat in self._known if theirs == facts), None)
-
-    def add(self, moving: list[Moving], repeat: Repeat) -> None:
-        self._known = [(_facts_of(moving), repeat), *self._known[: _KEPT - 1]]
-
-
-def _facts_of(moving: list[Moving]) -> list[Any]:
-    """All that the launches depend on, but for the coefficients."""
-    facts: list[Any] = []
-    for group, params, states in moving:
-        facts += (group["compensate"], group["momentum_bits"])
-        for tensors in (params, list(map(attrgetter("grad"), params))):
-            facts += [list(map(fact, tensors)) for fact in _FACTS]
-        for state_of in _STATE:
-            tensors = list(filter(_exists, map(state_of, states)))
-            facts += [list(map(fact, tensors)) for fact in _FACTS[:2]]
-    return facts

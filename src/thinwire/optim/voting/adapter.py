@@ -64,7 +64,7 @@ class DirectionAdapter(FusedDirection):
             slot, grad=ballot, exp_avg=local(grad), coefficients=slot.coefficients._replace(gain1=1)
         )
 
-    def apply(self, kernels: Kernels, slots: list[Slot], levels: Tensor, top_level: int) -> None:
+    def apply(self, kernels: Kernels, slots: Sequence[Slot], levels: Tensor, top_level: int) -> None:
         for slot in slots:  # one at a time, since the kernels need a momentum to write to
             unused = torch.zeros_like(slot.param, dtype=momentum_dtype(slot.param.dtype))
             kernels.apply([replace(slot, grad=None, exp_avg=unused)], levels, top_level)

@@ -10,14 +10,14 @@ from thinwire._utils.shards import largest_part, local
 from thinwire._utils.tensors import upload
 from thinwire.comm import Group
 from thinwire.exchange import Bucket, Flag, Layout, Proposer, Vote, VoteSetup
-from thinwire.kernels import Kernels, Slot, TallyRule, Voter
-from thinwire.optim.signature import matches, signature_of
+from thinwire.kernels import Columns, Kernels, Slot, TallyRule, Voter
+from thinwire.optim.signature import Signature, matches
 from thinwire.optim.voting.overlap import Backward
 from thinwire.optim.voting.slots import FusedDirection, Slots
 from thinwire.sync import Aggregate, is_trained
 
-BallotSource = Callable[[int], Slot]
-"""Gives the slot to take signs from, for the i-th parameter that votes."""
+BallotSource = Callable[[Bucket], Sequence[Slot]]
+"""Gives the slots to take a bucket's signs from, each with its word."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Ballots:
         self._frozen = set(params) - set(voting)
         # Equal sizes on all shards, so that the copies of a tensor that they all hold toss the same coins.
         self._layout = Layout([largest_part(param) for param in voting], arrivals)
-        self._signature: list[object] | None = list(signature_of(params))
+        self._signature: Signature | None = Signature(params)
         devices = {local(param).device for param in voting}
         self._device = devices.pop() if len(devices) == 1 else torch.device("cpu")
         self._setup: VoteSetup | None = None
@@ -65,12 +65,22 @@ class Ballots:
             return False
         return matches(self._signature, params) and not any(map(is_trained, self._frozen))
 
-    def source(self, view: Slots, slots: Sequence[Slot] | None = None) -> BallotSource:
-        def ballot(index: int) -> Slot:
-            param = self.voting[index]
-            return self._direction.ballot(view, param, view.of(param) if slots is None else slots[index])
+    def source(self, view: Slots, slots: Columns | None = None) -> BallotSource:
+        """`slots` are those of all that vote. Without them, a bucket's are looked up when its turn comes."""
 
-        return ballot
+        def ballots(bucket: Bucket) -> Sequence[Slot]:
+            params = list(map(self.voting.__getitem__, bucket.starts))
+            if slots is not None:
+                return self._direction.ballots(view, params, slots.placed(bucket.starts))
+            placed = replace(view.columns(params), words=list(bucket.starts.values()))
+            return self._direction.ballots(view, params, placed)
+
+        return ballots
+
+    def made_now(self, view: Slots, slots: Columns) -> BallotSource:
+        """A source that has made all ballots already, in the parameters' order."""
+        ballots = Columns.of(self._direction.ballots(view, self.voting, slots))
+        return lambda bucket: ballots.placed(bucket.starts)
 
     def vote_among(self, group: Group, step: int, backward: Backward | None = None) -> tuple[Vote, bool]:
         """The vote to go on with, and whether its ballots so far, if any, came from `backward`."""
@@ -86,8 +96,7 @@ class Ballots:
 
         def propose(bucket: Bucket, ballots: Tensor) -> Flag:
             try:
-                slots = [_placed(source(index), word) for index, word in bucket.starts.items()]
-                return self._kernels.propose(slots, ballots, bucket.position, voter)
+                return self._kernels.propose(source(bucket), ballots, bucket.position, voter)
             except BaseException:
                 # Muon may run out of memory. The others are in this vote, so the next step must end it.
                 self._early = _EarlyVote(vote, None)
@@ -103,22 +112,27 @@ class Ballots:
         """
         levels, finite = [], []
         for bucket in self._layout.buckets:
-            slots = [_placed(source(index), word) for index, word in bucket.starts.items()]
-            slots = [replace(slot, coefficients=slot.coefficients._replace(radius=0.0)) for slot in slots]
+            slots = Columns.of(source(bucket))
+            slots = replace(slots, settings=[setting._replace(radius=0.0) for setting in slots.settings])
             ballots = torch.zeros(2, max(1, bucket.words), dtype=torch.int64, device="cpu")
             finite += [self._kernels.propose(slots, ballots[side], 0, Voter(side, 0, 1)) for side in range(2)]
             levels.append(self._kernels.tally(ballots, 0, 0, TallyRule.COUNT))
         return levels, all(finite)
 
-    def apply(self, slots: list[Slot], result: Aggregate) -> list[int]:
+    def apply(self, slots: Columns, result: Aggregate) -> list[int]:
         """Moves the parameters for which any member had a gradient, and returns their indices."""
         top_level, bitmap = result["details"]
-        has_gradient, moved = int.from_bytes(bitmap, "little"), []
+        moved: list[int] = []
+        lacking = ~int.from_bytes(bitmap, "little") & ((1 << len(slots)) - 1)
         for bucket, levels in zip(self._layout.buckets, result["tensors"], strict=True):
-            if indices := [index for index in bucket.starts if has_gradient >> index & 1]:
-                moving = [_placed(slots[index], bucket.starts[index]) for index in indices]
-                self._direction.apply(self._kernels, moving, upload(levels, self._device), top_level)
-                moved += indices
+            starts = bucket.starts
+            if lacking:
+                starts = {index: word for index, word in starts.items() if not lacking >> index & 1}
+            if starts:
+                self._direction.apply(
+                    self._kernels, slots.placed(starts), upload(levels, self._device), top_level
+                )
+                moved += starts
         return moved
 
     # For `overlap()`.
@@ -162,8 +176,3 @@ class Ballots:
             vote.send_early(wait=False)
         vote.send_early(wait=True)
         vote.raise_if_failed()  # now, since what comes next would meet another member's ballots
-
-
-def _placed(slot: Slot, word: int) -> Slot:
-    slot.word = word
-    return slot

@@ -12,6 +12,7 @@ from thinwire.comm import GroupLike
 from thinwire.errors import warn
 from thinwire.kernels import Coefficients, Kernels
 from thinwire.kernels.codes import read_momentum, write_momentum
+from thinwire.kernels.columns import Checked
 from thinwire.optim.voting import momentum
 from thinwire.optim.voting.direction import Settings, State
 from thinwire.optim.voting.optimizer import VotingOptimizer
@@ -58,13 +59,17 @@ class LionDirection(FusedDirection):
     ) -> tuple[Tensor, Tensor | None]:
         return momentum.tensors(state, param, settings["momentum_bits"])
 
-    def prepare_alone(self, kernels: Kernels, slots: Slots) -> tuple[bool, Callable[[], None]]:
-        moving = list(slots.with_gradients().values())
+    def momentum_names(self, settings: Settings) -> tuple[str, str | None]:
+        return momentum.names(settings["momentum_bits"])
+
+    def prepare_alone(self, kernels: Kernels, slots: Slots) -> tuple[bool | Tensor, Callable[[], None]]:
+        moving = Checked(slots.moving()[0])  # once for both passes
         if slots.step == 0 and any(slot.coefficients.radius for slot in moving):
             warn(
                 "max_grad_norm has no effect on a worker alone: it selects stochastic votes, and never clips"
             )
-        return kernels.gradients_finite(moving), lambda: kernels.local_step(moving)
+        is_finite = kernels.finite_flag(moving)
+        return is_finite, lambda: kernels.local_step(moving, only_if=is_finite)
 
     def ballot_inputs(self, settings: Settings, grad_scale: float) -> Any:
         coefficients = self.coefficients(settings, grad_scale)

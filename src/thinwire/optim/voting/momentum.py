@@ -26,6 +26,11 @@ def is_in(state: dict[str, Any]) -> bool:
     return "exp_avg" in state or (CODES in state and SCALES in state)
 
 
+def names(bits: int) -> tuple[str, str | None]:
+    """The keys of a Slot's `exp_avg` and `scales`."""
+    return (CODES, SCALES) if bits == 8 else ("exp_avg", None)
+
+
 def tensors(state: dict[str, Any], param: Tensor, bits: int) -> tuple[Tensor, Tensor | None]:
     """A Slot's `exp_avg` and `scales`. They are made at first use, and converted if `bits` has changed."""
     if (CODES if bits == 8 else "exp_avg") not in state:

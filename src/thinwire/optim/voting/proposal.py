@@ -3,6 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable
+from itertools import repeat
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -11,7 +12,7 @@ from thinwire._utils.hashing import hash_json, hash_tensors
 from thinwire.comm import Group, describe_workers
 from thinwire.errors import ThinwireError
 from thinwire.exchange import Activity, Flag, Header, Standing, Vote
-from thinwire.kernels import Slot
+from thinwire.kernels import Columns, Slot
 from thinwire.optim.loss_scale import Scaling
 from thinwire.optim.voting.ballots import BallotSource
 from thinwire.optim.voting.overlap import OUTDATED
@@ -34,11 +35,12 @@ class VoteProposal(Proposal):
         self._factor, self._overflowed = scaling.factor, scaling.overflowed and not replica.has_just_joined
         self.name, self.expects_overflows = f"step {view.step + 1}", scaling.is_active
         self.admits_joiners = fits = self._ballots.fits(view.params, replica.rules, replica.backward)
-        self._slots = list(map(view.of, replica.shared)) if fits else []
-        self._source: BallotSource | None = self._ballots.source(view, self._slots) if fits else None
-        if self._source and replica.replicas.site.size > 1:
+        self._slots = view.columns(replica.shared) if fits else Columns.of([])
+        self._source: BallotSource | None = None
+        if fits:
             # A ballot may take a collective among the shards, and they do not all retry equally often.
-            self._source = list(map(self._source, range(len(self._slots)))).__getitem__
+            source = self._ballots.made_now if replica.replicas.site.size > 1 else self._ballots.source
+            self._source = source(view, self._slots)
         judge, replicas = replica.transaction.judge, replica.replicas
         self._report = judge.report.encode(replicas.site) if replicas.can_judge else b""
         self._vote: Vote | None = None  # a member that is alone needs none
@@ -115,7 +117,10 @@ class VoteProposal(Proposal):
         )
 
     def _has_gradient(self) -> int:
-        return sum(1 << index for index, slot in enumerate(self._slots) if slot.grad is not None)
+        grads = self._slots.grads
+        if all(map(operator.is_not, grads, repeat(None))):
+            return (1 << len(grads)) - 1
+        return sum(1 << index for index, grad in enumerate(grads) if grad is not None)
 
     def _is_current(self) -> Flag:
         """Whether the gradients are still those that an overlapped backward pass left."""

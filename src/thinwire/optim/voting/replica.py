@@ -17,7 +17,7 @@ from thinwire.optim.loss_scale import Scaling
 from thinwire.optim.voting.ballots import Ballots
 from thinwire.optim.voting.overlap import Backward
 from thinwire.optim.voting.proposal import VoteProposal, shared_in
-from thinwire.optim.voting.slots import FusedDirection, Slots
+from thinwire.optim.voting.slots import FusedDirection, Slots, distinct_parameters
 from thinwire.sync import Aggregate, Outcome, Replica, ReplicaGroup, Transaction, in_fp32
 from thinwire.sync.channel_registry import OptimizerId
 from thinwire.sync.join_state import load_settings
@@ -49,6 +49,9 @@ class VotingReplica(Replica):
         self.backward: Backward | None = None  # of this step, if it ran inside `overlap()`
         self.has_just_joined = False
         self._repeats: dict[Tensor, int] = {}
+
+    def params(self) -> list[Tensor]:
+        return distinct_parameters(self.optimizer)
 
     def step(self, scaling: Scaling, on_end: Callable[[bool], None]) -> None:
         """`on_end` hears whether the step was skipped."""
@@ -209,7 +212,7 @@ class VotingReplica(Replica):
         assert self.ballots is not None
         settings, result = record
         load_settings(self.optimizer, settings)
-        self.ballots.apply(list(map(self.slots(with_gradients=False).of, self.shared)), result)
+        self.ballots.apply(self.slots(with_gradients=False).columns(self.shared), result)
         self.optimizer.steps += 1
 
     def note_joined(self) -> None:

@@ -1,7 +1,10 @@
 """Parameters in the form that the kernels take, and a direction in those terms."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import cached_property
+from itertools import compress, repeat
+from operator import attrgetter, getitem, is_, is_not
 from typing import Any
 
 import torch
@@ -9,16 +12,19 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from thinwire._utils.memory import copy_like
+from thinwire._utils.optimizers import parameters_of
 from thinwire._utils.shards import local
 from thinwire.errors import warn
-from thinwire.kernels import Coefficients, Kernels, Slot
+from thinwire.kernels import Coefficients, Columns, Kernels, Slot
 from thinwire.kernels.codes import first_draw
+from thinwire.kernels.columns import require_dense
 from thinwire.optim.base import StateFormat, check_factor, check_parameter
 from thinwire.optim.voting import momentum
 from thinwire.optim.voting.direction import Settings
 
 RESIDUAL = "residual"  # in a parameter's state: what rounding took from a 16-bit weight
-_16_BIT = (torch.bfloat16, torch.float16)
+_16_BIT = {torch.bfloat16, torch.float16}
+_grad_of, _dtype_of = attrgetter("grad"), attrgetter("dtype")
 
 
 class Slots:
@@ -38,23 +44,27 @@ class Slots:
         with_gradients: bool = True,
     ) -> None:
         self.direction, self.step, self.state = direction, optimizer.steps, optimizer.state
-        self._with_gradients = with_gradients
-        self._groups: dict[Tensor, tuple[dict[str, Any], Coefficients]] = {}
-        for entry in zip(optimizer.param_groups, coefficients, strict=True):
-            self._groups.update(dict.fromkeys(entry[0]["params"], entry))
-        self.params = list(self._groups)
+        self._with_gradients, self._groups = with_gradients, list(optimizer.param_groups)
+        self._coefficients, self.params = list(coefficients), parameters_of(optimizer)
+        self._places: list[int] = []  # each parameter's group
+        for place, group in enumerate(self._groups):
+            self._places += [place] * len(group["params"])
+        if not _are_same(self.params, self.state):  # else none is listed twice
+            self.params, self._places = list(self._place_of), list(self._place_of.values())
+
+    @cached_property
+    def _place_of(self) -> dict[Tensor, int]:
+        return dict(zip(self.params, self._places, strict=True))
 
     def settings_of(self, param: Tensor) -> dict[str, Any]:
-        return self._groups[param][0]
+        settings: dict[str, Any] = self._groups[self._place_of[param]]
+        return settings
 
     def of(self, param: Tensor) -> Slot:
-        """Allocates state. It runs for each parameter at each step, and a GPU takes microseconds over one."""
+        """Allocates state. For many parameters, `columns` is far quicker."""
         grad, state = param.grad if self._with_gradients else None, self.state[param]
-        settings, coefficients = self._groups[param]
-        if grad is not None and grad.layout is not torch.strided:
-            raise NotImplementedError(
-                "this optimizer does not take sparse gradients: build the layer with sparse=False"
-            )
+        settings, coefficients = self._groups[place := self._place_of[param]], self._coefficients[place]
+        require_dense(grad)
         if not state:
             check_parameter(param)
         exp_avg, scales = self.direction.momentum_of(param, state, settings)
@@ -69,6 +79,77 @@ class Slots:
 
     def with_gradients(self) -> dict[Tensor, Slot]:
         return {param: self.of(param) for param in self.params if param.grad is not None}
+
+    def moving(self) -> tuple[Columns, list[dict[str, Any]]]:
+        """The slots of the parameters that have gradients, and their states."""
+        params, grads = self.params, list(map(_grad_of, self.params))
+        if not all(have := list(map(is_not, grads, repeat(None)))):
+            params, grads = list(compress(params, have)), list(compress(grads, have))
+        states = self._states_of(params)
+        return self._columns(params, grads, states), states
+
+    def columns(self, params: list[Tensor]) -> Columns:
+        """What `of` gives for each."""
+        grads = list(map(_grad_of, params)) if self._with_gradients else []
+        # The kernels would refuse a sparse one too, but by then a vote has begun.
+        if set(map(getattr, grads, repeat("layout"), repeat(torch.strided))) != {torch.strided}:
+            for grad in grads:
+                require_dense(grad)
+        return self._columns(params, grads, self._states_of(params))
+
+    def _states_of(self, params: list[Tensor]) -> list[dict[str, Any]]:
+        """Looking a tensor up calls Python for its hash, and as a rule the state is in their order."""
+        state = self.state
+        return list(state.values() if _are_same(params, state) else map(state.__getitem__, params))
+
+    def _columns(self, params: list[Tensor], grads: list[Any], states: list[dict[str, Any]]) -> Columns:
+        names = [self.direction.momentum_names(group) for group in self._groups]
+        if all(names):
+            try:
+                return self._gather(params, grads, states, names)
+            except KeyError:  # state that is yet to be made
+                pass
+        return Columns.of(list(map(self.of, params)))
+
+    def _gather(
+        self, params: list[Tensor], grads: list[Any], states: list[dict[str, Any]], names: list[Any]
+    ) -> Columns:
+        """It runs at each step, and a GPU takes microseconds over a tensor. So its loops run in C."""
+        is_all = _are_same(params, self.params)
+        places = self._places if is_all else list(map(self._place_of.__getitem__, params))
+        if len(set(names)) == 1:
+            exp_avgs, scales = (list(map(getitem, states, repeat(name))) if name else [] for name in names[0])
+        else:
+            exp_avgs, scales = (
+                [
+                    state[name] if (name := each[place]) else None
+                    for state, place in zip(states, places, strict=True)
+                ]
+                for each in zip(*names, strict=True)
+            )
+        residuals = []
+        if not _16_BIT.isdisjoint(dtypes := list(map(_dtype_of, params))):
+            compensates = [group["compensate"] for group in self._groups]
+            residuals = [
+                state[RESIDUAL] if dtype in _16_BIT and compensates[place] else None
+                for state, dtype, place in zip(states, dtypes, places, strict=True)
+            ]
+        if set(map(type, params)) != {Parameter}:
+            params, grads, exp_avgs, residuals = (
+                list(map(local, each)) for each in (params, grads, exp_avgs, residuals)
+            )
+        words, draws = [0] * len(params), [first_draw(self.step) if scales else 0] * len(params)
+        return Columns(params, grads, exp_avgs, residuals, scales, self._coefficients, places, words, draws)
+
+
+def distinct_parameters(optimizer: Any) -> list[Tensor]:
+    """Each once. If they are the keys of its state, none is listed twice, and none need be hashed."""
+    params = parameters_of(optimizer)
+    return params if _are_same(params, optimizer.state) else list(dict.fromkeys(params))
+
+
+def _are_same(first: Collection[Tensor], second: Collection[Tensor]) -> bool:
+    return first is second or (len(first) == len(second) and all(map(is_, first, second)))
 
 
 class FusedDirection(StateFormat):
@@ -101,21 +182,34 @@ class FusedDirection(StateFormat):
     ) -> tuple[Tensor, Tensor | None]:
         """A Slot's `exp_avg` and `scales`. It makes the direction's state at first use."""
 
+    def momentum_names(self, settings: Settings) -> tuple[str, str | None] | None:
+        """The keys of those two in a parameter's state, if `momentum_of` has nothing to do once they exist."""
+        return None
+
     # A step, in order.
 
     def ballot(self, slots: Slots, param: Tensor, slot: Slot) -> Slot:
         """The slot whose signs stand for this one in the vote."""
         return slot
 
-    def apply(self, kernels: Kernels, slots: list[Slot], levels: Tensor, top_level: int) -> None:
+    def ballots(self, slots: Slots, params: list[Tensor], columns: Columns) -> Sequence[Slot]:
+        """`ballot` for each."""
+        if type(self).ballot is FusedDirection.ballot:
+            return columns
+        return [self.ballot(slots, param, slot) for param, slot in zip(params, columns, strict=True)]
+
+    def apply(self, kernels: Kernels, slots: Sequence[Slot], levels: Tensor, top_level: int) -> None:
         kernels.apply(slots, levels, top_level)
 
     def finish(self, slots: Slots, moved: Callable[[], dict[Tensor, Slot]]) -> None:
         """Updates whatever state the kernels have not."""
 
     @abstractmethod
-    def prepare_alone(self, kernels: Kernels, slots: Slots) -> tuple[bool, Callable[[], None]]:
-        """For a worker with nobody to vote with: whether the step is finite, and what takes it."""
+    def prepare_alone(self, kernels: Kernels, slots: Slots) -> tuple[bool | Tensor, Callable[[], None]]:
+        """For a worker with nobody to vote with: whether the step is finite, and what takes it.
+
+        If the flag is a tensor, the step may be taken without reading it, and does nothing if it is false.
+        """
 
     # For `overlap()`.
 

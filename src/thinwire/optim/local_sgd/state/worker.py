@@ -19,7 +19,7 @@ from thinwire.optim.local_sgd.state.flat import Flat, split_evenly
 from thinwire.optim.local_sgd.state.inner import Inner
 from thinwire.optim.local_sgd.streaming.pace import BoundedPace, Pace
 from thinwire.optim.local_sgd.unequal.pace import UnequalPace
-from thinwire.optim.signature import matches, signature_of
+from thinwire.optim.signature import Signature, matches
 from thinwire.sync import Skips, in_fp32, is_trained
 
 COUNT = ["count"]  # the last task on the agenda of a step
@@ -83,7 +83,7 @@ class LocalWorker:
         self.edits = Edits()
         self.overwritten: list[int] = []
         self.is_alone = False  # under `bits`, with nobody to come. It then has no anchors
-        self._signature: list[Any] | None = None
+        self._signature: Signature | None = None
         self._known: list[Tensor] = []  # the parameters that a flight's indices refer to
 
     @property
@@ -184,7 +184,7 @@ class LocalWorker:
         for param in self.synced if with_anchors else ():
             if param not in self.anchors.of:
                 self.anchors.add(param, self.inner.weight(param))
-        self._signature, self._known = list(signature_of(params)), params
+        self._signature, self._known = Signature(params), params
 
     def split(self) -> None:
         """If the fragments change, what was known of the old ones is dropped."""
