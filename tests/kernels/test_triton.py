@@ -1,5 +1,6 @@
 """The Triton kernels give the bits of the reference on the CPU, under the interpreter and on a GPU."""
 
+import copy
 import dataclasses
 import functools
 import importlib.util
@@ -24,7 +25,8 @@ from tests.kernels.steps import (
     mapped,
     moved,
 )
-from thinwire import FusedLion
+from thinwire import FusedLion, Lion
+from thinwire.errors import NonFiniteError
 from thinwire.kernels import Coefficients, Slot, TallyRule, codes, words_for
 
 EVERY_KIND = [(p, g, c) for p in DTYPES for g in [*DTYPES, None] for c in {False, p != FP32}]
@@ -291,6 +293,59 @@ def habits(kernels, device, bits):
 @pytest.mark.parametrize("bits", [32, 8])
 def test_fused_lion_follows_whatever_changes_between_steps(run, bits):
     run(habits, bits)
+
+
+def skipping(kernels, device):
+    """The reference reads its flag before it steps. Here the kernel does, and the host when it is asked."""
+
+    def build(place, layer=torch.nn.Linear):
+        torch.manual_seed(0)
+        model = layer(5, 3).to(place)
+        return model, Lion(model.parameters(), 0.01, momentum_bits=8, max_skips=3, kernel="reference")
+
+    def step(model, optimizer, value):
+        for param in model.parameters():
+            param.grad = torch.arange(-2.0, param.numel() - 2).view_as(param).to(param.device)
+        model.bias.grad[1] = value
+        optimizer.step()
+
+    ours, theirs = build(device), build("cpu")
+    optimizer = ours[1]
+    optimizer._kernels = kernels
+    questions = [
+        lambda each: None,
+        lambda each: each.steps,
+        lambda each: each.stats.skipped_steps,
+        lambda each: each.state_dict()["param_groups"][0]["step"],
+        lambda each: copy.deepcopy(each).steps,
+    ]
+    for ask in questions:
+        for model, each in (ours, theirs):
+            step(model, each, 1.0)
+            step(model, each, torch.nan)
+        assert optimizer._replica._unread is not None
+        assert ask(optimizer) == ask(theirs[1])
+    assert (optimizer.steps, optimizer.stats.skipped_steps) == (5, 5)
+    for a, b in zip(ours[0].parameters(), theirs[0].parameters(), strict=True):
+        assert torch.equal(a.cpu(), b)
+        assert torch.equal(optimizer.state[a]["exp_avg_codes"].cpu(), theirs[1].state[b]["exp_avg_codes"])
+
+    saved = optimizer.state_dict()
+    step(*ours, torch.inf)
+    optimizer.load_state_dict(saved)
+    assert optimizer.steps == 5
+    with pytest.raises(NonFiniteError, match="3 times in a row"):
+        step(*ours, torch.inf)
+
+    norm, optimizer = build(device, torch.nn.BatchNorm1d)
+    optimizer._kernels = kernels
+    norm.running_mean[0] = torch.nan
+    step(norm, optimizer, torch.nan)
+    assert not norm.running_mean.any() and (norm.weight == 1).all()
+
+
+def test_a_lone_lion_skips_a_step_without_waiting_for_the_flag(run):
+    run(skipping)
 
 
 def far_into_a_tensor(kernels, device):

@@ -60,6 +60,8 @@ def launch(backend, operation, kind):
     slots = in_8_bits(slots) if kind[3:] else slots
     if operation in ("local_step", "gradients_finite"):
         getattr(backend, operation)(slots)
+    elif operation == "local_step_if":
+        backend.local_step_if(slots, torch.tensor(True))
     elif operation == "apply":
         backend.apply(slots, random_words(words, 3), 4)
     elif operation in ("propose", "stochastic"):
@@ -75,6 +77,7 @@ def launch(backend, operation, kind):
         ("local_step", (FP32, FP32, False)),
         ("local_step", (BF16, BF16, True)),
         ("local_step", (BF16, BF16, True, "8-bit")),
+        ("local_step_if", (FP32, FP32, False)),
         ("apply", (FP16, None, True)),
         ("propose", (FP32, FP32, False, "8-bit")),
         ("gradients_finite", (BF16, BF16, True)),
@@ -95,7 +98,7 @@ def test_machine_code(launches, backend, tmp_path, operation, kind, capability):
     assert not re.findall(r"\b(?:fma|mad|div|rcp)\.[\w.]*f32|\.ftz|\.approx|\b(?:mul|add|sub)\.f32", ptx)
     if not isinstance(operation, TallyRule):
         assert re.search(r"ld\.global[\w.:]*\.v4\.b32", ptx)
-    if operation in ("local_step", "apply"):
+    if operation in ("local_step", "local_step_if", "apply"):
         assert re.search(r"st\.global[\w.:]*\.v4\.b32", ptx) and "mul.rn.f32" in ptx
     (tmp_path / "kernel.cubin").write_bytes(built.asm["cubin"])
     command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", tmp_path / "kernel.cubin"]

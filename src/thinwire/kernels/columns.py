@@ -7,7 +7,7 @@ No address lasts from step to step: each pass over the tensors checks their form
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import compress, repeat
-from operator import add, mul
+from operator import add, is_not, mul
 from typing import Any, NamedTuple
 
 import torch
@@ -138,19 +138,23 @@ class Batch(NamedTuple):
 class Form:
     """It keeps no tensor and no address."""
 
-    def __init__(self, slots: Columns, classes: list[Any], tensors: list[Any]) -> None:
+    def __init__(self, slots: Columns, lengths: list[int], tensors: list[Any]) -> None:
         for grad in slots.grads:
             require_dense(grad)
-        self._classes, self._present = classes, [tensor is not None for tensor in tensors]
+        self._lengths, self._present = lengths, [tensor is not None for tensor in tensors]
         self._guard, self._has_all = guard_of(list(compress(tensors, self._present))), all(self._present)
         self.routes = set(map(route_of, slots))
         self.is_contiguous = all(map(is_contiguous, slots))
         self._kinds: dict[torch.device | None, list[tuple[Kind, Sequence[int], tuple[int, ...]]]] = {}
 
-    def fits(self, classes: list[Any], tensors: list[Any]) -> bool:
-        if classes != self._classes or self._guard is None:
+    def fits(self, lengths: list[int], tensors: list[Any]) -> bool:
+        """Takes the lengths of the columns, and the columns end to end."""
+        if lengths != self._lengths or self._guard is None:
             return False
-        return self._guard(*(tensors if self._has_all else compress(tensors, self._present)))
+        if self._has_all:
+            return self._guard(*tensors)  # which refuses None too
+        present = list(map(is_not, tensors, repeat(None)))
+        return present == self._present and self._guard(*compress(tensors, present))
 
     def kinds(
         self, slots: Columns, device: torch.device | None
@@ -179,13 +183,13 @@ class Checked(Sequence[Slot]):
         tensors: list[Any] = []
         for column in columns.tensors:
             tensors += column
-        classes = [*map(len, columns.tensors), *map(type, tensors)]
+        lengths = list(map(len, columns.tensors))
         for form in Checked._forms:
-            if form.fits(classes, tensors):
+            if form.fits(lengths, tensors):
                 break
         else:
-            form = Form(columns, classes, tensors)
-            if form.fits(classes, tensors):
+            form = Form(columns, lengths, tensors)
+            if form.fits(lengths, tensors):
                 Checked._forms = [form, *Checked._forms[: KEPT_FORMS - 1]]
         self.form = form
         self._batches: dict[torch.device | None, list[Batch]] = {}

@@ -73,10 +73,12 @@ class BaseOptimizer(Optimizer):
     @property
     def steps(self) -> int:
         """The steps applied so far. Skipped ones do not count."""
+        self._settle()
         return int(self.param_groups[0]["step"]) if self.param_groups else 0
 
     @steps.setter
     def steps(self, steps: int) -> None:
+        self._settle()
         for group in self.param_groups:
             group["step"] = steps
 
@@ -104,6 +106,7 @@ class BaseOptimizer(Optimizer):
                 if key in saved["state"]:
                     saved["state"][key] = self._format.for_saving(saved["state"][key], param)
 
+        self._settle()
         self._fit_state()
         with self.register_state_dict_post_hook(convert, prepend=True):
             return super().state_dict()
@@ -114,6 +117,7 @@ class BaseOptimizer(Optimizer):
         torch would cast all state to the parameter's dtype, so it is taken out of torch's way, after
         users' pre-hooks and before their post-hooks.
         """
+        self._settle()
         state: dict[Tensor, dict[str, Any]] = {}
 
         def take_state(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
@@ -139,6 +143,7 @@ class BaseOptimizer(Optimizer):
         self._model.buffer_backup.keep()
 
     def __getstate__(self) -> dict[str, Any]:
+        self._settle()
         return {**super().__getstate__(), **{name: getattr(self, name) for name in self._COPIED}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -166,6 +171,9 @@ class BaseOptimizer(Optimizer):
             self._model.buffer_backup.restore()
         else:
             self._model.buffer_backup.keep()
+
+    def _settle(self) -> None:
+        """Waits to hear whether the last step was skipped, if a GPU has decided that by itself."""
 
     def _may_move(self, param: Tensor) -> bool:
         """Whether another worker may have a gradient for its shard, although this one has none."""

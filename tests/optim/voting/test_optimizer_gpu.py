@@ -133,6 +133,14 @@ def test_a_step_over_gloo_waits_for_the_gpu_once(monkeypatch, kind):
     assert len(waits) == 1, waits
 
 
+def test_a_step_alone_does_not_wait_for_the_gpu(monkeypatch):
+    trainee = Trainee(0, "cuda", SoloGroup())
+    trainee.train([0, 1])
+    with counting_waits(monkeypatch) as waits:
+        trainee.step(2)
+    assert not waits and trainee.optimizer.steps == 3
+
+
 class Echo:
     """Three members who all say what this one does. NCCL takes one rank to a GPU, and its all-to-all
     among one rank is a copy: on its own stream, as between any number."""

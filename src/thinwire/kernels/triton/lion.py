@@ -104,7 +104,7 @@ def update(
     PLANES: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """`apply`, or with no planes `local_step`. If GATED, it does nothing unless `gate` points to a true bool."""
+    """`apply`, or with no planes `local_step`. If GATED, only if `gate` points to a true bool."""
     row, start, is_whole = find_block(table, rows, BLOCK)
     if GATED:  # noqa: SIM102 (only this condition is known to the compiler)
         if tl.load(gate.to(tl.pointer_type(tl.int8))) == 0:

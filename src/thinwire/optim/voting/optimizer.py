@@ -138,6 +138,7 @@ class VotingOptimizer(BaseOptimizer, ReplicatedOptimizer):
 
     @property
     def skips(self) -> Skips:
+        self._settle()
         return self._skips
 
     @torch._disable_dynamo
@@ -157,7 +158,7 @@ class VotingOptimizer(BaseOptimizer, ReplicatedOptimizer):
             def vote() -> bool:
                 replica = self._prepared_replica()
                 place_gradients(parameters_of(self))
-                replica.step(scaling, on_end)
+                replica.step(scaling, on_end, has_buffers=self._model.buffer_backup.has_buffers)
                 return endings[-1]
 
             loss = evaluate(closure)
@@ -209,6 +210,10 @@ class VotingOptimizer(BaseOptimizer, ReplicatedOptimizer):
         if not self._untrained.is_agreed:
             replica.forget_agreement()
         return replica
+
+    def _settle(self) -> None:
+        if self._replica is not None:
+            cast(VotingReplica, self._replica).settle()
 
     def _make_replica(self, replicas: ReplicaGroup) -> VotingReplica:
         return VotingReplica(self, replicas, self._untrained, self._format, self._kernels)

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from thinwire._utils.introspection import calling_wrappers
+from thinwire._utils.tensors import Download
 from thinwire.errors import warn
 from thinwire.exchange import Activity, Header, Standing
 from thinwire.exchange.header import require_one_activity
@@ -49,15 +51,16 @@ class VotingReplica(Replica):
         self.backward: Backward | None = None  # of this step, if it ran inside `overlap()`
         self.has_just_joined = False
         self._repeats: dict[Tensor, int] = {}
+        self._unread: tuple[str, Callable[[], Tensor]] | None = None  # a step, and whether it was finite
 
     def params(self) -> list[Tensor]:
         return distinct_parameters(self.optimizer)
 
-    def step(self, scaling: Scaling, on_end: Callable[[bool], None]) -> None:
-        """`on_end` hears whether the step was skipped."""
+    def step(self, scaling: Scaling, on_end: Callable[[bool], None], *, has_buffers: bool) -> None:
+        """`on_end` hears whether the step was skipped. `has_buffers`: it would then restore the model's."""
         try:
             if self.replicas.is_alone:
-                self._step_alone(scaling, on_end)
+                self._step_alone(scaling, on_end, has_buffers=has_buffers)
             else:
                 self.transaction.observe_gradients(self.optimizer.steps, scaling.factor)
                 propose = functools.partial(VoteProposal, self, scaling, on_end)
@@ -65,19 +68,45 @@ class VotingReplica(Replica):
         finally:
             self.backward, self.has_just_joined = None, False
 
-    def _step_alone(self, scaling: Scaling, on_end: Callable[[bool], None]) -> None:
-        slots, name = self.slots(scaling.factor), f"step {self.optimizer.steps + 1}"
+    def _step_alone(self, scaling: Scaling, on_end: Callable[[bool], None], *, has_buffers: bool) -> None:
+        optimizer, site = self.optimizer, self.replicas.site
+        slots, name = self.slots(scaling.factor), f"step {optimizer.steps + 1}"
         is_finite, take_step = self.fused.prepare_alone(self._kernels, slots)
-        if self.replicas.site.any(scaling.overflowed or not is_finite):
-            outcome = Outcome(standings=[Standing.NON_FINITE])
-            on_end(True)
-        else:
-            outcome = Outcome(standings=[], result=Aggregate(tensors=[], details=None))
+        unread = None
+        if isinstance(is_finite, Tensor) and site.size == 1 and not scaling.overflowed:
+            # The flag leaves first, so that waiting for it is not waiting for the step, which obeys it.
+            read: Callable[[], Tensor] = Download(is_finite) if is_finite.is_cuda else is_finite.cpu
             take_step()
-            self.optimizer.steps += 1
-            on_end(False)
+            is_urgent = scaling.is_active or has_buffers or self._must_know_of_a_skip()
+            is_skipped, unread = (not read(), None) if is_urgent else (False, (name, read))
+        elif not (is_skipped := site.any(scaling.overflowed or not is_finite)):
+            take_step()
+        if not is_skipped:
+            optimizer.steps += 1
+        on_end(is_skipped)
+        if not is_skipped:
             self.fused.finish(slots, slots.with_gradients)
-        self.transaction.note_skips(name, outcome, is_news=not scaling.is_active)
+        self._unread = unread
+        if unread is None:
+            self.transaction.note_skips(name, _outcome_alone(is_skipped), is_news=not scaling.is_active)
+
+    def _must_know_of_a_skip(self) -> bool:
+        """Whether this very call would have to raise, or to hold back Accelerate's schedulers."""
+        optimizer = self.optimizer
+        return optimizer.skips.skipped_in_a_row + 1 >= optimizer.max_skips or bool(
+            calling_wrappers(optimizer)
+        )
+
+    def settle(self) -> None:
+        """Reads the flag of a step that was counted without it, and takes the count back if it is false."""
+        if self._unread is None:
+            return
+        name, read = self._unread
+        is_skipped = not read()
+        self._unread = None
+        if is_skipped:
+            self.optimizer.steps -= 1
+        self.transaction.note_skips(name, _outcome_alone(is_skipped), is_news=True)
 
     @contextlib.contextmanager
     def overlap(self) -> Iterator[None]:
@@ -218,3 +247,9 @@ class VotingReplica(Replica):
     def note_joined(self) -> None:
         """For this one step, the direction votes from its state alone."""
         self.backward, self.has_just_joined = None, True
+
+
+def _outcome_alone(is_skipped: bool) -> Outcome:
+    if is_skipped:
+        return Outcome(standings=[Standing.NON_FINITE])
+    return Outcome(standings=[], result=Aggregate(tensors=[], details=None))

@@ -183,7 +183,7 @@ class FusedDirection(StateFormat):
         """A Slot's `exp_avg` and `scales`. It makes the direction's state at first use."""
 
     def momentum_names(self, settings: Settings) -> tuple[str, str | None] | None:
-        """The keys of those two in a parameter's state, if `momentum_of` has nothing to do once they exist."""
+        """The keys of those two in the state, if `momentum_of` has nothing to do once they exist."""
         return None
 
     # A step, in order.

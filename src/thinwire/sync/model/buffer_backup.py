@@ -105,6 +105,10 @@ class BufferBackup:
         self._is_new = False
         self.restores = 0  # so that the other workers of a machine can follow its first
 
+    @property
+    def has_buffers(self) -> bool:
+        return bool(self._buffers)
+
     def watch(self, modules: Iterable[nn.Module]) -> None:
         self._buffers = [
             _Buffer(module._buffers, name, _NORMS if hasattr(module, "track_running_stats") else number)
