@@ -39,7 +39,7 @@ def stepped(kind, **options):
     params = [torch.nn.Parameter(noise(9, 9, seed=seed)) for seed in range(4)]
     params[3].data = params[3].data.bfloat16()
     for seed, param in enumerate(params):
-        param.grad = noise(9, 9, seed=10 + seed).to(param.dtype)
+        param.grad = noise(9, 9, seed=10 + seed).to(param.dtype, copy=True)
     optimizer = kind([{"params": params[:2]}, {"params": params[2:], "weight_decay": 0.5}], 0.01, **options)
     for _ in range(2):
         optimizer.step()
