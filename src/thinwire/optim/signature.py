@@ -29,6 +29,9 @@ class Signature:
         self._guard = self._guard and guard_of(params)
         return True
 
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_guard": None}  # which cannot be pickled
+
 
 def matches(signature: Signature | None, params: Sequence[Tensor]) -> bool:
     return signature is not None and signature.fits(params)
