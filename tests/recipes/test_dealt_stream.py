@@ -113,7 +113,7 @@ def test_each_worker_tokenizes_only_its_own_rows_and_resumes_exactly(pair, gpt2,
 
 @pytest.mark.slow
 def test_members_tokenize_only_their_own_rows_also_after_a_resume(crowd, gpt2, tmp_path):
-    flags = flags_of("run_clm", gpt2, save_rows(tmp_path / "data", [30000]))
+    flags = flags_of("run_clm", gpt2, save_rows(tmp_path / "data", [99000]))  # no lane comes to the end
     workers = []
     for steps in (4, 8):
         crowd.found(
@@ -164,6 +164,14 @@ def test_the_parts_of_a_pass_are_all_rows_but_the_held_out_once_in_any_order(tmp
         assert sorted(rows) == list(range(45, 301)) != rows
     with pytest.raises(WholeStreamError, match="too short"):
         stream.choose_unit(9)
+
+
+def test_short_files_fill_whole_blocks(tmp_path):
+    source = Source(files=(str(save_rows(tmp_path, [1] * 8)),))  # of 8 tokens each
+    cut = functools.partial(run_clm._blocks_of_rows, tokenizer=tiny.tokenizer(), block_size=16)
+    stream = DealtStream(None, Origin(None, lambda: load_files(source, "text"), 0, cut), 0, 8, None)
+    blocks = stream.read(mock.Mock(shard=lambda *_: stream.rows()), Deal("files", 2), iter(range(8)))
+    assert [len(block["input_ids"]) for block in blocks] == [16] * 4
 
 
 def test_a_file_of_another_shape_is_named(tmp_path):

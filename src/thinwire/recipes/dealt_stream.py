@@ -112,13 +112,16 @@ class DealtStream:
         return counts
 
     def _own_files(self, places: Iterator[int]) -> Iterator[tuple[int, Any]]:
+        """Rows are prepared across the ends of files, or short files would give blocks of mostly padding."""
+
         def read(epoch: int, index: int) -> Iterator[Any]:
-            rows = itertools.islice(self._files.read(index), self._held_out_by_file.get(index, 0), None)
-            for batch in batches(rows, math.inf, ROWS_AT_ONCE):
-                yield from self._origin.prepare(batch)
+            return itertools.islice(self._files.read(index), self._held_out_by_file.get(index, 0), None)
 
         count = len(self._files)
-        return read_files(places, count, functools.partial(epoch_order, count, self._seed), read)
+        numbered = read_files(places, count, functools.partial(epoch_order, count, self._seed), read)
+        for epoch, rows in itertools.groupby(numbered, key=lambda pair: pair[0]):
+            for batch in batches((row for _, row in rows), math.inf, ROWS_AT_ONCE):
+                yield from ((epoch, row) for row in self._origin.prepare(batch))
 
     def _chunks(self) -> Iterator[list[Any]]:
         origin = self._origin

@@ -5,6 +5,7 @@ lanes. In a fixed group they form `Strands`.
 """
 
 import contextlib
+import functools
 import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -101,7 +102,7 @@ def read_files(
     read: Callable[[int, int], Iterable[Any]],
 ) -> Iterator[tuple[int, Any]]:
     """Each row, and before it its pass. `order` takes a pass, and `read` a pass and a file's index."""
-    empty_in_a_row = 0
+    empty_in_a_row, order = 0, functools.lru_cache(maxsize=2)(order)
     for place in places:
         epoch, offset = divmod(place, count)
         empty_in_a_row += 1
