@@ -87,7 +87,7 @@ def trained(folder, seconds, options, *, group=None, rows=ROWS, resume=None, aft
             module.p = 0.0
     extra = {"group": group, "balance": seconds is not None}
     options = {**OPTIONS, "max_grad_norm": 0, **options}
-    trainer = build("plain", folder, model=model, data=numbered(rows), extra=extra, **options)
+    trainer = build("plain", folder, model=model, extra=extra, **{"data": numbered(rows), **options})
     trainer.model_accepts_loss_kwargs = by_tokens
     witness = Witness(trainer, after_step)
     with taking(seconds or 0):
@@ -174,6 +174,24 @@ def test_no_row_repeats_when_a_worker_is_lost_and_another_joins(crowd, tmp_path)
     rows = [row for worker in workers for step in worker.rows.values() for row in step]
     assert len(rows) == len(set(rows)) and first.weights == second.weights == joiner.weights
     assert [len(worker.rows[13]) for worker in workers] == [8, 2, 2]
+
+
+def on_dealt_stream(folder, resume=None):
+    with thinwire.ElasticGroup.from_env() as group:
+        options = {"data": numbered(768).to_iterable_dataset(256), "save_strategy": "steps"}
+        options["max_steps"] = 8 if resume else 6
+        return trained(folder, 1 + 2 * group.rank, options, group=group, resume=resume)
+
+
+@pytest.mark.slow
+def test_a_stream_that_is_dealt_in_parts_is_balanced_without_repeats(crowd, tmp_path):
+    crowd.found(2, on_dealt_stream, tmp_path)
+    workers = fast, slow = crowd.results()
+    assert [len(rows) for rows in slow.rows.values()] == [4, 4, 4, 4, 2, 2] and fast.weights == slow.weights
+    crowd.found(2, on_dealt_stream, tmp_path, str(tmp_path / "checkpoint-6"))
+    owns = [[row for step in w.rows.values() for row in step] for w in (*workers, *crowd.results())]
+    assert all([row % 3 for row in own] == [place % 3 for place in range(len(own))] for own in owns)
+    assert len({row for own in owns for row in own}) == sum(map(len, owns)) == 8 * 8
 
 
 def on_recipe(rank, flags):
