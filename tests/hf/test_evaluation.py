@@ -57,6 +57,20 @@ def test_the_metrics_are_those_of_one_stock_trainer(crowd, tmp_path, kind, metri
     assert first == second == (pytest.approx(expected, rel=1e-5), batches)
 
 
+def on_asking_the_loop(folder):
+    """As the question-answering trainer among transformers' examples does."""
+    with thinwire.ElasticGroup.from_env() as group:
+        trainer = build("plain", folder, extra={"group": group}, per_device_eval_batch_size=2)
+        loader = trainer.get_eval_dataloader(dataset("plain").select(range(ROWS)))
+        output = trainer.evaluation_loop(loader, description="Evaluation", prediction_loss_only=None)
+        return output.label_ids.tolist()
+
+
+def test_a_subclass_that_asks_the_loop_for_predictions_gets_them_all(crowd, tmp_path):
+    crowd.found(2, on_asking_the_loop, tmp_path)
+    assert list(crowd.results()) == [dataset("plain")[:ROWS]["labels"]] * 2
+
+
 def in_order(evaluation):
     return {"order": float(evaluation.label_ids[:, 1] @ range(ROWS))}
 

@@ -75,7 +75,7 @@ class SharedEvaluation:
 
     def run(self, loop: Loop, loader: Any, prefix: str, *, needs_predictions: bool) -> EvalLoopOutput:
         trainer, group = self._trainer, self._trainer.group
-        obstacle = "`predict` was called" if needs_predictions else self._obstacle(loader)
+        obstacle = "its caller wants all predictions" if needs_predictions else self._obstacle(loader)
         order = [] if obstacle else [int(row) for batch in loader.batch_sampler for row in batch]
         case = prefix, len(order), id(trainer.compute_metrics), id(trainer.preprocess_logits_for_metrics)
         own = [obstacle or (_TOO_LARGE if case in self._too_large else None), hash_json(order)]

@@ -196,7 +196,10 @@ class ThinwireMixin(PrivateHooks):
         with overriding(self.args, fp16_full_eval=False, bf16_full_eval=False):
             if self.group is None:
                 return loop(dataloader)
-            prefix, predicts = kwargs.get("metric_key_prefix", "eval"), description != "Evaluation"
+            # A subclass may hide `compute_metrics`, and work on the predictions itself.
+            only_loss = kwargs.get("prediction_loss_only") or any(args[:1]) or self.args.prediction_loss_only
+            predicts = description != "Evaluation" or (self.compute_metrics is None and not only_loss)
+            prefix = kwargs.get("metric_key_prefix", "eval")
             return self._shared_evaluation.run(loop, dataloader, prefix, needs_predictions=predicts)
 
 
