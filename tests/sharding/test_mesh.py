@@ -14,18 +14,19 @@ from tests.support.toy import Toy, assert_close, batch, sgd, weights
 from thinwire.sharding import mesh
 
 
+@pytest.mark.parametrize("offload", [False, True])
 @pytest.mark.parametrize(
     ("default", "device", "possible", "expected"),
     [
         ("cuda:nccl", "cpu", None, "gloo"),
-        ("cuda:nccl", "cuda", None, "the default"),
+        ("cuda:nccl", "cuda", "cpu:gloo,cuda:nccl", "the default"),
         ("cpu:gloo", "cuda", "gloo", "gloo"),
         ("cpu:gloo,cuda:gloo", "cpu", None, "the default"),
         ("cpu:gloo,cuda:gloo", "cuda", "gloo", "the default"),
         ("cpu:gloo,cuda:gloo", "cuda", "cpu:gloo,cuda:nccl", "cpu:gloo,cuda:nccl"),
     ],
 )
-def test_the_mesh_gets_a_backend_for_its_device(monkeypatch, default, device, possible, expected):
+def test_the_mesh_gets_a_backend_for_its_device(monkeypatch, default, device, possible, expected, offload):
     class World(str):
         pass
 
@@ -35,7 +36,9 @@ def test_the_mesh_gets_a_backend_for_its_device(monkeypatch, default, device, po
     monkeypatch.setattr(mesh, "backends_for", lambda _: possible)
     monkeypatch.setattr(mesh, "timeout_of_job", lambda: None)
     mesh._new_group.cache_clear()
-    assert mesh._group_for(torch.device(device)) == expected
+    if offload and (default, device) == ("cuda:nccl", "cuda"):  # the shards need Gloo
+        expected = "cpu:gloo,cuda:nccl"
+    assert mesh._group_for(torch.device(device), offload) == expected
 
 
 def under_default_device(rank, device, folder):

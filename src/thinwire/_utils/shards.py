@@ -30,6 +30,14 @@ def local(tensor: Tensor) -> Tensor:
     return part
 
 
+def replicated(value: Tensor, mesh: Any) -> Tensor:
+    """A DTensor around `value`. `from_local` would move an offloaded value to the mesh's device."""
+    from torch.distributed.tensor import DTensor
+
+    layout = DTensor.from_local(value.detach().to("meta"), mesh)._spec
+    return DTensor(value.detach(), layout, requires_grad=False)
+
+
 def largest_part(tensor: Any) -> int:
     """The most elements that any worker holds of it."""
     shape = list(tensor.shape)

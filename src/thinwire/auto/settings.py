@@ -46,7 +46,11 @@ _KEYS = {
     "tensor_parallel": ["plan"],
     "checkpoint": ["wrap_class"],
     "amp_native": ["dtype"],
-    **{name: ["atorch_wrap_cls", "use_local_sgd", *_ATORCH_LOCAL_SGD, *_ALWAYS_ON] for name in STAGES},
+    **{
+        name: ["atorch_wrap_cls", "cpu_offload", "use_local_sgd", *_ATORCH_LOCAL_SGD, *_ALWAYS_ON]
+        for name in STAGES
+    },
+    "offload": [],
     "native_dynamo": list(inspect.signature(torch.compile).parameters)[1:],
     "vote": ["optimizer", "lr", "betas", "weight_decay"],
     "local_sgd": ["outer_optim_class", "outer_optim_kwargs"],
@@ -102,6 +106,11 @@ def wrap_in_local_sgd(inner: Optimizer, config: Config, group: GroupLike = None)
     return LocalSGD(inner, **config, group=group)
 
 
+def stage_of(names: Container[str]) -> int | None:
+    """The ZeRO stage that these methods call for. Only stage 3 keeps offloaded weights off the device."""
+    return next((stage for name, stage in STAGES.items() if name in names), 3 if "offload" in names else None)
+
+
 def bits_in(name: str, config: Config) -> float | str | None:
     """The budget of a method whose fragments are always in flight, or else None."""
     return config.get("bits", "auto" if name == "streaming" else None)
@@ -136,14 +145,19 @@ def _read(name: str, given: Any) -> dict[str, Config]:
     if ignored := [key for key in _ALWAYS_ON if key in config and not config.pop(key)]:
         warn(f"{ignored[0]}=False has no effect on {name}")
     local = {ours: config.pop(theirs) for theirs, ours in _ATORCH_LOCAL_SGD.items() if theirs in config}
+    methods = {name: config, "offload": {}} if config.pop("cpu_offload", False) else {name: config}
     if config.pop("use_local_sgd", False):
-        return {name: config, **_read("local_sgd", local)}
+        return methods | _read("local_sgd", local)
     if local:
         warn(f"the local SGD settings of {name} have no effect without use_local_sgd=True")
-    return {name: config}
+    return methods
 
 
 def _value(method: str, key: str, value: Any) -> Any:
+    if key == "cpu_offload":
+        value = getattr(value, "offload_params", value)  # of FSDP1's CPUOffload
+        if not isinstance(value, bool):
+            raise ValueError(f"cpu_offload of {method} must be True or False, not {value!r}")
     if key == "dtype":
         names = {str(dtype): name for name, dtype in DTYPES.items()}
         value = names.get(str(value), names.get(f"torch.{value}", value))

@@ -17,7 +17,7 @@ from thinwire.comm.groups import Group, resolve_group
 from thinwire.comm.transport import gloo
 from thinwire.errors import InputError, ThinwireError, first_line, warn
 
-_WITH_NCCL = "cpu:gloo,cuda:nccl"  # small tensors stay on the host
+WITH_NCCL = "cpu:gloo,cuda:nccl"  # small tensors stay on the host
 _ABORTED = "this worker has aborted the process group"
 # They keep the backends of workers on one machine off the network.
 LOOPBACK_VARIABLES = dict.fromkeys(
@@ -50,7 +50,7 @@ def backends_for(device: torch.device, teams: Sequence[Sequence[int]] | None = N
 
 def can_use_nccl(group: Group, device: torch.device) -> bool:
     """Whether each member has a GPU of its own. All call it, and all agree."""
-    return _backends([group.share("choosing backends", _gpu_id(device))]) == _WITH_NCCL
+    return _backends([group.share("choosing backends", _gpu_id(device))]) == WITH_NCCL
 
 
 def backend_on(group: Any, device_type: str) -> str | None:
@@ -82,7 +82,7 @@ def _backends(teams: Sequence[Sequence[str]]) -> str:
     obstacle = _obstacle_to_nccl(teams)
     if obstacle and any(map(any, teams)):
         warn(f"{obstacle}, so GPU tensors travel through Gloo, which is slower than NCCL")
-    return "gloo" if obstacle else _WITH_NCCL
+    return "gloo" if obstacle else WITH_NCCL
 
 
 def join_job(device: torch.device) -> Group:

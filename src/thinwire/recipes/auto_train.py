@@ -56,6 +56,7 @@ class AutoOptions(ExampleOptions):
     load_strategy: bool = option(False, "apply the --use_ methods and no others, with no search")
     time_limit: float | None = option(None, "seconds for the search (default: 60)")
     use_fsdp: bool = option(False, "shard the model")
+    use_offload: bool = option(False, "keep weights, gradients and optimizer state in host memory")
     use_amp: bool = option(False, "compute in 16 bits")
     use_fp8: bool = option(False, "multiply in 8 bits")
     emulate_fp8: bool = option(False, "with --use_fp8, on hardware that has none")
@@ -105,6 +106,7 @@ def methods_for(args: AutoOptions, ranks: int) -> list[Any]:
     wanted = [
         (is_hybrid, ("parallel_mode", ([("zero", ranks // 2), ("data", 2)], None))),
         (args.use_fsdp, "fsdp"),
+        (args.use_offload, "offload"),
         (args.use_amp, "amp_native"),
         (args.use_fp8, ("fp8", {"emulate": args.emulate_fp8, "exclude": ["lm_head"]})),
         (args.use_checkpointing, "checkpoint"),

@@ -116,6 +116,7 @@ class NeoxJob(Job):
         self._held_out: list[dict[str, Any]] = []
         common = {**options.recorded, "overwrite_output_dir": options.overwrite_output_dir}
         flags = {f"--{name}": value for name, value in common.items() if name not in (*PATHS, *_OWN)}
+        flags["--offload"] = options.offload
         flags[f"--gradient_accumulation_steps{_GATHERED}"] = options.gradient_accumulation_steps
         self.require_agreement({**flags, "the text": self._corpus.fingerprint})
         self._batch_sizes = self.group.share("the batches", options.per_device_train_batch_size)
@@ -152,6 +153,7 @@ class NeoxJob(Job):
             network,
             compute_dtype=self._dtype,
             checkpoint_activations=self._options.activation_checkpointing,
+            offload=self._options.offload,
             pretrained=weights,
         )
 
@@ -269,8 +271,8 @@ def _launch(options: NeoxOptions, argv: Sequence[str]) -> int:
             return TrainingLoop(NeoxJob(options, worker)).run()
         except torch.OutOfMemoryError as error:
             raise ThinwireError(
-                "out of memory: add --activation_checkpointing, lower --per_device_train_batch_size, or use "
-                f"more devices. {first_line(error)}"
+                "out of memory: add --activation_checkpointing or --offload, lower "
+                f"--per_device_train_batch_size, or use more devices. {first_line(error)}"
             ) from error
 
     device, backend, count = (
@@ -279,7 +281,7 @@ def _launch(options: NeoxOptions, argv: Sequence[str]) -> int:
     workers = LaunchOptions(
         workers=options.workers or (None if under_torchrun() else count),
         device=device,
-        backend=backend,
+        backend=None if options.offload else backend,  # NCCL alone cannot send offloaded shards
         timeout=options.ddp_timeout,
         shards_itself=True,
     )

@@ -17,7 +17,7 @@ PROGRAM = Program("finetune_neox", ["block_size"], results=["model"], data_optio
 class NeoxOptions(Options):
     """They are spelled as in the other recipes, and the defaults are labml's."""
 
-    of_one_start = ("output_dir", "overwrite_output_dir", "workers", "use_cpu", "ddp_timeout")
+    of_one_start = ("output_dir", "overwrite_output_dir", "workers", "offload", "use_cpu", "ddp_timeout")
 
     model_name_or_path: str = option(MISSING, "a GPT-NeoX, by its name on the hub or its folder")
     train_file: Sequence[str] = option(MISSING, "files, folders or globs; the end is held out", nargs="+")
@@ -40,6 +40,9 @@ class NeoxOptions(Options):
         choices=["float16", "bfloat16", "float32"],
     )
     activation_checkpointing: bool = option(False, "recompute each block's activations in backward")
+    offload: bool = option(
+        False, "keep the weights in host memory, and send each block to the GPU as it runs"
+    )
     workers: int | None = option(None, "processes to start (default: one a GPU, or one on a CPU)", least=1)
     use_cpu: bool = option(False, "even if there are GPUs")
     ddp_timeout: int = option(1800, "seconds to wait for another worker", least=1)

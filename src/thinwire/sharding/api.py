@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -17,6 +18,7 @@ from thinwire.errors import warn
 from thinwire.sharding.blocks import BlockChoice, checkpoint_blocks, find_blocks, tied_across
 from thinwire.sharding.forward_hooks import keep_statistics_exact
 from thinwire.sharding.mesh import axes_of, data_mesh, default_mesh, make_equal
+from thinwire.sharding.offload import check_offload
 from thinwire.sharding.pretrained import PretrainedLoader
 from thinwire.sharding.scalars import replicate_scalars
 from thinwire.sharding.schedule import GatherSchedule
@@ -34,6 +36,7 @@ def shard(
     blocks: BlockChoice | None = None,
     compute_dtype: torch.dtype | None = None,
     checkpoint_activations: bool = False,
+    offload: bool = False,
     pretrained: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Splits a model's parameters among the ranks, in place, and averages their gradients from then on.
@@ -54,6 +57,8 @@ def shard(
         compute_dtype: weights are gathered and used in this dtype. Shards and their gradients keep the
             model's own, and gradients are reduced in fp32.
         checkpoint_activations: recompute each block's activations in backward.
+        offload: keep the shards and their gradients in host memory, so that the optimizer steps on the CPU
+            and keeps its state there. The GPU holds only what is gathered. It also serves a worker alone.
         pretrained: a Hugging Face folder or hub name, of which each rank reads only its own rows. Build
             the model on the meta device, and no rank ever holds the whole.
 
@@ -67,17 +72,30 @@ def shard(
         raise ValueError(f"stage must be 1, 2 or 3, not {stage!r}")
     if compute_dtype is not None and not getattr(compute_dtype, "is_floating_point", False):
         raise ValueError(f"compute_dtype must be a floating-point torch.dtype, not {compute_dtype!r}")
+    if not isinstance(offload, bool):
+        raise ValueError(f"offload must be True or False, not {offload!r}")
     if not isinstance(blocks, str | type | None):
         blocks = list(blocks)
-    settings = (mesh, stage, sync_replicas, blocks, compute_dtype, checkpoint_activations, pretrained)
+    settings = (
+        mesh,
+        stage,
+        sync_replicas,
+        blocks,
+        compute_dtype,
+        checkpoint_activations,
+        offload,
+        pretrained,
+    )
     if vars(model).get("_shard_settings") == settings:
         return model
     check_model(model, may_be_empty=pretrained is not None)
     found = find_blocks(model, blocks)
     if mesh is None:
         devices = (param.device for param in model.parameters() if param.device.type not in ("cpu", "meta"))
-        mesh = default_mesh(next(devices, None))
+        mesh = default_mesh(next(devices, None), offload=offload)
     _check_mesh(model, mesh, sync_replicas)
+    if offload:
+        check_offload(mesh)
     source = None
     if pretrained is not None:  # a hub or a disk may fail on one rank alone
         everyone = Site.of_mesh(mesh, mesh.mesh_dim_names or [""])
@@ -87,16 +105,15 @@ def shard(
         checkpoint_blocks(model, found)
 
     mesh = data_mesh(mesh, sync_replicas)
-    scalars = replicate_scalars(model, mesh, set())
+    scalars = replicate_scalars(model, mesh, set(), offload=offload)
     replicated = {scalar.param for scalar in scalars}
     tied = [param for param in tied_across(model, found) if param not in replicated]
     ignored = replicated.union(tied)
-    units = [
-        Unit(block, mesh, compute_dtype, free_after_forward=stage == 3, ignored=ignored) for block in found
-    ]
+    make_unit = partial(Unit, mesh=mesh, compute_dtype=compute_dtype, offload=offload)
+    units = [make_unit(block, free_after_forward=stage == 3, ignored=ignored) for block in found]
     # What blocks share goes to the outermost unit, which does not look inside them and so must be shown it.
     model.add_module("_tied", nn.ParameterList(tied))
-    root = Unit(model, mesh, compute_dtype, free_after_forward=False, ignored=replicated, is_root=True)
+    root = make_unit(model, free_after_forward=False, ignored=replicated, is_root=True)
     delattr(model, "_tied")
     if compute_dtype is not None:
         keep_statistics_exact(model)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from thinwire._utils.optimizers import parameters_of
 from thinwire._utils.shards import is_sharded, local
-from thinwire.sharding.mesh import all_reduce, device_of
+from thinwire.sharding.mesh import all_reduce
 
 
 @torch.no_grad()
@@ -71,7 +71,7 @@ class ShardedGradScaler(torch.amp.GradScaler):
     """A GradScaler whose overflow decision covers every mesh that the optimizer's parameters are on.
 
     torch's own asks only the ranks that split the first gradient. That is enough for FSDP alone, but not
-    beside tensor parallelism, nor if the first parameter is a scalar.
+    beside tensor parallelism, nor if the first parameter is a scalar. It also suits offloaded gradients.
     """
 
     def _unscale_grads_(
@@ -83,9 +83,13 @@ class ShardedGradScaler(torch.amp.GradScaler):
             if param.grad is not None:
                 holders.append(local(param).detach())
                 holders[-1].grad = local(param.grad)
+        if not inv_scale.is_cpu and any(holder.is_cpu for holder in holders):
+            # torch copies these to each gradient's device without waiting, which is safe only from the host.
+            inv_scale, found_inf = inv_scale.cpu(), found_inf.cpu()
+            self._scale, self._growth_tracker = (t.cpu() for t in self._check_scale_growth_tracker("step"))
         shards: Any = SimpleNamespace(param_groups=[{"params": holders}])
         verdicts = super()._unscale_grads_(shards, inv_scale, found_inf, allow_fp16)
         overflowed = torch.stack([found_inf, *(v.to(found_inf.device) for v in verdicts.values())]).max()
-        for mesh in dict.fromkeys(param.device_mesh for param in params if is_sharded(param)):
-            overflowed = all_reduce(overflowed.to(device_of(mesh)), mesh, dist.ReduceOp.MAX)
-        return {overflowed.device: overflowed}
+        for mesh, device in {p.device_mesh: local(p).device for p in params if is_sharded(p)}.items():
+            overflowed = all_reduce(overflowed.to(device), mesh, dist.ReduceOp.MAX)
+        return {found_inf.device: overflowed.to(found_inf.device)}

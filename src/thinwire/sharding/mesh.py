@@ -29,17 +29,24 @@ from thinwire.errors import MismatchError, warn
 AXES = (REPLICA, SHARD, TENSOR)
 
 
-def default_mesh(device: torch.device | None) -> DeviceMesh:
-    """One shard axis over the default group, on `device`, or else where that group's backend works."""
+def default_mesh(device: torch.device | None, *, offload: bool = False) -> DeviceMesh:
+    """One shard axis over the default group, on `device`, or else where that group's backend works.
+
+    Args:
+        offload: it takes a GPU if there is one, and its group also sends CPU tensors.
+    """
+    if device is None and offload and torch.cuda.is_available():
+        device = torch.device("cuda")
     device = _choose_device(device)
     if not dist.is_initialized() and "RANK" not in os.environ:
-        warn("there is no process group, so this process holds the only shard. Start it with torchrun")
+        if not offload:  # which is of use to a worker alone
+            warn("there is no process group, so this process holds the only shard. Start it with torchrun")
         with on_loopback():
             dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-            return default_mesh(device)
+            return default_mesh(device, offload=offload)
     if not dist.is_initialized():
         start_default_group(None, dist.default_pg_timeout.total_seconds(), None, device_id=device)
-    return DeviceMesh.from_group(_group_for(device), device.type, mesh_dim_names=(SHARD,))
+    return DeviceMesh.from_group(_group_for(device, offload), device.type, mesh_dim_names=(SHARD,))
 
 
 def _choose_device(device: torch.device | None) -> torch.device:
@@ -56,9 +63,11 @@ def _choose_device(device: torch.device | None) -> torch.device:
     return own_device(device)
 
 
-def _group_for(device: torch.device) -> Any:
-    """The default group, unless it has no backend for `device`, or has Gloo where NCCL can serve."""
+def _group_for(device: torch.device, offload: bool) -> Any:
+    """The default group, unless it lacks a backend that is needed, or has Gloo where NCCL can serve."""
     present = backend_on(dist.group.WORLD, device.type)
+    if offload and backend_on(dist.group.WORLD, "cpu") is None:
+        present = None
     if present is None or (present == "gloo" and device.type == "cuda"):
         wanted = "gloo" if device.type == "cpu" else backends_for(device)
         if wanted != present:

@@ -17,6 +17,7 @@ from thinwire.comm.same_call import CHECKS_CALLS, FORWARD, MeshWorkers
 from thinwire.errors import MismatchError, ThinwireError
 from thinwire.sharding.held_back import GradientMarks
 from thinwire.sharding.mesh import all_reduce, device_of, differing
+from thinwire.sharding.offload import require_safe_scaler, wait_for_uploads
 from thinwire.sharding.scalars import ScalarParameter
 from thinwire.sharding.unit import Unit, was_replaced
 
@@ -39,6 +40,7 @@ class GatherSchedule:
         self.root, self.units, self.scalars = root, [root, *blocks], scalars
         self.mesh, self.stage = mesh, stage
         self.accumulating = False
+        self._uploads = mesh.device_type != "cpu" and any(unit.offload for unit in self.units)
         self._workers = MeshWorkers(param for unit in self.units for param in unit.parameters())
         self._training = False  # from a forward pass with gradients to the last backward pass of its step
         self._generating = self._tracing = self._unreduced = self._shows_shards = False
@@ -94,6 +96,7 @@ class GatherSchedule:
                     return inner(*args, **kwargs)
             finally:
                 self._generating = False
+                self._end_uploads()
                 if not self._training:
                     self._free()
 
@@ -153,6 +156,11 @@ class GatherSchedule:
             unit.module.reshard()
         self._hide_scalars()
 
+    def _end_uploads(self) -> None:
+        """Before a pass returns to the loop, which may then step, load or call `train()`."""
+        if self._uploads and not self._generating:
+            wait_for_uploads(device_of(self.mesh))
+
     def _require_same_call(self, *_: Any) -> None:
         """Comes before FSDP's own hook, whose all-gather would abort a worker that is in a save."""
         if not self._generating and (self.stage == 3 or not self._training):  # weights will be gathered
@@ -175,6 +183,7 @@ class GatherSchedule:
         self._enter(0)
         self._passes += self._tracing
         self._tracing = False
+        self._end_uploads()
         # FSDP keeps weights for a backward pass even if none will come, and would then miss the next update.
         if not (self._training or self._generating):
             self._free()
@@ -183,6 +192,7 @@ class GatherSchedule:
         for unit in self.units:
             unit.postponed = False
         reduce_waiting_units()
+        self._end_uploads()
         for unit in self.units:
             unit.postponed = self.stage == 1
         self._unreduced = self.accumulating
@@ -227,6 +237,8 @@ class GatherSchedule:
             self._checked.add(optimizer)
         if set(self._shards()).isdisjoint(parameters_of(optimizer)):
             return
+        if self._uploads:
+            require_safe_scaler()
         self._workers.require_same_call("optimizer.step()", with_replicas=False)
         self._discard_cleared()
         if self._unreduced:

@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from thinwire.sharding.casts import cast_all_inputs, cast_inputs
 from thinwire.sharding.forward_hooks import with_input_grad, without_views
 from thinwire.sharding.mesh import device_of
+from thinwire.sharding.offload import policy_for
 
 _REPLACED = "_replaced_by_a_shard"
 
@@ -26,6 +27,7 @@ class Unit:
 
     Args:
         is_root: the module is the outermost one, whose inputs come from the user.
+        offload: the shards and their gradients are kept on the host.
 
     Attributes:
         postponed: gradients stay whole and local when the unit's backward ends.
@@ -39,11 +41,13 @@ class Unit:
         *,
         free_after_forward: bool,
         ignored: Collection[nn.Parameter],
+        offload: bool,
         is_root: bool = False,
     ) -> None:
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
         self.module: Any = module
+        self.offload = offload
         originals = [param for param in module.parameters() if param not in ignored]
         for param in originals:
             if param.is_meta:  # it gets memory and stays the same object, so ties hold
@@ -55,6 +59,7 @@ class Unit:
             mesh=mesh,
             reshard_after_forward=free_after_forward,
             mp_policy=MixedPrecisionPolicy(compute_dtype, reduce_dtype, cast_forward_inputs=False),
+            offload_policy=policy_for(mesh, offload),
             ignored_params=set(ignored),
         )
         for original in set(originals).difference(module.parameters()):

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from thinwire._utils.shards import is_sharded
 from thinwire.sharding.api import check_model
 from thinwire.sharding.casts import cast_weights
-from thinwire.sharding.mesh import default_mesh, make_equal
+from thinwire.sharding.mesh import default_mesh, device_of, make_equal
+from thinwire.sharding.offload import check_offload
 from thinwire.sharding.scalars import replicate_scalars
 from thinwire.sharding.schedule import GatherSchedule
 from thinwire.sharding.unit import Unit
@@ -26,21 +27,31 @@ class Zero3Layer(nn.Module):
         module: is moved to `device` and `dtype`, and becomes the attribute `module`. Position tables
             keep their precision.
         rank, world_size: this process's place in the default process group.
+        offload: keep the shards and their gradients in host memory, as `shard` does.
     """
 
     def __init__(
-        self, module: nn.Module, rank: int, world_size: int, device: torch.device | str, dtype: torch.dtype
+        self,
+        module: nn.Module,
+        rank: int,
+        world_size: int,
+        device: torch.device | str,
+        dtype: torch.dtype,
+        *,
+        offload: bool = False,
     ) -> None:
         super().__init__()
         check_model(module, may_be_empty=False)
         if any(map(is_sharded, module.parameters())):
             raise ValueError("this module already holds DTensors: give each layer its own, or use shard()")
         device = torch.device(device)
-        mesh = default_mesh(device)
+        mesh = default_mesh(device, offload=offload)
         if (rank, world_size) != (mesh.get_rank(), mesh.size()):
             raise ValueError(
                 f"got rank {rank} of {world_size}, but this process is {mesh.get_rank()} of {mesh.size()}"
             )
+        if offload:
+            check_offload(mesh)
         cast_weights(module, dtype)
         self.module = module.to(device)
         make_equal(module, mesh)
@@ -51,9 +62,9 @@ class Zero3Layer(nn.Module):
             holder, _, leaf = name.rpartition(".")
             setattr(module.get_submodule(holder), leaf, param)
         ignored = set(self._borrowed.values())
-        scalars = replicate_scalars(module, mesh, ignored)
+        scalars = replicate_scalars(module, mesh, ignored, offload=offload)
         ignored.update(scalar.param for scalar in scalars)
-        unit = Unit(self, mesh, None, free_after_forward=True, ignored=ignored)
+        unit = Unit(self, mesh, None, free_after_forward=True, ignored=ignored, offload=offload)
         for name, original in originals.items():
             vars(original)["_shard"] = module.get_parameter(name)  # for a later layer that holds it too
         self._shard_schedule = GatherSchedule(unit, [], scalars, mesh, stage=3)
@@ -74,7 +85,7 @@ class Zero3Layer(nn.Module):
 def _gather(param: Any) -> Tensor:
     from torch.distributed.tensor import Partial
 
-    whole: Tensor = param.full_tensor(grad_placements=[Partial()])
+    whole: Tensor = param.to(device_of(param.device_mesh)).full_tensor(grad_placements=[Partial()])
     if whole.requires_grad:
         whole.register_hook(lambda grad: grad / param.device_mesh.size())
     return whole
@@ -98,7 +109,7 @@ class Zero3Sequential(nn.Module):
         units, mesh = [schedule.root for schedule in inner], inner[0].mesh
         for unit, following in pairwise(units):
             unit.module.set_modules_to_forward_prefetch([following.module])  # backward does so by default
-        root = Unit(self, mesh, None, free_after_forward=False, ignored=(), is_root=True)
+        root = Unit(self, mesh, None, free_after_forward=False, ignored=(), offload=False, is_root=True)
         scalars = [scalar for schedule in inner for scalar in schedule.scalars]
         self._shard_schedule = GatherSchedule(root, units, scalars, mesh, stage=3)
 

@@ -157,3 +157,11 @@ def test_workers_that_make_no_whole_replicas_are_refused(
         assert main(["train", "--out", str(tmp_path / "out"), *options]) == 2
     [line] = capsys.readouterr().err.splitlines()
     assert cause in line and not any(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+def test_an_offloaded_run_has_the_losses_of_a_plain_one(train, unsharded, tmp_path):
+    done = thinwire(*train, "--workers", 2, "--batch-size", 8, "--offload", "--out", tmp_path)
+    assert "offload saves no memory" in done.stderr
+    assert losses_of(tmp_path) == pytest.approx(losses_of(unsharded), rel=1e-4)
+    assert summary_of(tmp_path)["replicas_identical"]

@@ -18,7 +18,7 @@ from thinwire.auto.apply.process_groups import ProcessGroups
 from thinwire.auto.apply.scheduler import build_scheduler
 from thinwire.auto.apply.tensor_parallel import find_plan, share_random_state, split_layers
 from thinwire.auto.batches import Loader
-from thinwire.auto.settings import DTYPES, INEXACT, STAGES
+from thinwire.auto.settings import DTYPES, INEXACT, STAGES, stage_of
 from thinwire.auto.strategy import Strategy
 from thinwire.auto.task import LossFunc, Task
 from thinwire.comm import sync_model
@@ -27,6 +27,7 @@ from thinwire.optim.local_sgd.state.inner import compensates, gets_masters
 from thinwire.sharding import shard
 from thinwire.sharding.blocks import checkpoint_blocks, find_blocks, recompute
 from thinwire.sharding.casts import cast_weights
+from thinwire.sharding.mesh import default_mesh
 
 
 class Result(NamedTuple):
@@ -82,7 +83,10 @@ def _distribute(
 ) -> nn.Module:
     """Returns the model, or DDP around it. Checkpointing and autocast go between splitting and sharding."""
     layout, replicas = strategy.layout, groups.by_dimension.get("data")
-    mesh = groups.mesh() if layout.zero * layout.tensor > 1 else None
+    offload = "offload" in strategy
+    mesh = groups.mesh() if "zero" in groups.by_dimension else None
+    if mesh is None and offload:  # a worker alone
+        mesh = default_mesh(task.device, offload=True)
     if mesh is not None and layout.tensor > 1:
         plan = find_plan(model, layout.tensor, strategy["tensor_parallel"].get("plan"))
         split_layers(model, mesh[TENSOR], plan)
@@ -96,8 +100,16 @@ def _distribute(
     averages = replicas is None or not strategy.one_of(INEXACT)
     if mesh is not None:
         method = strategy.one_of(STAGES)
-        stage, blocks = (STAGES[method], strategy[method].get("atorch_wrap_cls")) if method else (1, None)
-        return shard(model, mesh, stage=stage, sync_replicas=averages, blocks=blocks, compute_dtype=amp)
+        stage, blocks = stage_of(strategy) or 1, strategy[method].get("atorch_wrap_cls") if method else None
+        return shard(
+            model,
+            mesh,
+            stage=stage,
+            sync_replicas=averages,
+            blocks=blocks,
+            compute_dtype=amp,
+            offload=offload,
+        )
     model.to(task.device)
     if replicas is not None:
         sync_model(model, replicas)  # unlike DDP's broadcast, it sends nothing if they are equal

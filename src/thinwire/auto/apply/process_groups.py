@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from thinwire._utils.shards import REPLICA, SHARD, TENSOR
 from thinwire.auto.settings import INEXACT
 from thinwire.auto.strategy import Strategy
-from thinwire.comm.job import backend_on, break_off, timeout_of_job
+from thinwire.comm.job import WITH_NCCL, backend_on, break_off, timeout_of_job
 
 _AXES = {"data": REPLICA, "zero": SHARD, "tensor": TENSOR}
 
@@ -25,12 +25,16 @@ class ProcessGroups:
         sizes, strides = zip(*((getattr(layout, name), layout.stride(name)) for name in _AXES), strict=True)
         self._ranks = torch.arange(layout.world_size, device="cpu").as_strided(sizes, strides).contiguous()
         self.by_dimension: dict[str, dist.ProcessGroup] = {}
+        offloads = "offload" in strategy
+        needs_mesh = layout.tensor > 1 or (offloads and layout.world_size > 1)
         for axis, (name, size) in enumerate(zip(_AXES, sizes, strict=True)):
-            if size == 1 and not (name == "zero" and layout.tensor > 1):  # a mesh needs its shard axis
+            if size == 1 and not (name == "zero" and needs_mesh):  # a mesh needs its shard axis
                 continue
             # Votes and rounds would take a CPU backend, so they get NCCL alone if that is what is measured.
             is_inexact = name == "data" and strategy.one_of(INEXACT)
             backend = "nccl" if is_inexact and self._backend_of(dist.group.WORLD) == "nccl" else None
+            if offloads:  # the optimizer then has CPU tensors to send
+                backend = None if backend_on(dist.group.WORLD, "cpu") else WITH_NCCL
             if size == layout.world_size and timeout is None and backend is None:
                 assert dist.group.WORLD is not None
                 self.by_dimension[name] = dist.group.WORLD

@@ -65,7 +65,8 @@ def _fit_layout(strategy: Strategy, world_size: int) -> None:
     if layout.tensor > 1 and "tensor_parallel" not in strategy:
         strategy.put("tensor_parallel", {}, 'parallel_mode has a "tensor" dimension')
     require_compatible(strategy)
-    for name, dimension in ((sharding, "zero"), ("tensor_parallel", "tensor")):
+    divided = None if "offload" in strategy else sharding  # under offload, a stage matters on one rank too
+    for name, dimension in ((divided, "zero"), ("tensor_parallel", "tensor")):
         if name and name in strategy and getattr(layout, dimension) == 1:
             strategy.drop(name, f'the "{dimension}" dimension has one rank')
     if (inexact := strategy.one_of(INEXACT)) and layout.data == 1 < world_size and not is_resized:

@@ -41,6 +41,7 @@ class Cluster:
         uses_nccl: if not, Gloo. It has no true reduce-scatter, and FSDP cannot overlap its transfers.
         copy_rate: the bytes that a worker copies in a second, within its memory.
         call_seconds: what a small torch call adds to a step. Nothing on a GPU, where the host runs ahead.
+        host_memory: the bytes that a worker may offload. None of them on a CPU, which has only one memory.
     """
 
     workers: int
@@ -51,6 +52,7 @@ class Cluster:
     uses_nccl: bool
     copy_rate: float
     call_seconds: float
+    host_memory: float = math.inf
 
     def __str__(self) -> str:
         if self.workers == 1:
@@ -93,7 +95,8 @@ def measure_cluster(
     call_seconds = seconds_each(world, device, small.clone, probe / 2) if device.type == "cpu" else 0.0
     uses_nccl = device.type != "cpu" and (world.size == 1 or backend_on(None, device.type) == "nccl")
     copy_rate = source.nbytes / copy_seconds
-    return Cluster(world.size, link, per_host, local_link, memory, uses_nccl, copy_rate, call_seconds)
+    host = min(world.share("the memory", 0.0 if device.type == "cpu" else _capacity(small.device, per_host)))
+    return Cluster(world.size, link, per_host, local_link, memory, uses_nccl, copy_rate, call_seconds, host)
 
 
 def seconds_each(world: Group, device: torch.device, action: Callable[[], object], seconds: float) -> float:

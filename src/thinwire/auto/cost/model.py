@@ -7,7 +7,7 @@ import torch
 
 from thinwire.auto.cost.cluster import Cluster, LinkSpeed
 from thinwire.auto.cost.workload import TensorSplit, Workload
-from thinwire.auto.settings import INEXACT, STAGES, Config, bits_in
+from thinwire.auto.settings import INEXACT, Config, bits_in, stage_of
 from thinwire.auto.strategy import RankGrid, Strategy
 from thinwire.optim.local_sgd.options import codec_for
 from thinwire.optim.methods import DEFAULT_VOTE, voting_methods
@@ -18,16 +18,24 @@ MESSAGE_BYTES = 600  # of headers, requests and acknowledgements, for each peer 
 DDP_COPIES, VOTE_COPIES, SHARDING_COPIES, ROUND_COPIES = 1.0, 3.0, 6.0, 20.0
 CALLS_FOR_A_UNIT, CALLS_FOR_A_DTENSOR, CALLS_FOR_A_SPLIT_LAYER = 900, 250, 700
 AUTO_LINK_SHARE = 0.8  # under bits="auto", the link idles between two flights
+# Assumed for offload, in bytes a second: PCIe 3.0 x16, and an optimizer's pass over host memory.
+BUS_RATE, HOST_STEP_RATE = 12e9, 10e9
 
 
 @dataclass(frozen=True)
 class Prediction:
-    """For one worker and one step. `host_bytes` is what all the workers of a host send over its link."""
+    """For one worker and one step.
+
+    Attributes:
+        host_bytes: what all the workers of a host send over its link.
+        offloaded: the bytes in host memory, which `memory` leaves out.
+    """
 
     seconds: float
     sent_bytes: float
     host_bytes: float
     memory: float
+    offloaded: float = 0.0
 
 
 class _Collectives:
@@ -90,7 +98,9 @@ def predict(strategy: Strategy, workload: Workload, cluster: Cluster) -> Predict
     step = _StepCost(strategy, workload, cluster)
     seconds, dimensions = step.seconds(), (step.data, step.zero, step.tensor)
     sent, sent_by_host = sum(d.sent for d in dimensions), sum(d.sent_by_host for d in dimensions)
-    return Prediction(seconds, sent, sent_by_host, step.memory())
+    offloaded = step.shard_bytes() if "offload" in strategy and cluster.host_memory else 0.0
+    seconds += step.offload_seconds() if offloaded else 0.0
+    return Prediction(seconds, sent, sent_by_host, step.memory() - offloaded, offloaded)
 
 
 class _StepCost:
@@ -100,8 +110,7 @@ class _StepCost:
         self.data, self.zero, self.tensor = (
             _Collectives(cluster, layout, d) for d in ("data", "zero", "tensor")
         )
-        sharding = strategy.one_of(STAGES)
-        self.stage = STAGES[sharding] if sharding else int(layout.tensor > 1)
+        self.stage = stage_of(strategy) or int(layout.tensor > 1)
         vote = strategy["vote"].get("optimizer", DEFAULT_VOTE) if "vote" in strategy else None
         self.state_size = voting_methods()[vote].state_bytes if vote else workload.state_size
         if "streaming" in strategy:  # Muon's momentum, and AdamW's two moments for the rest
@@ -199,8 +208,20 @@ class _StepCost:
         self.data.spread(share := min(share, 1.0))
         return max(0.0, share * whole - step)
 
-    def memory(self) -> float:
-        workload, zero = self.workload, self.layout.zero
+    def offload_seconds(self) -> float:
+        """Each gather uploads a shard, and each reduction downloads one. No overlap is counted on."""
+        moved = (
+            self.weights + sum(self.blocks) * self.workload.weight_size * (self.stage == 3) + self.gradients
+        )
+        stepped = 2 * self.gradients / self.layout.zero + self._state_bytes()
+        return moved / self.layout.zero / BUS_RATE + stepped / HOST_STEP_RATE
+
+    def shard_bytes(self) -> float:
+        """What a rank holds between a backward pass and the step."""
+        return (self.weights + self.gradients) / self.layout.zero + self._state_bytes()
+
+    def _state_bytes(self) -> float:
+        workload = self.workload
         state = self.own * self.state_size
         if self.bits is not None:  # anchors and all else that the exchange needs are on the host
             # Masters in fp32, beside which Muon's momentum has 16 bits.
@@ -212,15 +233,19 @@ class _StepCost:
             config = self.strategy["local_sgd"]
             lasting = 1 + ("outer_optim_class" in config) + ("compress" in config)  # anchor, momentum, error
             state += 4 * self.own * (lasting + 3 / config.get("fragments", 1))
+        return state
+
+    def memory(self) -> float:
+        workload = self.workload
         activations = workload.activations
         if "checkpoint" in self.strategy and self.blocks:
             activations -= workload.block_activations * (1 - 1 / len(self.blocks))
         activations *= self.work
         if not self.stage:
-            return self.weights + self.gradients + state + activations
+            return self.shard_bytes() + activations
         block = max(self.blocks, default=0.0)
         gathered = self.root + (2 * block if self.stage == 3 else sum(self.blocks))
         unreduced = self.root + (sum(self.blocks) if self.stage == 1 else block)
         in_flight = max(self.root, block) * workload.weight_size
         whole = (gathered + unreduced * workload.trained_share) * self.gathered_size
-        return (self.weights + self.gradients) / zero + state + whole + in_flight + activations
+        return self.shard_bytes() + whole + in_flight + activations

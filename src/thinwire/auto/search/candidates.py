@@ -72,6 +72,10 @@ def candidates(space: SearchSpace, workload: Workload, workers: int) -> Iterator
             yield from (Strategy([*methods.items(), inexact]) for inexact in space.allowed.items())
 
 
+def with_offload(strategies: Iterable[Strategy]) -> Iterator[Strategy]:
+    return (Strategy([*strategy, "offload"]) for strategy in strategies)
+
+
 def ranked(strategies: Iterable[Strategy], workload: Workload, cluster: Cluster) -> Ranked:
     """Those that are predicted to fit, fastest first, and then the others, smallest first."""
 

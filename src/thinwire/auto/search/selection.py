@@ -2,7 +2,7 @@
 
 import copy
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from torch import nn
@@ -11,7 +11,15 @@ from thinwire._utils.console import quantity
 from thinwire.auto.apply.resolve import resolve
 from thinwire.auto.cost.cluster import measure_cluster
 from thinwire.auto.cost.model import Prediction, predict
-from thinwire.auto.search.candidates import SearchSpace, advice, candidates, label, ranked
+from thinwire.auto.search.candidates import (
+    Ranked,
+    SearchSpace,
+    advice,
+    candidates,
+    label,
+    ranked,
+    with_offload,
+)
 from thinwire.auto.search.dry_run import FEWEST_STEPS, OUT_OF_TIME, DryRunResult, dry_run
 from thinwire.auto.search.profile import profile
 from thinwire.auto.search.sandbox import sandbox
@@ -52,10 +60,14 @@ class Search:
 
     def run(self) -> tuple[bool, Strategy]:
         """Returns whether it found a strategy, and that one or else the one that needs least memory."""
-        queue = ranked(self._candidates(), self._profile.workload, self._cluster)
-        for strategy, cost in [] if self._profile.obstacle else queue:
-            if self._is_worth_trying(strategy, cost):
-                self._try(strategy)
+        space = replace(self._space, forced={**self._profile.extras, **self._space.forced})
+        wanted = list(candidates(space, self._profile.workload, self._world.size))
+        self._try_best_of(queue := self._ranked(wanted))
+        may_offload = self._cluster.host_memory and "offload" not in (*space.forced, *space.excluded)
+        if may_offload and self._best() is None:  # the last resort, since the host's step is slow
+            offloading = self._ranked(with_offload(wanted))
+            self._try_best_of(offloading)
+            queue += offloading
         for name in self._profile.extras:
             if (best := self._best()) is not None:
                 plainer = self._resolved(best.without([name]))
@@ -65,7 +77,7 @@ class Search:
             return True, self._explained(best)
         failed = [strategy for strategy, outcome in self._tried if outcome.failure != OUT_OF_TIME]
         for strategy, cost in queue:
-            if strategy not in failed and cost.memory <= self._cluster.memory:
+            if strategy not in failed and cost.memory <= self._cluster.memory and self._fits_host(cost):
                 why = self._profile.obstacle or "time_limit left no time for one"
                 warn(f"the strategy was chosen by prediction alone, with no dry run: {why}")
                 return True, self._explained(strategy)
@@ -73,11 +85,15 @@ class Search:
         smallest.notes.insert(0, f"No strategy ran within {self._limit}. This one needs the least memory.")
         return False, smallest
 
-    def _candidates(self) -> list[Strategy]:
-        space = replace(self._space, forced={**self._profile.extras, **self._space.forced})
+    def _try_best_of(self, queue: Ranked) -> None:
+        for strategy, cost in [] if self._profile.obstacle else queue:
+            if self._is_worth_trying(strategy, cost):
+                self._try(strategy)
+
+    def _ranked(self, wanted: Iterable[Strategy]) -> Ranked:
         found, refusal = [], None
         with sandbox(self._task.device):
-            for strategy in candidates(space, self._profile.workload, self._world.size):
+            for strategy in wanted:
                 try:
                     found.append(self._resolved(strategy))
                 except ValueError as error:
@@ -85,7 +101,11 @@ class Search:
         if not found:
             methods = ", ".join(self._space.forced)
             raise refusal or ValueError(f"no division of {self._world.size} ranks suits all of {methods}")
-        return found
+        return ranked(found, self._profile.workload, self._cluster)
+
+    def _fits_host(self, cost: Prediction) -> bool:
+        """No dry run may find that out, since the system ends a process that takes too much."""
+        return cost.offloaded <= self._cluster.host_memory
 
     def _predict(self, strategy: Strategy) -> Prediction:
         return predict(strategy, self._profile.workload, self._cluster)
@@ -99,7 +119,7 @@ class Search:
 
     def _is_worth_trying(self, strategy: Strategy, cost: Prediction) -> bool:
         ran = [(tried, outcome.seconds) for tried, outcome in self._tried if not outcome.failure]
-        if len(ran) >= BEST_FEW or cost.memory > HOPELESS * self._cluster.memory:
+        if len(ran) >= BEST_FEW or cost.memory > HOPELESS * self._cluster.memory or not self._fits_host(cost):
             return False
         # Recomputing only ever saves memory.
         return all(cost.seconds <= HOPELESS * s and one != strategy.without(["checkpoint"]) for one, s in ran)
@@ -124,11 +144,13 @@ class Search:
         strategy, cost = copy.deepcopy(chosen), self._predict(chosen)
         for name, _ in strategy:
             strategy.reasons[name] = "asked for" if name in self._space.forced else self._reason(chosen, name)
+        offloaded, host = quantity(cost.offloaded, "B"), quantity(self._cluster.host_memory, "B")
         strategy.notes = [
             f"Measured: {self._cluster}.",
             *self._profile.notes,
             f"Predicted: {quantity(cost.seconds, 's')} and {quantity(cost.sent_bytes, 'B')} sent a step, "
             f"{quantity(cost.memory, 'B')} of {self._limit}.",
+            *([f"Offloaded: {offloaded} of {host} of host memory a worker."] if cost.offloaded else []),
             *(f"Dry run of {label(tried)}: {outcome}." for tried, outcome in self._tried),
             *advice(chosen, self._space, self._profile.workload, self._cluster),
         ]
@@ -138,6 +160,8 @@ class Search:
         ran = [(strategy, outcome.seconds) for strategy, outcome in self._tried if not outcome.failure]
         if name == "parallel_mode":
             return "the fastest that fits, " + ("in dry runs" if ran else "by prediction")
+        if name == "offload":
+            return f"nothing {'ran' if ran else 'is predicted to fit'} within {self._limit} without it"
         if others := [seconds for strategy, seconds in ran if name not in strategy]:
             own = next(seconds for strategy, seconds in ran if strategy == chosen)
             return f"measured {min(others) / own:.2f}x as fast as the best without it"

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from thinwire._utils.memory import copy_like
-from thinwire._utils.shards import is_sharded, local
+from thinwire._utils.shards import Box, box_of, is_sharded, local, replicated
 from thinwire.kernels import Coefficients, Kernels, Slot, momentum_dtype
 from thinwire.optim.voting import momentum
 from thinwire.optim.voting.checked import CheckedDirection, check_setting
@@ -136,10 +136,8 @@ def _writable(param: Any, state: dict[str, Any]) -> dict[str, Any]:
     """A plain tensor cannot be updated in place from a sharded one, so it is shown as a replicated one."""
     if not is_sharded(param):
         return _own(state)
-    from torch.distributed.tensor import DTensor
-
     return {
-        name: DTensor.from_local(value, param.device_mesh)
+        name: replicated(value, param.device_mesh)
         if type(value) is Tensor and value.device == param.device
         else value
         for name, value in _own(state).items()
@@ -173,6 +171,6 @@ def _cut_like(param: Any, tensor: Any) -> Any:
         return tensor
     if is_sharded(tensor):
         return tensor.redistribute(placements=param.placements)
-    from torch.distributed.tensor import distribute_tensor
-
-    return distribute_tensor(tensor, param.device_mesh, param.placements, src_data_rank=None)
+    # Not distribute_tensor, which would move the part of an offloaded parameter to the GPU.
+    part = tensor[box_of(param, "a parameter").within(Box.whole(param.shape))]
+    return copy_like(param, part.reshape(local(param).shape))

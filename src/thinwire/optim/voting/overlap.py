@@ -72,6 +72,8 @@ class Backward:
             self._norms.clear()
         if (part := local(param)).is_cuda:
             self._streams.add(torch.cuda.current_stream(part.device))
+        elif (mesh := getattr(param, "device_mesh", None)) is not None and mesh.device_type == "cuda":
+            torch.cuda.current_stream().synchronize()  # an offloaded gradient may still be on its way
 
     def has_passed(self, params: Iterable[Tensor]) -> bool:
         return self.is_over or all(param in self._final or not param.requires_grad for param in params)

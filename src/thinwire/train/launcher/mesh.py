@@ -29,8 +29,10 @@ def naming_lost_workers() -> Iterator[None]:
 @naming_lost_workers()
 def form_mesh(options: LaunchOptions, device: torch.device) -> DeviceMesh | None:
     """Each run of `--shard` ranks is one replica. None if nothing is sharded."""
-    require_equal(resolve_group(None), "forming the mesh", {"--shard": options.shard})
-    if options.shard == 1:
+    require_equal(
+        resolve_group(None), "forming the mesh", {"--shard": options.shard, "--offload": options.offload}
+    )
+    if not options.has_mesh:
         return None
     ranks = torch.arange(dist.get_world_size()).view(-1, options.shard)
     # Not init_device_mesh, whose groups would all have one backend, and torch's timeout in place of ours.

@@ -40,6 +40,9 @@ class LaunchOptions(Options):
         least=1,
     )
     shard: int = option(1, "workers that split one replica of the model between them", least=1, metavar="K")
+    offload: bool = option(
+        False, "keep weights, gradients and optimizer state in host memory, and step there"
+    )
     device: str = option("auto", "auto is cuda if there is one", choices=["auto", "cpu", "cuda"])
     # A program may pass None, which takes NCCL wherever it can serve.
     backend: str | None = option("gloo", "nccl needs a GPU for each worker", choices=["gloo", "nccl"])
@@ -84,6 +87,8 @@ class LaunchOptions(Options):
             raise InputError("--device cuda: torch finds no GPU here")
         if self.backend == "nccl" and not self.uses_cuda:
             raise InputError("--backend nccl needs GPUs: use gloo")
+        if self.backend == "nccl" and self.offload:
+            raise InputError("--offload sends from host memory, which NCCL cannot: leave out --backend nccl")
 
     def _check_elastic(self) -> None:
         if not self.is_elastic:
@@ -116,7 +121,7 @@ class LaunchOptions(Options):
             if self.is_elastic and os.environ.get(variable := f"THINWIRE_{name.upper()}"):
                 warn(f"{variable} has no effect on this command: use {flag(remedy)}")
         if self.max_restarts is not None and not self.is_one_voter:
-            warn("--max-restarts has no effect on loopback or with --shard, where the other workers go on")
+            warn("--max-restarts has no effect on loopback or with --shard or --offload")
 
     def check_shards(self, workers: int, local_workers: int) -> None:
         if spare := workers % self.shard:
@@ -137,10 +142,15 @@ class LaunchOptions(Options):
         return self.elastic or self.join is not None
 
     @property
+    def has_mesh(self) -> bool:
+        """Whether the model goes through `thinwire.shard`, which an offloaded one does on one worker too."""
+        return self.shard > 1 or self.offload
+
+    @property
     def is_one_voter(self) -> bool:
         """Whether a launcher's workers average among themselves, and cross the network as one member."""
         spans_machines = self.is_elastic and leaves_this_machine(self.join, self.listen, self.announce)
-        return self.runs_a_script or (spans_machines and self.shard == 1)
+        return self.runs_a_script or (spans_machines and not self.has_mesh)
 
     @property
     def restarts(self) -> int:
@@ -156,7 +166,7 @@ class LaunchOptions(Options):
         """How many the launcher starts."""
         if self.is_one_voter:
             return self.workers or (torch.cuda.device_count() if self.uses_cuda else 1)
-        return self.workers or (self.shard if self.join else DEFAULT_WORKERS)
+        return self.workers or (self.shard if self.join or self.offload else DEFAULT_WORKERS)
 
     @property
     def uses_cuda(self) -> bool:
@@ -164,4 +174,4 @@ class LaunchOptions(Options):
 
     @property
     def shards_on_cpu(self) -> bool:
-        return (self.shard > 1 or self.shards_itself) and not self.uses_cuda
+        return (self.has_mesh or self.shards_itself) and not self.uses_cuda

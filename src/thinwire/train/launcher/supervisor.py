@@ -101,7 +101,7 @@ class Supervisor:
             if not has_group():
                 if self.is_stopping:
                     return [INTERRUPTED]
-                if statuses and (options.shard > 1 or options.is_one_voter or not options.join):
+                if statuses and (options.has_mesh or options.is_one_voter or not options.join):
                     # The others would wait for it.
                     complain(f"error: a worker ended before {'joining' if options.join else 'the run began'}")
                     return [FAILED]

@@ -60,7 +60,7 @@ class Worker:
     Attributes:
         group: all workers, the shards of each replica included.
         replica: the workers that hold this one's model between them.
-        mesh: of replicas by shards, if `options.shard` is above 1.
+        mesh: of replicas by shards, if `options.has_mesh`.
         stop: holds this worker's request to stop.
         launcher_id: a random number that the workers of one launcher share.
         has_stepped: whether it has trained since it started, and so has something to save.
@@ -167,7 +167,7 @@ class Worker:
         if options.uses_cuda:
             self.device = take_gpu(self.local_rank)
         # An elastic run needs a process group only to form the one among a replica's shards.
-        if (self._has_launcher or under_torchrun()) and (options.shard > 1 or not options.is_elastic):
+        if (self._has_launcher or under_torchrun()) and (options.has_mesh or not options.is_elastic):
             if not dist.is_initialized():
                 store = local_store(self.scratch) if self._has_launcher else None
                 start_default_group(options.backend, options.timeout, store, device_id=self.device)

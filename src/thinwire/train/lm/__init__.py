@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from thinwire._utils.console import say
 from thinwire._utils.processes import RESTARTS_VARIABLE, is_first_on_host
 from thinwire.elastic import ElasticGroup
-from thinwire.errors import InputError
+from thinwire.errors import InputError, ThinwireError, first_line
 from thinwire.train.flags import options_of
 from thinwire.train.launcher import Ending, LaunchOptions, Worker, has_launcher, launch, under_torchrun
 from thinwire.train.launcher.contact import find_run
@@ -67,6 +69,12 @@ def _launch(options: TrainOptions, command: Sequence[str], *, at_idle_hub: bool 
                 if report:
                     folder.protect_from(report, options.save_every)
             worker.introduce_run("train", joining.local_inputs(options))
-        return TrainingLoop(LanguageModelJob(options, worker)).run()
+        try:
+            return TrainingLoop(LanguageModelJob(options, worker)).run()
+        except torch.OutOfMemoryError as error:
+            remedy = "lower --batch-size and raise --accumulation" + ", or add --offload" * (
+                not options.offload
+            )
+            raise ThinwireError(f"the GPU is out of memory: {remedy}. {first_line(error)}") from error
 
     return launch(options, command, work, prepare_scratch)

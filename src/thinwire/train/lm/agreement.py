@@ -27,7 +27,7 @@ def common_precision(options: TrainOptions) -> dict[str, Any]:
         facts["--dtype, which a vote's weights have (only --compute-dtype may differ)"] = options.dtype
     if method.votes or method.uses_ddp:
         facts["computing in fp16, whose loss scale they would share"] = options.arithmetic == "fp16"
-    if method.uses_ddp and options.shard > 1:
+    if method.uses_ddp and options.has_mesh:
         facts["the dtype in which they average gradients"] = options.arithmetic
     return facts
 

@@ -98,7 +98,7 @@ class LanguageModelJob(Job):
         # Not autocast, which would keep a copy of each gathered weight for backward.
         compute_dtype = None if options.arithmetic == "fp32" else DTYPES[options.arithmetic]
         self.model = self._forward = shard(
-            model, mesh, stage=3, compute_dtype=compute_dtype, pretrained=weights
+            model, mesh, stage=3, compute_dtype=compute_dtype, offload=options.offload, pretrained=weights
         )
         self._autocasts = False
 
