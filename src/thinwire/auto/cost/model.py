@@ -214,7 +214,7 @@ class _StepCost:
             self.weights + sum(self.blocks) * self.workload.weight_size * (self.stage == 3) + self.gradients
         )
         stepped = 2 * self.gradients / self.layout.zero + self._state_bytes()
-        return moved / self.layout.zero / BUS_RATE + stepped / HOST_STEP_RATE
+        return self.workload.passes * moved / self.layout.zero / BUS_RATE + stepped / HOST_STEP_RATE
 
     def shard_bytes(self) -> float:
         """What a rank holds between a backward pass and the step."""
