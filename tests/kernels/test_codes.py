@@ -180,6 +180,27 @@ def test_the_extreme_chances_round_alike_next_to_every_square(compiled, extreme)
     assert torch.equal(*(torch.cat([slot.exp_avg for slot in each]) for each in (slots, expected)))
 
 
+def test_the_least_chance_does_not_take_a_peak_past_the_last_code(compiled):
+    """Rounding can leave peak * (127^2 / peak) above 127^2."""
+    peaks = torch.linspace(1, 2, 1000)
+    peak = peaks[peaks * (torch.full_like(peaks, 127**2) / peaks) > 127**2][0]
+    draw = (chances(0, 8192, peak.device) == 2.0**-17).nonzero()[0, 0].item()
+    slot = replace(slot_with(torch.zeros(64), peak.repeat(64), 0.0), draw=draw)
+    compiled.local_step([slot])
+    assert slot.exp_avg.tolist() == [127] * 64
+
+
+def test_any_number_of_blocks_is_encoded_alike(compiled):
+    """Kernels encode up to 16 blocks at once."""
+    slots, _ = make_slots(range(64, 64 * 35, 64), [(torch.bfloat16, torch.bfloat16, True)])
+    for slot in slots[::2]:
+        slot.grad[-1] = math.inf
+    expected = copy.deepcopy(slots := [coded(slot, 3) for slot in slots])
+    compiled.local_step(slots)
+    reference.local_step(expected)
+    assert_same_bits(slots, expected)
+
+
 def test_tasks_and_pieces_draw_the_same_numbers(compiled):
     slots = [coded(slot, 3) for slot in make_slots([300_001], [(torch.float32, torch.float32, False)])[0]]
     expected = copy.deepcopy(slots)

@@ -38,17 +38,41 @@ def test_apply(compiled, top_level):
     assert_same_bits(slots, expected)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("decay", [1.0, 0.5, 1 + 2**-8, 1 + 2**-11])
-def test_every_16_bit_weight_rounds_as_in_torch(compiled, dtype, decay):
-    every_value = torch.arange(-(2**15), 2**15).to(torch.int16)
+def assert_same_step(compiled, weights, residual, decay):
     coefficients = Coefficients.from_settings(0.0, (0.9, 0.99), 0.0)._replace(decay=decay)
-    residual = torch.zeros_like(every_value)
-    slots = [Slot(every_value.view(dtype), None, torch.zeros(2**16), residual, coefficients)]
+    slots = [Slot(weights, None, torch.zeros(len(weights)), residual, coefficients)]
     expected = copy.deepcopy(slots)
     compiled.local_step(slots)
     reference.local_step(expected)
     assert_same_bits(slots, expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("decay", [1.0, 0.5, 1 + 2**-8, 1 + 2**-11])
+def test_every_16_bit_weight_rounds_as_in_torch(compiled, dtype, decay):
+    every_value = torch.arange(-(2**15), 2**15).to(torch.int16)
+    assert_same_step(compiled, every_value.view(dtype), torch.zeros_like(every_value), decay)
+
+
+@pytest.mark.parametrize("decay", [1.0, 1 + 2**-9, 1 - 2**-9])
+def test_every_bf16_weight_keeps_the_same_residual(compiled, decay):
+    """Among them are those that round up to a power of two, where the residual's unit doubles."""
+    every_value = torch.arange(-(2**15), 2**15).to(torch.int16).repeat(2)
+    residual = random_words(2**15).view(torch.int16)
+    assert_same_step(compiled, every_value.view(torch.bfloat16), residual, decay)
+
+
+@pytest.mark.parametrize(
+    ("weight", "lost"),
+    [(1.0, 32767), (-1.0, -32767), (2.0**-101, 999), (0.0, 999), (torch.finfo(torch.bfloat16).max, 32767)],
+    ids=["tie", "negative tie", "tiny", "zero", "overflow"],
+)
+def test_a_rare_bf16_weight_is_noticed_in_every_lane(compiled, weight, lost):
+    """The kernels store a word of ordinary weights by a shortcut, which is wrong for these."""
+    weights = torch.full((64, 64), 1.5, dtype=torch.bfloat16).fill_diagonal_(weight)
+    residual = torch.full((64, 64), 5, dtype=torch.int16).fill_diagonal_(lost)
+    decay = 1 + 2**-23 if abs(weight) <= 1 else 1 + 2**-22  # adds one unit of a residual, or a few
+    assert_same_step(compiled, weights.flatten(), residual.flatten(), decay)
 
 
 @pytest.fixture

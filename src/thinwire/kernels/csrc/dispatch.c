@@ -17,8 +17,9 @@ void tw_supported(const Variant *found[4]) {
 #if defined(__x86_64__)
     unsigned a, b, c, d;
     const int f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
-    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq")) *found++ = &tw_avx512;
-    if (__builtin_cpu_supports("avx2") && f16c) *found++ = &tw_avx2;
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw"))
+        *found++ = &tw_avx512;
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && f16c) *found++ = &tw_avx2;
 #elif defined(__aarch64__)
     *found++ = &tw_neon;
 #endif

@@ -1,70 +1,9 @@
 /* The kernels, written once for any vector width. ../reference.py defines them: each operation here
  * has its twin there, in the same order, so that every variant gives the same bits. */
 
+#include "arrays.h"
+
 #define GOLDEN 0x9E3779B97F4A7C15ull
-#define PREFETCH_WORDS 4
-#define LAG 4 /* words, and a power of two */
-#define EXPONENT 0x7F800000
-#define EACH_VECTOR _Pragma("GCC unroll 4") for (int lane = 0; lane < WORD_BITS; lane += LANES)
-
-INLINE ints non_finite(floats x) { return ((ints)x & EXPONENT) == EXPONENT; }
-
-/* ---- Loads and stores ---- */
-
-INLINE floats load(const void *array, int64_t i, int type) {
-    floats x = {0};
-    if (type == FP32) memcpy(&x, (const float *)array + i, sizeof x);
-    if (type == BF16) x = (floats)((uints)load_int16((const int16_t *)array + i) << 16);
-    if (type == FP16) x = load_fp16((const int16_t *)array + i);
-    return x;
-}
-
-/* Asks for a word's elements well ahead. The hardware's own prefetcher stops at every 4 KiB page. */
-INLINE void prefetch(const void *array, int64_t word, int type) {
-    if (type == ABSENT) return;
-    const int bytes = WORD_BITS * (type == FP32 ? 4 : 2);
-    for (int line = 0; line < bytes; line += 64)
-        __builtin_prefetch((const void *)((uintptr_t)array + (word + PREFETCH_WORDS) * bytes + line));
-}
-
-/* Returns the value as it was stored, after rounding. */
-INLINE floats store(void *array, int64_t i, int type, floats x) {
-    if (type == FP32) {
-        memcpy((float *)array + i, &x, sizeof x);
-        return x;
-    }
-    int16_t *to = (int16_t *)array + i;
-    if (type == FP16) {
-        store_fp16(to, x);
-        return load_fp16(to);
-    }
-    /* To nearest, ties to even. A NaN becomes all ones, since the carry could turn it into zero. */
-    ints half = ((ints)((uints)x + 0x7FFF + (((uints)x >> 16) & 1)) | (x != x)) >> 16;
-    store_int16(to, half);
-    return (floats)((uints)half << 16);
-}
-
-/* The bits of the power of two that a residual counts in: 2^-16 of the weight's last place. */
-INLINE ints residual_unit(floats weight, int type) {
-    const int32_t least = (127 + (type == BF16 ? -100 : -14)) << 23;
-    const int32_t shift = (16 + (type == BF16 ? 7 : 10)) << 23;
-    return larger((ints)weight & EXPONENT, (ints){0} + least) - shift;
-}
-
-INLINE floats load_weight(const Slot *s, int64_t i, int type) {
-    floats weight = load(s->param, i, type);
-    if (type == FP32 || !s->residual) return weight;
-    floats residual = __builtin_convertvector(load_int16(s->residual + i), floats);
-    return weight + residual * (floats)residual_unit(weight, type);
-}
-
-INLINE void store_weight(const Slot *s, int64_t i, int type, floats weight) {
-    floats stored = store(s->param, i, type, weight);
-    if (type == FP32 || !s->residual) return;
-    floats lost = (weight - stored) * (floats)((254 << 23) - residual_unit(stored, type));
-    lost = (floats)((ints)lost & ~non_finite(stored));
-    store_int16(s->residual + i, __builtin_convertvector(lost, ints));
-}
 
 /* ---- Coins ---- */
 
@@ -95,7 +34,7 @@ INLINE floats load_momentum(const Slot *s, int64_t i, int coded, float scale) {
 }
 
 INLINE void prefetch_momentum(const Slot *s, int64_t word, int coded) {
-    if (coded) __builtin_prefetch((const void *)((uintptr_t)s->exp_avg + (word + 4 * PREFETCH_WORDS) * WORD_BITS));
+    if (coded) __builtin_prefetch((const void *)((uintptr_t)s->exp_avg + (word + 2 * PREFETCH_WORDS) * WORD_BITS));
     else prefetch(s->exp_avg, word, FP32);
 }
 
@@ -103,8 +42,10 @@ INLINE void prefetch_momentum(const Slot *s, int64_t word, int coded) {
 
 INLINE int check_finite(Slot s, int64_t first, int64_t end, int grad_type) {
     ints bad = {0};
-    for (int64_t i = first * WORD_BITS; i < end * WORD_BITS; i += LANES)
-        bad |= non_finite(load(s.grad, i, grad_type));
+    for (int64_t word = first; word < end; word++) {
+        prefetch(s.grad, word, grad_type);
+        EACH_VECTOR bad |= non_finite(load(s.grad, word * WORD_BITS + lane, grad_type));
+    }
     return mask_to_bits(bad) != 0;
 }
 
@@ -132,11 +73,6 @@ INLINE int propose(Pass pass, Slot s, Blocks b, int64_t first, int64_t end, int 
     return mask_to_bits(bad) != 0;
 }
 
-INLINE floats local_direction(floats c) {
-    /* Comparisons give -1 for true. c - c is NaN for inf and NaN, which then shows in the weight. */
-    return __builtin_convertvector((c < 0) - (c > 0), floats) + (c - c);
-}
-
 INLINE floats voted_direction(const uint64_t *planes, int count, int top_level, int lane) {
     ints level = {0};
     for (int plane = count - 1; plane >= 0; plane--)
@@ -144,43 +80,53 @@ INLINE floats voted_direction(const uint64_t *planes, int count, int top_level, 
     return __builtin_convertvector(level + level - top_level, floats);
 }
 
-/* With no planes the direction is this worker's own sign. */
-INLINE void update(Pass pass, Slot s, Blocks b, int64_t first, int64_t end, int param_type, int grad_type, int coded,
-                   int planes) {
-    /* Encoding runs some words behind, or it would stall on the maximum and the division before it. */
-    floats next[LAG][WORD_BITS / LANES];
-    float factors[LAG] = {0};
-    for (int64_t word = first; word < end + (coded ? LAG : 0); word++) {
-        const int turn = word & (LAG - 1);
-        if (coded && word - LAG >= first)
-            encode(next[turn], factors[turn], (int8_t *)s.exp_avg + (word - LAG) * WORD_BITS, b.draw + word - LAG);
-        if (word >= end) continue;
+/* With no planes the direction is this worker's own sign, and an inf or NaN shows in the weight. 8-bit momentum
+ * is left in `batch`. */
+INLINE void update_words(Pass pass, Slot s, Blocks b, int64_t first, int64_t end, int param_type, int grad_type,
+                         Batch *batch, int planes) {
+    const int coded = batch != NULL;
+    for (int64_t word = first; word < end; word++) {
         const float scale = coded ? b.scales[word] : 0;
-        ints peaks = (ints)splat(LEAST_SCALE);
         prefetch_momentum(&s, word, coded);
         prefetch(s.grad, word, grad_type);
         prefetch(s.param, word, param_type);
         if (param_type != FP32 && s.residual) prefetch(s.residual, word, FP16);
         uint64_t levels[MAX_PLANES];
         for (int plane = 0; plane < planes; plane++) levels[plane] = pass.bits[(s.word + word) * planes + plane];
+        floats weights[VECTORS];
+        ints peaks = (ints)splat(LEAST_SCALE);
         EACH_VECTOR {
             const int64_t i = word * WORD_BITS + lane;
-            floats m = load_momentum(&s, i, coded, scale), g = load(s.grad, i, grad_type);
-            floats direction = planes ? voted_direction(levels, planes, pass.top_level, lane)
-                                      : local_direction(s.beta1 * m + s.gain1 * g);
-            store_weight(&s, i, param_type, load_weight(&s, i, param_type) * s.decay - s.lr * direction);
-            m = s.beta2 * m + s.gain2 * g;
+            const floats m = load_momentum(&s, i, coded, scale), g = load(s.grad, i, grad_type);
+            const floats decayed = load_weight(&s, i, param_type) * s.decay;
+            const floats weight = planes ? decayed - s.lr * voted_direction(levels, planes, pass.top_level, lane)
+                                         : add_exact(decayed, splat(-s.lr), sign(s.beta1 * m + s.gain1 * g));
+            weights[lane / LANES] = weight; /* bf16 is stored a word at a time */
+            if (param_type != BF16) store_weight(&s, i, param_type, weight);
+            const floats next = s.beta2 * m + s.gain2 * g;
             if (coded) {
-                next[turn][lane / LANES] = m;
-                peaks = larger(peaks, (ints)magnitude(m));
+                batch->values[word - first][lane / LANES] = next;
+                peaks = larger(peaks, (ints)magnitude(next));
             } else {
-                store(s.exp_avg, i, FP32, m);
+                store(s.exp_avg, i, FP32, next);
             }
         }
-        if (coded) {
-            b.scales[word] = scale_for(peaks);
-            factors[turn] = TOP / b.scales[word];
-        }
+        if (coded) batch->peaks[word - first] = peaks;
+        if (param_type == BF16) store_bf16_word(&s, word, weights);
+    }
+}
+
+INLINE void update(Pass pass, Slot s, Blocks b, int64_t first, int64_t end, int param_type, int grad_type, int coded,
+                   int planes) {
+    Batch batch;
+    Batch *const held = coded ? &batch : NULL;
+    for (int64_t last; first < end; first = last) {
+        last = coded && end - first > LANES ? first + LANES : end;
+        /* The same call twice, so that the default for bf16 gets a loop that does not test for a residual. */
+        if (param_type == BF16 && grad_type == BF16 && s.residual)
+            update_words(pass, s, b, first, last, BF16, BF16, held, planes);
+        else update_words(pass, s, b, first, last, param_type, grad_type, held, planes);
+        if (coded) encode(held, last - first, s.exp_avg, b, first);
     }
 }
 

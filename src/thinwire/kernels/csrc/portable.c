@@ -12,11 +12,17 @@ INLINE uint64_t mask_to_bits(ints mask) {
 
 INLINE ints larger(ints a, ints b) { return choose(a > b, a, b); }
 
-INLINE ints smaller(ints a, ints b) { return choose(a < b, a, b); }
+INLINE ints larger_of_pairs(ints a, ints b) {
+    return larger((ints){a[0], a[2], b[0], b[2]}, (ints){a[1], a[3], b[1], b[3]});
+}
 
-INLINE int32_t largest_lane(ints x) {
-    x = larger(x, (ints){x[2], x[3], x[0], x[1]});
-    return x[0] > x[1] ? x[0] : x[1];
+INLINE halves smaller(halves a, halves b) { return b ^ ((a ^ b) & (a < b)); }
+
+INLINE int any_below(halves x, int16_t bound) {
+    uint64_t below[2];
+    x = x < bound;
+    memcpy(below, &x, sizeof below);
+    return (below[0] | below[1]) != 0;
 }
 
 /* sqrtf sets errno, and so is not vectorised. Halving the exponent guesses 1 / sqrt(x) to 4%, and two
@@ -28,10 +34,24 @@ INLINE ints whole_root(floats x) {
     return __builtin_convertvector(x * inverse, ints);
 }
 
+INLINE floats add_exact(floats x, floats a, floats b) { return x + a * b; }
+
+INLINE ints with_sign(ints x, floats of) { return (x ^ ((ints)of >> 31)) - ((ints)of >> 31); }
+
+INLINE halves halves_with_sign(halves x, halves of) { return (halves)((uhalves)x * (uhalves)((of >> 15) | 1)); }
+
+INLINE void split(const floats x[2], halves *high, halves *low) {
+    const halves a = (halves)x[0], b = (halves)x[1];
+    *low = (halves){a[0], a[2], a[4], a[6], b[0], b[2], b[4], b[6]};
+    *high = (halves){a[1], a[3], a[5], a[7], b[1], b[3], b[5], b[7]};
+}
+
 INLINE ints load_int8(const int8_t *from) { return (ints){from[0], from[1], from[2], from[3]}; }
 
-INLINE void store_int8(int8_t *to, ints x) {
-    for (int lane = 0; lane < LANES; lane++) to[lane] = (int8_t)x[lane];
+INLINE void store_int8(int8_t *to, const ints x[4]) {
+    int32_t lanes[4 * LANES];
+    memcpy(lanes, x, sizeof lanes);
+    for (int i = 0; i < 4 * LANES; i++) to[i] = (int8_t)lanes[i];
 }
 
 INLINE ints load_int16(const int16_t *from) {
@@ -44,6 +64,8 @@ INLINE void store_int16(int16_t *to, ints x) {
     shorts narrow = __builtin_convertvector(x + (x > INT16_MAX), shorts);
     memcpy(to, &narrow, sizeof narrow);
 }
+
+INLINE floats load_bf16(const int16_t *from) { return (floats)((uints)load_int16(from) << 16); }
 
 #define REBIAS ((127 - 15) << 23)
 
