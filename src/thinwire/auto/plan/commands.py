@@ -51,13 +51,17 @@ def commands(run: Run, address: str | None, data: list[str] | None) -> Iterator[
 
 
 def total_steps(run: Run) -> int:
-    """Members at their own pace count in steps of the first machine's batch, scaled to `--min-workers`."""
+    """Members at their own pace count in steps of a fixed size.
+
+    It is a batch from each worker that takes the first step, which under a recipe is the first machine alone.
+    `--min-workers` scales it up to so many machines like the first.
+    """
     tokens: float = sum(m.count * m.workers * run.tokens(step) for m, step in run.by_machine)
     if run.has_own_pace:
         machine, step = run.by_machine[0]
         workers = machine.workers
         if run.layout.program == "train":
-            workers = _min_workers(run) * (machine.workers if run.is_one_voter else 1)
+            workers = max(run.question.workers, _min_workers(run) * (workers if run.is_one_voter else 1))
         tokens = workers * run.tokens(step)
     return min(math.ceil(run.question.total_tokens / tokens), _MOST_STEPS)
 
