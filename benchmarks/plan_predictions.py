@@ -1,8 +1,9 @@
 """`thinwire plan` against runs on test hosts, in under four minutes. Needs root.
 
 The plan gets only the flags that a user would give. Each host then trains with the planned batch, in the kind
-of group that the plan's command makes. A sleep stands for the passes, at the machine's speed. The optimizers
-and their exchanges are real. Time to a loss is the measured time, times the race's token cost.
+of group that the plan's command makes. A sleep stands for the passes and the orthogonalisation, at the
+machine's speed. The optimizers and their exchanges are real. Time to a loss is the measured time, times the
+race's token cost.
 """
 
 import argparse
@@ -78,7 +79,9 @@ class Model(nn.Module):
         return x
 
 
-def work(log: Log, host: int, *, name: str, hosts: int, passes: int, seconds: float) -> None:
+def work(
+    log: Log, host: int, *, name: str, hosts: int, passes: int, seconds: float, direction: float
+) -> None:
     """It logs the start of each step, until it is killed."""
     torch.manual_seed(host)
     model, method, group = Model(), METHODS[name], None
@@ -95,6 +98,7 @@ def work(log: Log, host: int, *, name: str, hosts: int, passes: int, seconds: fl
         for later in reversed(range(passes)):
             with model.no_sync() if later and method.uses_ddp else contextlib.nullcontext():
                 model(seconds).backward()
+        time.sleep(direction)
         optimizer.step()
 
 
@@ -120,7 +124,8 @@ def measure(run: Run, seconds: float, has_ended: threading.Event) -> float:
         for host, (machine, step) in enumerate(hosts):
             one_pass = step.batch_size * CONTEXT * question.model.operations(CONTEXT) / machine.speed
             options = {"name": run.name, "hosts": len(hosts), "passes": step.accumulation}
-            controller.start(host, work, seconds=one_pass, **options)
+            direction = question.model.orthogonalizing / machine.speed * (not run.method.uses_ddp)
+            controller.start(host, work, seconds=one_pass, direction=direction, **options)
         workers, deadline = controller.workers, time.monotonic() + MOST_SECONDS
         while not all(has_enough(worker.records) for worker in workers):
             has_failed = time.monotonic() > deadline or any(worker.process.exitcode for worker in workers)
@@ -158,7 +163,7 @@ def main() -> None:
     parser.add_argument("--at-once", type=int, default=3, help="runs, besides those whose steps are long")
     args = parser.parse_args()
     slowlink.clean_up_on_sigterm()
-    preload("plan_predictions")
+    preload("thinwire.cli.plan", "thinwire.train.lm", "pace_hosts")
     chosen = [list(CASES)[number] for number in args.cases or range(len(CASES))]
     cases = {case: planned_runs(CASES[case]) for case in chosen}
     # A run with long steps only waits for its link, so all of those go on beside the others.

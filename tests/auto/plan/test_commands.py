@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from dataclasses import replace
 
 import pytest
 
@@ -9,9 +10,10 @@ from tests.auto.plan.asking import by_name, ranked
 from tests.docs.parsers import check
 from tests.support import tiny
 from tests.support.fleet import free_address
-from tests.support.recipes import TEXT
+from tests.support.recipes import TEXT, run_recipe
 from tests.train.commands import Command, summary_of
 from thinwire.auto.plan.commands import commands
+from thinwire.auto.plan.ranking import Layout
 from thinwire.cli import main as cli
 
 CPU = "--device cpu --link 1gbit"
@@ -108,3 +110,18 @@ def test_two_unequal_machines_train_on_the_planned_tokens(launch):
     planned = by_name(f"{CPU} --params 20k {machines} --context 16 --tokens 64 --total-tokens 1280")
     summary = summary_of(launch(planned["streaming"]) / "runs/train")
     assert (summary["finished"], summary["optimizer"], summary["tokens"]) == (True, "streaming", 1280)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("flags", "recipe"), [("--lora 2", "sft_llama2"), ("--dtype bf16", "run_clm")])
+def test_a_recipe_trains_the_planned_parameters(flags, recipe, model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rows = tiny.save_jsonl(
+        [{"text": line * 3} for line in TEXT.split("\n")[:40] if line], tmp_path / "rows.jsonl"
+    )
+    sizes = "--workers 1 --context 16 --tokens 32 --total-tokens 64"
+    planned = by_name(f"{CPU} --model {shlex.quote(model)} {sizes} {flags}")["streaming"]
+    (words,) = words_of(replace(planned, layout=Layout(recipe, recomputes=True)), data=[rows])
+    trainer, _ = run_recipe(recipe, shlex.join(words[words.index(f"thinwire.recipes.{recipe}") + 1 :]))
+    trained = sum(param.numel() for param in trainer.model.parameters() if param.requires_grad)
+    assert (trainer.state.global_step, trained) == (2, planned.question.model.trained.parameters)
