@@ -25,7 +25,8 @@ from pace_hosts import set_rates_of
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from thinwire.auto.plan.ranking import Run, rank
+from thinwire.auto.plan.ranking import rank
+from thinwire.auto.plan.run import Run
 from thinwire.cli import plan
 from thinwire.optim.methods import METHODS
 

@@ -43,8 +43,8 @@ def test_the_flags_of_the_first_release(capsys):
 @pytest.mark.parametrize(
     ("flags", "told"),
     [
-        ("--params 7B --workers 4 --memory 24GB --link 50mbit", "Nothing is predicted to fit.* Try --lora"),
-        ("--params 1B --workers 4 --memory 11.4GB --link 50mbit", r"With \d+% more memory, streaming"),
+        ("--params 70B --workers 4 --memory 8GB --link 50mbit", "Nothing is predicted to fit.* Try --lora"),
+        ("--params 7B --workers 4 --memory 24GB --link 50mbit", "of host memory.*fits only with --offload"),
         ("--params 1B --workers 4 --link 1mbit", "token cost is extrapolated.* only about 10 times"),
         ("--params 1B --workers 16 --link 50mbit", "Token costs are from 4 workers"),
         ("--params 1B --workers 1", "Recommended: streaming, which on one replica is plain Muon"),

@@ -13,7 +13,7 @@ from tests.support.fleet import free_address
 from tests.support.recipes import TEXT, run_recipe
 from tests.train.commands import Command, summary_of
 from thinwire.auto.plan.commands import commands
-from thinwire.auto.plan.ranking import Layout
+from thinwire.auto.plan.run import Layout
 from thinwire.cli import main as cli
 
 CPU = "--device cpu --link 1gbit"
@@ -49,6 +49,13 @@ def test_every_methods_commands_parse(flags, programs, model):
     for run in runs:
         for words in words_of(run):
             check([model if word == "MODEL" else word for word in words])
+
+
+def test_offloads_commands_parse():
+    for run in ranked("--params 7B --workers 2 --memory 24GB --link 1gbit"):
+        for words in words_of(run):
+            assert parsed(words).offload
+            check(words)
 
 
 def test_each_machine_has_one_command_and_a_fixed_run_numbers_them():

@@ -54,11 +54,17 @@ def test_shards_stay_in_a_machine_unless_the_link_is_fast_and_nothing_else_fits(
         return ranked(f"--params 7B --workers 16 --memory 24GB {flags}")[0]
 
     slow = ranked("--params 7B --workers 16 --memory 24GB --link 5gbit")
-    assert [run.name for run in slow if run.fits or run.layout.shard > 1] == []
+    assert [run.name for run in slow if run.layout.shard > 1] == []
     assert (across := best("--link 100gbit")).fits and across.layout.spans_machines
     for link in ("50mbit", "100gbit"):
         within = best(f"--per-host 8 --link {link}")
         assert within.fits and within.layout.shard == 8 and not within.layout.spans_machines
+
+
+def test_offload_is_for_a_model_that_fits_in_no_other_way():
+    assert not any(run.layout.offloads for run in ranked("--params 100M --workers 1 --memory 24GB"))
+    run = by_name("--params 7B --workers 1 --memory 24GB")["adamw"]
+    assert run.fits and run.layout.offloads and run.steps[0].host_memory == pytest.approx(16 * 7e9)
 
 
 def test_under_a_vote_a_slow_machine_takes_fewer_tokens_and_under_streaming_fewer_steps():

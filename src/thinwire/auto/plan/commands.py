@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from thinwire.auto.plan.question import Machine
-from thinwire.auto.plan.ranking import LOCAL, Run, Step
+from thinwire.auto.plan.run import LOCAL, Run, Step
 from thinwire.auto.plan.token_cost import STREAMING
 from thinwire.comm.transport.addresses import format_address, split_address
 
@@ -108,6 +108,7 @@ def _train_flags(run: Run, step: Step, data: list[str], *, is_joiner: bool) -> W
     words: Words = ["--model", _as_value(model.name)] if model.name else []
     words += ["--data", *data, "--batch-size", step.batch_size, "--accumulation", step.accumulation]
     words += ["--device", "cpu"] * (question.hardware.device == "cpu")
+    words += ["--offload"] * run.layout.offloads
     if is_joiner:
         return words
     if not model.name:
@@ -118,9 +119,8 @@ def _train_flags(run: Run, step: Step, data: list[str], *, is_joiner: bool) -> W
     if run.method.name == LOCAL:
         words += ["--sync-interval", question.sync_interval, "--compress", run.compress or "none"]
     words += ["--shard", run.layout.shard] * (run.layout.shard > 1)
-    return words + ["--backend", "nccl"] * (
-        question.hardware.uses_nccl and run.replicas > 1 and not run.is_elastic
-    )
+    can_use_nccl = question.hardware.uses_nccl and not (run.is_elastic or run.layout.offloads)
+    return words + ["--backend", "nccl"] * (can_use_nccl and run.replicas > 1)
 
 
 def _recipe_flags(run: Run, step: Step, data: list[str]) -> Words:

@@ -2,19 +2,17 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from dataclasses import replace
 
-from thinwire.auto.cost.cluster import Cluster, LinkSpeed
 from thinwire.auto.cost.model import predict
 from thinwire.auto.cost.workload import Workload
 from thinwire.auto.plan.question import Machine, Question
-from thinwire.auto.plan.token_cost import ADAMW, STREAMING, token_cost
+from thinwire.auto.plan.run import LOCAL, Layout, Run, Step
+from thinwire.auto.plan.token_cost import ADAMW, STREAMING
 from thinwire.auto.search.candidates import divisors
 from thinwire.auto.strategy import Strategy
 from thinwire.optim.methods import METHODS, Method, outer_sgd_settings, voting_methods
 
-LOCAL = "local"
 # These three are from docs/benchmarks.md: "Unequal workers", and "Streaming's memory" by a weight's bytes.
 STREAMING_PACE = 0.97
 _HOST_BYTES = {4: 17, 2: 21}
@@ -22,142 +20,9 @@ _NF4_BYTES = 0.5 + 4 / 64  # with a scale for each 64 values
 _OPTIMIZER_COPIES = 3.5  # AdamW reads four tensors, and writes three
 _MOST_TOKENS_A_PASS = 8192  # a larger pass takes more memory, and is hardly quicker
 _BATCH_TOLERANCE = 0.05
+_HOST_SPEED = 1e12  # assumed of a machine's processor, which orthogonalises under offload
 _WORTH_A_CHANGE = 1.1  # times as quick as a plainer layout
 FAST_LINK = 10e9 / 8  # no replica is sharded across a slower one
-
-
-@dataclass(frozen=True)
-class Layout:
-    """How a replica is made to fit. `program` is `thinwire train` or a recipe."""
-
-    program: Literal["train", "run_clm", "sft_llama2"] = "train"
-    shard: int = 1
-    recomputes: bool = False
-    is_quantized: bool = False
-    spans_machines: bool = False
-
-
-class Step(NamedTuple):
-    """One worker's step on one kind of machine.
-
-    Attributes:
-        seconds: without its wait for slower machines.
-        sent_bytes: over the machine's link, or by a worker if there is only one machine.
-        host_memory: of the whole machine, besides its GPUs'.
-    """
-
-    batch_size: int
-    accumulation: int
-    computing: float
-    seconds: float
-    sent_bytes: float
-    memory: float
-    host_memory: float
-
-
-@dataclass(frozen=True)
-class Run:
-    """A method on the question's machines, with the predictions for it.
-
-    Attributes:
-        compress: of local SGD's rounds.
-        steps: one for each of `question.machines`.
-    """
-
-    question: Question
-    method: Method
-    compress: str | None
-    layout: Layout
-    steps: tuple[Step, ...] = ()
-
-    @property
-    def name(self) -> str:
-        return ", ".join(filter(None, [self.method.name, self.compress]))
-
-    @property
-    def is_elastic(self) -> bool:
-        return self.question.machine_count > 1 and not (self.method.uses_ddp or self.layout.spans_machines)
-
-    @property
-    def is_one_voter(self) -> bool:
-        """Whether a machine's workers average among themselves, and cross the link as one."""
-        return self.is_elastic and self.layout.shard == 1
-
-    @property
-    def has_own_pace(self) -> bool:
-        return self.is_elastic and self.method.name == STREAMING
-
-    @property
-    def replicas(self) -> int:
-        return (
-            self.question.machine_count if self.is_one_voter else self.question.workers // self.layout.shard
-        )
-
-    @property
-    def weight_bytes(self) -> int:
-        """Of a trained weight, as the program keeps it."""
-        dtype, program, votes = self.question.dtype, self.layout.program, self.method.votes
-        if program == "run_clm":
-            return 2 if dtype == "bf16" and (votes or self.method.name == STREAMING) else 4
-        return 2 if program == "train" and votes and dtype != "fp32" else 4
-
-    @property
-    def by_machine(self) -> list[tuple[Machine, Step]]:
-        return list(zip(self.question.machines, self.steps, strict=True))
-
-    @property
-    def fullness(self) -> float:
-        """Of the fullest worker's memory."""
-        return max(step.memory / machine.memory for machine, step in self.by_machine)
-
-    @property
-    def fits(self) -> bool:
-        return self.fullness <= 1
-
-    def seconds(self, step: Step) -> float:
-        return step.seconds if self.has_own_pace else max(each.seconds for each in self.steps)
-
-    def tokens(self, step: Step) -> int:
-        return step.batch_size * step.accumulation * self.question.context
-
-    @property
-    def step_seconds(self) -> float:
-        """The fastest worker's."""
-        return min(map(self.seconds, self.steps))
-
-    @property
-    def tokens_a_second(self) -> float:
-        return sum(m.count * m.workers * self.tokens(s) / self.seconds(s) for m, s in self.by_machine)
-
-    @property
-    def computing_share(self) -> float:
-        """Each worker counts by its speed."""
-        weights = [(m.count * m.workers * m.speed, s) for m, s in self.by_machine]
-        return sum(w * s.computing / self.seconds(s) for w, s in weights) / sum(w for w, _ in weights)
-
-    @property
-    def budget(self) -> float:
-        """The bits that the slowest link carries for each trained parameter, while a step computes."""
-        question = self.question
-        if self.replicas == 1:
-            return math.inf
-        senders = 1 if question.machine_count == 1 else _cluster(self).per_host
-        values = senders * question.model.trained.parameters / self.layout.shard
-        pace = min if self.has_own_pace else max
-        return 8 * question.slowest_link * pace(step.computing for step in self.steps) / values
-
-    @property
-    def hours(self) -> float:
-        return self.question.total_tokens / self.tokens_a_second / 3600
-
-    @property
-    def token_cost(self) -> float | None:
-        return token_cost(self.method.name, self.budget)
-
-    @property
-    def hours_to_loss(self) -> float | None:
-        """To the loss that AdamW has after the question's tokens."""
-        return None if self.token_cost is None else self.token_cost * self.hours
 
 
 def rank(question: Question) -> list[Run]:
@@ -174,7 +39,7 @@ def _best_layout(question: Question, method: Method, compress: str | None) -> Ru
     """If none fits, the one that comes nearest."""
     runs: list[Run] = []
     for layout in _layouts(question):
-        if layout.spans_machines and any(run.fits and not run.layout.spans_machines for run in runs):
+        if layout.is_last_resort and any(run.fits and not run.layout.is_last_resort for run in runs):
             break
         strategy = _strategy(run := Run(question, method, compress, layout))
         runs.append(replace(run, steps=tuple(_step(run, strategy, machine) for machine in question.machines)))
@@ -197,6 +62,8 @@ def _layouts(question: Question) -> Iterator[Layout]:
     workers = math.gcd(*(machine.workers for machine in question.machines))
     yield from (Layout(shard=shard) for shard in divisors(workers))
     yield from (Layout("run_clm", recomputes=recomputes) for recomputes in (False, True))
+    if question.hardware.device != "cpu":
+        yield Layout(shard=workers, offloads=True)
     are_alike = len({replace(machine, count=1) for machine in question.machines}) == 1
     if are_alike and question.slowest_link >= FAST_LINK:  # shards take equal batches
         yield from (
@@ -209,7 +76,8 @@ def _step(run: Run, strategy: Strategy, machine: Machine) -> Step:
     question = run.question
     tokens: float = question.tokens
     if not run.has_own_pace:  # a slower worker takes fewer, so that all end the step together
-        fixed = _direction_operations(run) / run.layout.shard / question.model.operations(question.context)
+        on_device = 0.0 if run.layout.offloads else _direction_operations(run) / run.layout.shard
+        fixed = on_device / question.model.operations(question.context)
         tokens = (tokens + fixed) * machine.speed / question.fastest - fixed
     sequences = max(1, round(tokens / question.context))
     for batch_size in range(max(1, min(sequences, _MOST_TOKENS_A_PASS // question.context)), 0, -1):
@@ -229,9 +97,10 @@ def _predicted_step(
 ) -> Step:
     question, shard = run.question, run.layout.shard
     workload = _workload(run, machine, batch_size, accumulation)
-    cost = predict(strategy, workload, _cluster(run))
-    computing = accumulation * (workload.forward + workload.backward) + workload.direction / shard
-    seconds, host_memory = cost.seconds, 0.0
+    cost = predict(strategy, workload, run.cluster)
+    computing = accumulation * (workload.forward + workload.backward)
+    computing += 0.0 if run.layout.offloads else workload.direction / shard
+    seconds, host_memory = cost.seconds, cost.offloaded * machine.workers
     if run.is_one_voter:  # a ring all-reduce of the gradients
         averaged = 2 * (1 - 1 / machine.workers) * workload.parameters * workload.weight_size
         seconds += averaged / question.hardware.local_link.rate
@@ -241,7 +110,7 @@ def _predicted_step(
         each = _HOST_BYTES[run.weight_bytes] * senders + 4 * (
             machine.workers - senders
         )  # the rest keep anchors
-        host_memory = each * workload.parameters / shard
+        host_memory += each * workload.parameters / shard
     memory = cost.memory + _other_memory(run)
     if question.hardware.device == "cpu":
         memory, host_memory = memory + host_memory / machine.workers, 0.0
@@ -266,6 +135,7 @@ def _workload(run: Run, machine: Machine, batch_size: int, accumulation: int) ->
     if run.layout.recomputes:
         backward += forward
         activations *= model.share_kept_by_checkpoints(value_bytes)
+    stepping_speed = _HOST_SPEED / machine.workers if run.layout.offloads else machine.speed
     return replace(
         model.trained,
         weight_size=run.weight_bytes,
@@ -274,7 +144,7 @@ def _workload(run: Run, machine: Machine, batch_size: int, accumulation: int) ->
         backward=backward,
         passes=accumulation,
         optimizer=_OPTIMIZER_COPIES * 4 * model.trained.parameters / question.hardware.copy_rate,
-        direction=_direction_operations(run) / machine.speed,
+        direction=_direction_operations(run) / stepping_speed,
         activations=activations,
     )
 
@@ -284,7 +154,7 @@ def _other_memory(run: Run) -> float:
     model, layout, value_bytes = run.question.model, run.layout, _value_bytes(run.question)
     quantized = model.quantizable * layout.is_quantized
     memory = (model.frozen - quantized) * value_bytes + quantized * _NF4_BYTES
-    if layout.shard == 1:
+    if layout.is_whole:
         memory += (
             model.trained.parameters * value_bytes * (run.weight_bytes > value_bytes)
         )  # autocast's copies
@@ -295,7 +165,8 @@ def _other_memory(run: Run) -> float:
 def _strategy(run: Run) -> Strategy:
     shard, method = run.layout.shard, run.method
     methods: list[object] = [("parallel_mode", ([("zero", shard), ("data", run.replicas)], None))]
-    if shard > 1:
+    methods += ["offload"] * run.layout.offloads
+    if not run.layout.is_whole:
         methods += ["fsdp", *["amp_native"] * (run.weight_bytes > _value_bytes(run.question))]
     if method.votes:
         methods.append(("vote", {"optimizer": method.alias or method.name}))
@@ -306,12 +177,3 @@ def _strategy(run: Run) -> Strategy:
         outer = {"outer_optim_class": "SGD", "outer_optim_kwargs": outer_sgd_settings()}
         methods.append(("local_sgd", rounds | outer))
     return Strategy(methods)
-
-
-def _cluster(run: Run) -> Cluster:
-    """As if all machines had the slowest link, and as many workers as the largest."""
-    question, hardware = run.question, run.question.hardware
-    per_host = 1 if run.is_one_voter else max(machine.workers for machine in question.machines)
-    link = LinkSpeed(question.slowest_link * hardware.payload_share, hardware.latency)
-    rest = hardware.local_link, math.inf, hardware.uses_nccl, hardware.copy_rate, hardware.call_seconds
-    return Cluster(run.replicas * run.layout.shard, link, per_host, *rest)

@@ -8,8 +8,8 @@ from thinwire._utils.console import quantity, table
 from thinwire.auto.plan import token_cost as race
 from thinwire.auto.plan.commands import ADDRESS, DATA, MODEL, RANK, commands
 from thinwire.auto.plan.question import Question
-from thinwire.auto.plan.ranking import FAST_LINK, Run
-from thinwire.auto.search.candidates import WORTH_ADVISING
+from thinwire.auto.plan.ranking import FAST_LINK
+from thinwire.auto.plan.run import Run
 
 _WIDTH = 110
 _TITLES = {
@@ -74,7 +74,7 @@ def answer(runs: list[Run], address: str | None, data: list[str] | None) -> Iter
         "the dots by the secret that the first machine prints": best.is_elastic,
     }
     replacing = "; ".join(text for text, is_blank in blanks.items() if is_blank)
-    for note in [*[f"Replace {replacing}."] * bool(replacing), *_missed(runs), *_notes(best)]:
+    for note in [*[f"Replace {replacing}."] * bool(replacing), *_notes(best)]:
         yield from textwrap.wrap(
             note, _WIDTH, initial_indent="- ", subsequent_indent="  ", break_on_hyphens=False
         )
@@ -120,6 +120,7 @@ def _layout(run: Run) -> str:
         f"{layout.shard} shards {where}": layout.shard > 1,
         "bf16 weights": layout.program == "run_clm" and run.weight_bytes == 2,
         "recomputed activations": layout.recomputes,
+        "offload": layout.offloads,
         "a 4-bit base": layout.is_quantized,
     }
     return ", ".join(text for text, applies in parts.items() if applies)
@@ -184,24 +185,17 @@ def _why_nothing_fits(nearest: Run) -> str:
     )
 
 
-def _missed(runs: list[Run]) -> Iterator[str]:
-    """Tells of a method that does not fit, and would be far quicker."""
-    gains = [((runs[0].hours_to_loss or 0) / run.hours_to_loss, run) for run in runs if run.hours_to_loss]
-    gain, run = max(gains, key=lambda each: each[0])
-    if gain >= WORTH_ADVISING:
-        yield (
-            f"With {run.fullness - 1:.0%} more memory, {_title(run)} would fit, and reach a loss "
-            f"{_digits(gain)} "
-            "times as soon. A shorter --context or --lora needs less."
-        )
-
-
 def _notes(run: Run) -> Iterator[str]:
     question, is_train = run.question, run.layout.program == "train"
     if not question.model.name and is_train:
         yield "The commands train the built-in GPT at about this size. Give --model for another."
     if not (question.model.name and is_train):
         yield f"Add a learning rate that suits the model, with {'--lr' if is_train else '--learning_rate'}."
+    if run.layout.offloads:
+        yield (
+            "The model fits only with --offload, so check the host memory. The speeds of the bus and of the "
+            "processor are assumed. With --lora, steps would be far quicker."
+        )
     if question.machine_count > 1 and not run.is_elastic:
         yield (
             "This is a fixed run, which is not encrypted and needs all ports open: keep it on a private "
