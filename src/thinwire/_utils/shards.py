@@ -4,7 +4,7 @@ DTensor is slow to import, so it is recognised by its attributes.
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import repeat
 from typing import Any
@@ -45,17 +45,6 @@ def largest_part(tensor: Any) -> int:
         if (dim := getattr(placement, "dim", None)) is not None:
             shape[dim] = -(-shape[dim] // tensor.device_mesh.size(axis))
     return max(math.prod(shape), local(tensor).numel())
-
-
-def on_whole(like: Any, part: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
-    """This worker's part of `function` of the whole. `part` is cut as `like` is. All shards must call."""
-    if not is_sharded(like):
-        return function(part)
-    from torch.distributed.tensor import DTensor, distribute_tensor
-
-    mesh, placements = like.device_mesh, like.placements
-    whole = DTensor.from_local(part, mesh, placements, shape=like.shape, stride=like.stride()).full_tensor()
-    return local(distribute_tensor(function(whole), mesh, placements, src_data_rank=None)).reshape(part.shape)
 
 
 @dataclass(frozen=True)
@@ -111,24 +100,29 @@ def box_of(tensor: Tensor, name: str) -> Box:
     if not is_sharded(tensor):
         return Box.whole(tensor.shape)
     sharded: Any = tensor
-    mesh, coordinate = sharded.device_mesh, sharded.device_mesh.get_coordinate()
+    coordinate = sharded.device_mesh.get_coordinate()
     if coordinate is None:
         raise ValueError(f"{name} is on a mesh that this worker is not part of")
     if any(placement.is_partial() for placement in sharded.placements):
         raise ValueError(f"{name} is a partial sum, with placements {sharded.placements}: reduce it first")
-    starts, stops = [0] * tensor.ndim, list(tensor.shape)
-    for dim in range(tensor.ndim):
-        for axis in _axes_in_order_of_cutting(sharded, dim, name):
-            length = -((starts[dim] - stops[dim]) // mesh.size(axis))  # rounded up, as in torch.chunk
-            starts[dim] = min(starts[dim] + coordinate[axis] * length, stops[dim])
-            stops[dim] = min(starts[dim] + length, stops[dim])
-    box, held = Box(tuple(starts), tuple(stops)), local(tensor)
+    box, held = box_at(sharded, coordinate, name), local(tensor)
     if box.shape != held.shape and (box.numel or held.numel()):
         raise ValueError(
             f"{name} has a block of shape {tuple(held.shape)} here, but its placements "
             f"{sharded.placements} imply {box.shape}: cut it as torch.chunk does"
         )
     return box
+
+
+def box_at(sharded: Any, coordinate: Sequence[int], name: str) -> Box:
+    """The part of a DTensor that the worker at this coordinate of its mesh holds."""
+    starts, stops = [0] * sharded.ndim, list(sharded.shape)
+    for dim in range(sharded.ndim):
+        for axis in _axes_in_order_of_cutting(sharded, dim, name):
+            length = -((starts[dim] - stops[dim]) // sharded.device_mesh.size(axis))  # as in torch.chunk
+            starts[dim] = min(starts[dim] + coordinate[axis] * length, stops[dim])
+            stops[dim] = min(starts[dim] + length, stops[dim])
+    return Box(tuple(starts), tuple(stops))
 
 
 def _axes_in_order_of_cutting(sharded: Any, dim: int, name: str) -> list[int]:

@@ -13,7 +13,7 @@ from tests.support.ranks import clones, make_params, noise, run_ranks, same_bits
 from thinwire import Lion, Muon, ThinwireError
 from thinwire.comm import FixedGroup
 from thinwire.exchange import layout
-from thinwire.optim.voting import muon
+from thinwire.optim import muon_batches
 from thinwire.optim.voting.overlap import Backward
 
 
@@ -152,7 +152,11 @@ def test_the_callers_collectives_may_follow_a_mishap_on_one_worker(mishap):
 
 def test_a_step_that_ran_out_of_memory_on_one_worker_can_be_repeated(monkeypatch):
     monkeypatch.setattr(layout, "BUCKET_WORDS", 1)
-    shapes, orthogonalize, failures = [(30, 40), (20, 20), (9, 9)], muon.orthogonalize, [MemoryError()]
+    shapes, orthogonalize, failures = (
+        [(30, 40), (20, 20), (9, 9)],
+        muon_batches.orthogonalize_,
+        [MemoryError()],
+    )
     unlucky = threading.local()
 
     def failing(matrices):
@@ -171,5 +175,5 @@ def test_a_step_that_ran_out_of_memory_on_one_worker_can_be_repeated(monkeypatch
         return params
 
     undisturbed = run_ranks(3, worker)
-    monkeypatch.setattr(muon, "orthogonalize", failing)
+    monkeypatch.setattr(muon_batches, "orthogonalize_", failing)
     assert same_bits(*undisturbed, *run_ranks(3, worker)) and not failures

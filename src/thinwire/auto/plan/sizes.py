@@ -10,7 +10,7 @@ from torch import nn
 from thinwire.auto.cost.workload import Workload
 from thinwire.data.tables.records import missing_extra
 from thinwire.optim.hidden import hidden_in_model, layers_of, matrices_in
-from thinwire.optim.newton_schulz import as_matrices
+from thinwire.optim.newton_schulz import matrix_shape
 from thinwire.sharding.blocks import find_blocks
 from thinwire.train.gpt import VOCABULARY
 
@@ -147,7 +147,7 @@ def _hidden_matrices(model: nn.Module) -> dict[str, tuple[int, int, int]]:
     layers, found = layers_of(model.modules()), {}
     for name in hidden_in_model(model):
         param = model.get_parameter(name)
-        count, rows, columns = as_matrices(param, matrices_in(param, layers.get(param))).shape
+        rows, columns = matrix_shape(param.shape, count := matrices_in(param, layers.get(param)))
         found[name] = count, rows, columns
     return found
 

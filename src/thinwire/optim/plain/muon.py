@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,19 +11,25 @@ from torch.optim import Optimizer
 from torch.optim.adamw import adamw
 from torch.optim.optimizer import ParamsT
 
-from thinwire._utils.shards import is_sharded, local, on_whole
-from thinwire._utils.tensors import in_batches
+from thinwire._utils.shard_owners import on_any_shard
+from thinwire._utils.shards import local
 from thinwire.errors import warn
 from thinwire.optim.base import check_factor, evaluate, place_gradients
 from thinwire.optim.hidden import groups_of, hidden_in_group, layers_of, matrices_in
-from thinwire.optim.newton_schulz import as_matrices, orthogonalize
+from thinwire.optim.muon_batches import Batch, orthogonalized
+from thinwire.optim.newton_schulz import matrix_shape
 from thinwire.sync.model.modules import ModelWatcher
 
 DEFAULT_LR, DEFAULT_BETAS = 3e-3, (0.9, 0.99)
 _ADAMW_RMS = 0.2  # of a typical step of AdamW, over its rate
 _EPS = 1e-8
-_BATCH_BYTES = 2**26  # of matrices that are orthogonalised in one call
 _COUNTS = "matrices"  # in a group: how many each parameter holds, or 0. By place, since masters take theirs
+
+
+class _Hidden(NamedTuple):
+    count: int  # of the matrices that a parameter holds
+    group: int
+    scale: float  # brings an orthogonal matrix to the size of AdamW's steps
 
 
 class LocalMuon(Optimizer):
@@ -69,7 +75,7 @@ class LocalMuon(Optimizer):
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = evaluate(closure)
-        for index, group in enumerate(self.param_groups):
+        for group in self.param_groups:
             if len(group["params"]) != len(group[_COUNTS]):
                 raise ValueError("a parameter group of Muon has lost or gained a parameter: build it anew")
             counts = zip(group["params"], group[_COUNTS], strict=True)
@@ -78,24 +84,35 @@ class LocalMuon(Optimizer):
                 raise ValueError("Muon does not take sparse gradients: build the embedding with sparse=False")
             place_gradients(moving)
             self._step_others([param for param, count in moving.items() if not count], group)
-            for batch, count in _batches({param: count for param, count in moving.items() if count}):
-                self._step_hidden(batch, count, group, is_narrow=index in self._narrow)
+        self._step_hidden()
         return loss
 
     def hidden_matrices(self) -> set[Tensor]:
-        groups = self.param_groups
-        return {p for group in groups for p, n in zip(group["params"], group[_COUNTS], strict=True) if n}
+        return set(self._hidden())
 
     @torch.no_grad()
     def coasting(self, params: Collection[Tensor], steps: int) -> Iterator[tuple[Tensor, Tensor]]:
         """For each hidden matrix among `params`, how far its momentum will carry it in so many steps."""
-        for group in self.param_groups:
-            counts, beta = zip(group["params"], group[_COUNTS], strict=True), group["betas"][0]
-            moving = {p: n for p, n in counts if n and p in params and p.grad is not None and p in self.state}
-            distance = float(group["lr"]) * beta * (1 - beta**steps) / (1 - beta)
-            for batch, count in _batches(moving) if distance else ():
-                momenta = torch.stack(self._held(batch, "exp_avg")).float()
-                yield from zip(batch, _direction(batch[0], momenta, count).mul_(-distance), strict=True)
+        rates = [(float(group["lr"]), group["betas"][0]) for group in self.param_groups]
+        distances = [lr * beta * (1 - beta**steps) / (1 - beta) for lr, beta in rates]
+        hidden = {p: each for p, each in self._hidden().items() if p in params and distances[each.group]}
+        moving = on_any_shard({param: param.grad is not None and param in self.state for param in hidden})
+
+        def fill(batch: Batch) -> None:
+            torch._foreach_copy_(list(batch.values()), self._held(list(batch), "exp_avg"))
+
+        for batch in orthogonalized({param: hidden[param].count for param in moving}, fill):
+            for param, direction in batch.items():
+                if param.grad is not None:
+                    yield param, direction.mul_(-distances[hidden[param].group] * hidden[param].scale)
+
+    def _hidden(self) -> dict[Tensor, _Hidden]:
+        return {
+            param: _Hidden(count, index, _ADAMW_RMS * math.sqrt(max(matrix_shape(param.shape, count))))
+            for index, group in enumerate(self.param_groups)
+            for param, count in zip(group["params"], group[_COUNTS], strict=True)
+            if count
+        }
 
     def _held(self, params: list[Tensor], name: str) -> list[Tensor]:
         for param in params:
@@ -121,42 +138,47 @@ class LocalMuon(Optimizer):
         weights, gradients = [local(param) for param in params], [local(param.grad) for param in params]
         adamw(weights, gradients, *moments, [], self._held(params, "step"), foreach=True, **settings)
 
-    def _step_hidden(self, params: list[Any], count: int, group: dict[str, Any], *, is_narrow: bool) -> None:
-        lr, beta = float(group["lr"]), group["betas"][0]
-        weights, gradients = [local(param) for param in params], [local(param.grad) for param in params]
-        ahead, momenta = torch.stack(gradients), self._held(params, "exp_avg")
-        momenta = [momentum.to(ahead.dtype) for momentum in momenta]
-        torch._foreach_lerp_(momenta, gradients, 1 - beta)
-        torch._foreach_lerp_(list(ahead), momenta, beta)
-        for param, momentum in zip(params, momenta, strict=True) if is_narrow else ():
+    def _step_hidden(self) -> None:
+        """Of all groups at once, so that shards divide the work evenly however small the groups are."""
+        hidden = self._hidden()
+
+        def fill(batch: Batch) -> None:
+            for kind, params in _moving_by_kind(batch, hidden).items():
+                self._blend({param: batch[param] for param in params}, kind.group)
+            for param in batch:
+                if param.grad is None:  # another shard has one, and needs the whole matrix
+                    batch[param].copy_(*self._held([param], "exp_avg"))
+
+        moving = on_any_shard({param: param.grad is not None for param in hidden})
+        for batch in orthogonalized({param: hidden[param].count for param in moving}, fill):
+            for kind, params in _moving_by_kind(batch, hidden).items():
+                group, weights = self.param_groups[kind.group], list(map(local, params))
+                lr, decay = float(group["lr"]), group["weight_decay"]
+                if decay:
+                    torch._foreach_mul_(weights, 1 - lr * decay)
+                torch._foreach_add_(weights, [batch[param] for param in params], alpha=-lr * kind.scale)
+
+    def _blend(self, batch: Batch, group: int) -> None:
+        """Updates the momentum, and writes Nesterov's blend of it and the gradient into `batch`."""
+        params, ahead, beta = list[Any](batch), list(batch.values()), self.param_groups[group]["betas"][0]
+        momenta = [held.to(ahead[0].dtype) for held in self._held(params, "exp_avg")]
+        torch._foreach_copy_(ahead, [local(param.grad) for param in params])
+        torch._foreach_lerp_(momenta, ahead, 1 - beta)
+        torch._foreach_lerp_(ahead, momenta, beta)
+        for param, momentum in zip(params, momenta, strict=True):
             state = self.state[param]
-            state["exp_avg"] = state["exp_avg"].bfloat16()  # it begins and is loaded as the master is
-            local(state["exp_avg"]).copy_(momentum)
-        if decay := group["weight_decay"]:
-            torch._foreach_mul_(weights, 1 - lr * decay)
-        torch._foreach_add_(weights, list(_direction(params[0], ahead, count)), alpha=-lr)
+            if group in self._narrow:
+                state["exp_avg"] = state["exp_avg"].bfloat16()  # it begins and is loaded as the master is
+            if state["exp_avg"].dtype != momentum.dtype:
+                local(state["exp_avg"]).copy_(momentum)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "orthogonalized": self.orthogonalized, "_narrow": self._narrow}
 
 
-def _batches(counts: dict[Any, int]) -> Iterator[tuple[list[Any], int]]:
-    """Parameters of one shape, and how many matrices each holds. A sharded one comes alone."""
-    alike: dict[Any, list[Any]] = defaultdict(list)
-    for param, count in counts.items():
-        alike[param.shape, count, param.dtype, param.device, is_sharded(param) and id(param)].append(param)
-    for (_, count, *_), params in alike.items():
-        for batch in in_batches(dict(enumerate(params)), _BATCH_BYTES):
-            yield list(batch.values()), count
-
-
-def _direction(like: Tensor, batch: Tensor, count: int) -> Tensor:
-    """Overwrites `batch` with its orthogonalisation, at the size of AdamW's steps."""
-    shape = as_matrices(torch.empty(like.shape, device="meta"), count).shape[1:]
-
-    def orthogonalized(whole: Tensor) -> Tensor:
-        return orthogonalize(whole.reshape(-1, *shape)).reshape(whole.shape)
-
-    with torch.autocast(batch.device.type, enabled=False):
-        result = on_whole(like, batch[0], orthogonalized)[None] if is_sharded(like) else orthogonalized(batch)
-    return batch.copy_(result).mul_(_ADAMW_RMS * math.sqrt(max(shape)))
+def _moving_by_kind(batch: Batch, hidden: dict[Tensor, _Hidden]) -> dict[_Hidden, list[Tensor]]:
+    alike = defaultdict(list)
+    for param in batch:
+        if param.grad is not None:
+            alike[hidden[param]].append(param)
+    return alike

@@ -1,7 +1,7 @@
 """Muon whose workers vote on signs."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -9,13 +9,15 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
-from thinwire._utils.shards import is_sharded, on_whole
+from thinwire._utils.shard_owners import on_any_shard
+from thinwire._utils.shards import is_sharded
 from thinwire.comm import GroupLike
 from thinwire.errors import warn
 from thinwire.kernels import Kernels, Slot
 from thinwire.kernels.codes import read_momentum
 from thinwire.optim.hidden import groups_of, hidden_in_group, layers_of, matrices_in
-from thinwire.optim.newton_schulz import as_matrices, orthogonalize
+from thinwire.optim.muon_batches import Batch, orthogonalized
+from thinwire.optim.newton_schulz import matrix_shape, orthogonalize
 from thinwire.optim.voting.direction import Settings, State
 from thinwire.optim.voting.lion import LionDirection
 from thinwire.optim.voting.optimizer import VotingOptimizer
@@ -39,37 +41,42 @@ class MuonDirection(LionDirection):
 
     def propose(self, param: Tensor, grad: Tensor, state: State, settings: Settings) -> Tensor:
         c = super().propose(param, grad, state, settings)
-        return self._orthogonalized(param, c) if param in self.hidden else c
-
-    def _orthogonalized(self, param: Tensor, c: Tensor) -> Tensor:
-        return orthogonalize(as_matrices(c, self._matrices[param])).reshape(c.shape)
-
-    def ballot(self, slots: Slots, param: Tensor, slot: Slot) -> Slot:
         if param not in self.hidden:
-            return slot
-        c = read_momentum(slot) * slot.coefficients.beta1
-        if slot.grad is not None:
-            c.add_(slot.grad, alpha=slot.coefficients.gain1)
-        with torch.autocast(c.device.type, enabled=False):
-            c = on_whole(param, c, lambda whole: self._orthogonalized(param, whole))
-        return replace(
-            slot, grad=c.contiguous(), coefficients=slot.coefficients._replace(beta1=0.0, gain1=1.0)
-        )
+            return c
+        return orthogonalize(c.reshape(-1, *matrix_shape(c.shape, self._matrices[param]))).view(c.shape)
+
+    def ballots(self, slots: Slots, params: list[Tensor], columns: Sequence[Slot]) -> Sequence[Slot]:
+        ballots = dict(zip(params, columns, strict=True))
+        for batch in self._orthogonalized({p: slot for p, slot in ballots.items() if p in self.hidden}):
+            # They are kept until they are packed, and bf16 keeps their signs.
+            ballots |= {param: _voting_for(c.bfloat16(), ballots[param]) for param, c in batch.items()}
+        return list(ballots.values())
+
+    def _orthogonalized(self, hidden: Mapping[Tensor, Slot]) -> Iterator[Batch]:
+        def fill(batch: Batch) -> None:
+            for param, c in batch.items():
+                slot = hidden[param]
+                torch.mul(read_momentum(slot), slot.coefficients.beta1, out=c)
+                if slot.grad is not None:
+                    c.add_(slot.grad, alpha=slot.coefficients.gain1)
+
+        return orthogonalized({param: self._matrices[param] for param in hidden}, fill)
 
     def prepare_alone(self, kernels: Kernels, slots: Slots) -> tuple[bool, Callable[[], None]]:
         moving = slots.with_gradients()
 
         def step() -> None:
             """Two passes over a hidden matrix: one moves the weight alone, and one the momentum alone."""
-            plain = []
-            for param, slot in moving.items():
-                if (ballot := self.ballot(slots, param, slot)) is not slot:
-                    weight_only = ballot.coefficients._replace(beta2=1.0, gain2=0.0)
-                    kernels.local_step([replace(ballot, coefficients=weight_only)])
-                    momentum_only = slot.coefficients._replace(decay=1.0, lr=0.0)
-                    slot = replace(slot, residual=None, coefficients=momentum_only)
-                plain.append(slot)
-            kernels.local_step(plain)
+            hidden = on_any_shard({param: param in moving for param in slots.params if param in self.hidden})
+            for batch in self._orthogonalized({p: moving.get(p) or slots.of(p) for p in hidden}):
+                ballots = [_voting_for(c, moving[param]) for param, c in batch.items() if param in moving]
+                kernels.local_step([_with(ballot, beta2=1.0, gain2=0.0) for ballot in ballots])
+            kernels.local_step(
+                [
+                    _with(replace(slot, residual=None), decay=1.0, lr=0.0) if param in self.hidden else slot
+                    for param, slot in moving.items()
+                ]
+            )
 
         return kernels.gradients_finite(list(moving.values())), step
 
@@ -79,6 +86,14 @@ class MuonDirection(LionDirection):
 
     def gathers(self, params: list[Tensor]) -> bool:
         return any(map(is_sharded, self.hidden))
+
+
+def _with(slot: Slot, **coefficients: float) -> Slot:
+    return replace(slot, coefficients=slot.coefficients._replace(**coefficients))
+
+
+def _voting_for(c: Tensor, slot: Slot) -> Slot:
+    return _with(replace(slot, grad=c), beta1=0.0, gain1=1.0)
 
 
 class Muon(VotingOptimizer):
