@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from thinwire._utils.deferred import Deferred
+
 
 class Encoder:
     """Turns values into JSON, and collects their tensors under their paths. Tied tensors are kept once.
@@ -56,12 +58,14 @@ class Encoder:
             while path in self.tensors:  # the keys 1 and "1" have the same path
                 path += "'"
             self._names[view] = path
-            self.tensors[path] = tensor.detach()
+            self.tensors[path] = tensor if isinstance(tensor, Deferred) else tensor.detach()
         return self._names[view]
 
 
 def identity(tensor: Tensor) -> tuple[Any, ...]:
     """Equal for tied tensors, for as long as they live."""
+    if isinstance(tensor, Deferred):
+        return (id(tensor),)
     if (block := getattr(tensor, "_local_tensor", None)) is None:
         return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
     # Empty blocks all have the address 0, yet every worker must find the same ties.

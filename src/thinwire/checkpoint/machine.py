@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from thinwire._utils.deferred import resolved
 from thinwire._utils.hashing import hash_json, hash_tensors
 from thinwire._utils.optimizers import unwrap_optimizer
 from thinwire._utils.tensors import parts_of
@@ -36,7 +37,10 @@ def gather_others(machine: Machine, model: nn.Module, optimizer: Optimizer | Non
     if machine.size == 1:
         return []
     weights = {name: value for name, value in state.weights_of(model).items() if isinstance(value, Tensor)}
-    hashes = {name: hash_json([describe_tensor(t), hash_tensors(parts_of(t))]) for name, t in weights.items()}
+    hashes = {
+        name: hash_json([describe_tensor(t), hash_tensors(parts_of(resolved(t)))])
+        for name, t in weights.items()
+    }
     firsts = machine.share(Activity.SAVE, hashes)[0]
 
     def capture() -> Any:

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -18,6 +17,7 @@ from thinwire._utils.shards import is_sharded, local
 from thinwire._utils.tree import Encoder
 from thinwire.checkpoint import durable, state
 from thinwire.checkpoint.format import blocks, folder
+from thinwire.checkpoint.format.tensor_files import save_file
 from thinwire.checkpoint.machine import OTHERS, follow_save, gather_others, machine_of
 from thinwire.checkpoint.participants import Participants, run_together
 from thinwire.checkpoint.writers import Writers
@@ -254,10 +254,4 @@ class _Save:
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> None:
-    storages, separate = set(), {}
-    for name, tensor in tensors.items():
-        storage = (tensor.device, tensor.untyped_storage().data_ptr())
-        # safetensors refuses views of one buffer.
-        separate[name] = (tensor.clone() if storage in storages else tensor).contiguous()
-        storages.add(storage)
-    durable.write_atomically(path, lambda temporary: save_file(separate, temporary, metadata))
+    durable.write_atomically(path, lambda temporary: save_file(tensors, temporary, metadata))

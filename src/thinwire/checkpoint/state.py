@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from thinwire._utils.deferred import Deferred, deferred, deferring, loadable_by
 from thinwire._utils.optimizers import parameters_by_key, parameters_of, unwrap_optimizer
 from thinwire._utils.shards import is_sharded, local
 from thinwire.comm.agreement import kept_local
@@ -21,7 +22,9 @@ from thinwire.optim.ownership import unmarked
 _LAMBS = {"Lamb", "DistributedLamb"}  # which keep the same state
 
 
+@deferring()
 def capture(model: nn.Module, optimizer: Optimizer | None, extra: Any) -> dict[str, Any]:
+    """It copies nothing, so it holds only until the next step."""
     model = unwrap(model)
     weights = model.state_dict()
     return {
@@ -68,23 +71,28 @@ def restore(saved: dict[str, Any], model: nn.Module, optimizer: Optimizer | None
     # All directions are of one kind, so only a trial shows that one refuses this state, before any change.
     is_built = not any(map(is_lazy, parameters_of(optimizer)))
     if optimizer is not None and is_built and "VotingOptimizer" in _kind_of(optimizer):
-        optimizer.load_state_dict(saved["optimizer"])
+        optimizer.load_state_dict(loadable_by(unwrap_optimizer(optimizer), saved["optimizer"]))
         optimizer.state.clear()  # or the device would need room for it twice
     model, weights = unwrap(model), OrderedDict()
-    for name, live in model.state_dict().items():
-        value = saved["model"][_unwrapped_name(name)]
-        weights[name] = _fill(live, value) if is_sharded(live) else value
+    with deferring():
+        held = model.state_dict()
+    for name, live in held.items():
+        value = weights[name] = saved["model"][_unwrapped_name(name)]
+        if is_sharded(live):
+            weights[name] = shard_like(live, value) if isinstance(live, Deferred) else _fill(live, value)
     weights._metadata = saved["module_versions"]  # type: ignore[attr-defined]
     model.load_state_dict(weights)
     if optimizer is not None:
-        optimizer.load_state_dict(saved["optimizer"])
+        optimizer.load_state_dict(loadable_by(unwrap_optimizer(optimizer), saved["optimizer"]))
     if isinstance(inner := unwrap_optimizer(optimizer), ReplicatedOptimizer):
         inner.note_weights()  # which go with its state, unlike any that are loaded later
 
 
 def shard_like(param: Tensor, block: Tensor) -> Tensor:
-    """A copy of `block`, which is this worker's part of a tensor that is split as `param` is."""
-    return _fill(torch.empty_like(param, dtype=block.dtype), block) if is_sharded(param) else block.clone()
+    """A deferred copy of `block`, which is this worker's part of a tensor that is split as `param` is."""
+    if not is_sharded(param):
+        return block if isinstance(block, Deferred) else block.clone()
+    return deferred(param, lambda: _fill(torch.empty_like(param, dtype=block.dtype), block), block.dtype)
 
 
 def _fill(sharded: Tensor, block: Tensor) -> Tensor:
@@ -94,8 +102,21 @@ def _fill(sharded: Tensor, block: Tensor) -> Tensor:
     return sharded
 
 
+@deferring()
 def weights_of(model: nn.Module) -> dict[str, Any]:
     return {_unwrapped_name(name): value for name, value in unwrap(model).state_dict().items()}
+
+
+def copied_on_load(model: nn.Module) -> set[str]:
+    """The tensors that torch itself loads, by a copy. A module's own code might keep what it is given."""
+    return {
+        _unwrapped_name(name)
+        for prefix, module in unwrap(model).named_modules(remove_duplicate=False)
+        if type(module)._load_from_state_dict is nn.Module._load_from_state_dict
+        for members in (module.named_parameters, module.named_buffers)
+        for name, tensor in members(prefix, recurse=False, remove_duplicate=False)
+        if type(tensor) in (Tensor, nn.Parameter) or is_sharded(tensor)
+    }
 
 
 def device_of(model: nn.Module, optimizer: Optimizer | None) -> torch.device | None:

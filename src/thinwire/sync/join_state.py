@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from thinwire._utils.deferred import resolved
 from thinwire._utils.introspection import calling_scaler, schedulers_of
 from thinwire._utils.optimizers import parameters_of
 from thinwire._utils.shards import is_sharded, local
@@ -77,6 +78,7 @@ class JoinState:
             for name, tensor in tensors.items():
                 (changing if name in changing else frozen)[name].copy_(tensor)
 
+        metadata = {name: part if name == "replica" else resolved(part) for name, part in metadata.items()}
         self._tell_of_other_settings(metadata["defaults"])
         with uninterrupted():
             load_progress(replica.optimizer, self._schedulers(), metadata)
@@ -149,7 +151,7 @@ def describe_state(state: dict[str, Any], *, with_values: bool = True) -> dict[s
 
 def rebuild_state(described: dict[str, Any], param: Tensor, held: dict[str, Any]) -> dict[str, Any]:
     """Keeps the tensors that are `held` already, since they are not sent if they are right."""
-    state = dict(described["plain"])
+    state = dict(resolved(described["plain"]))
     for name, (was_sharded, shape, values) in described["tensors"].items():
         is_count = name == "step"  # torch counts on the host
         if name in held:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from thinwire._utils.deferred import resolved
 from thinwire._utils.shards import is_sharded
 from thinwire.checkpoint import state
 from thinwire.checkpoint.exporting.conventions import conventions_of
@@ -92,7 +93,7 @@ def export(
     with replacing:
         on_first_rank(begin)
         for batch in batches:
-            on_first_rank(partial(write, {name: _gather(weights[name]) for name in batch}))
+            on_first_rank(partial(write, {name: _gather(resolved(weights[name])) for name in batch}))
         on_first_rank(replacing.close)
 
 

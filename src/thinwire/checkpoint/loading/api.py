@@ -148,12 +148,14 @@ class _Load:
         for part in tree.keys() - {"model", "optimizer"}:
             saved[part] = decode(tree[part], lambda name: reader.read(name).clone())
         state.check_fits({**saved, "model": decode(tree["model"], reader.outline)}, model, optimizer)
-        read_once = cache(reader.read)  # for tied weights. The model makes its own copies
+        # Once for tied weights. The model makes its own copies.
+        now_or_later, copied = (cache(reader.read), cache(reader.read_later)), state.copied_on_load(model)
         nodes, saved["model"] = entries(tree["model"]), {}
         averaged = state.replicated_parameters(model) if state.has_own_weights(optimizer) else {}
         for name, live in state.weights_of(model).items():
             box = box_of(live, name) if is_sharded(live) else None
-            saved["model"][name] = decode(nodes[name], partial(read_once, box=box, mean=name in averaged))
+            read = now_or_later[name in copied]
+            saved["model"][name] = decode(nodes[name], partial(read, box=box, mean=name in averaged))
         if optimizer is not None:
             saved["optimizer"] = read_optimizer_state(reader, optimizer)
         before, now = 1 + len(saved.get(OTHERS, ())), self._workers_on_machine

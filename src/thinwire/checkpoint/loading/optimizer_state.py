@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from thinwire._utils.deferred import deferred
 from thinwire._utils.hashing import hash_tensors
 from thinwire._utils.optimizers import parameters_by_key, parameters_of, unwrap_optimizer
 from thinwire._utils.shards import Box, box_of, is_sharded
@@ -101,8 +102,8 @@ class _ParameterState:
         is_count = outline.ndim == 0 and stored.endswith(_TORCH_SCALARS)
         is_plain_by_design = not reader.was_sharded(stored) and (self._was_sharded or is_count)
         if outline.shape == self._param.shape and not is_plain_by_design:
-            block = reader.read(stored, self._box, mean=True)
-            return shard_like(self._param, block if share == 1 else block * share)
+            block = reader.read_later(stored, self._box, mean=True)
+            return shard_like(self._param, block if share == 1 else deferred(block, lambda: block * share))
         if outline.ndim and not self._same_shard and self._differed_between_shards(name):
             raise ValueError(
                 f"the optimizer's {name} of {self._label} differs between shards, and is not shaped like "
@@ -134,7 +135,7 @@ class _ParameterState:
 
 
 def _mean(reader: SnapshotReader, name: str) -> Tensor:
-    return reader.read(name, mean=True).clone()
+    return reader.read_later(name, mean=True)
 
 
 def _union(by_rank: dict[int, dict[Any, Any]]) -> dict[Any, Any]:

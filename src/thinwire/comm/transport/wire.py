@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from thinwire.errors import ThinwireError
 
-PROTOCOL_VERSION = 3
+PROTOCOL_VERSION = 4
 MAX_FRAME_BYTES = 2**20  # a connection that announces a longer header or body is closed at once
 TICK_SECONDS = 0.05
 REDIAL_SECONDS = 0.25

@@ -66,7 +66,7 @@ class Donor:
         if not (active := self._active()):
             return
         with refusing_on_error(*active):
-            step = Payload.of(record)
+            step = Payload.of(record, spool=active[0].spool_for_steps())
             for transfer in active:
                 transfer.add_step(step)
 

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from thinwire._utils.deferred import resolved
 from thinwire._utils.shards import local
 from thinwire.comm.agreement import describe_tensor, kept_local
 from thinwire.errors import ThinwireError
@@ -31,7 +32,7 @@ class Joinable(Protocol):
         """The settings and the like. Own state, such as momentum, goes only with the first offer."""
 
     def load(self, tensors: Mapping[str, Tensor], metadata: Any) -> None:
-        """Takes over `metadata`, and those shared tensors that differed."""
+        """Takes over `metadata`, and those shared tensors that differed. Any may be `Deferred`."""
 
     def replay(self, record: Any) -> None:
         """Applies a step that the members took."""
@@ -110,7 +111,7 @@ class TrackedState:
         self.optimizer.load({name: tensor for name, tensor in tensors.items() if name not in own}, optimizers)
         for name in own.keys() & tensors.keys():
             local(own[name]).copy_(tensors[name])
-        self.load_states(states)
+        self.load_states(resolved(states))
         for gather, is_due in zip(self._gathers.values(), are_due, strict=True):
             gather.is_due = is_due
 

@@ -1,8 +1,9 @@
 """What a donor and a joiner say to each other, over a connection of their own.
 
     Transfer, on a thread of the donor      receive_state, on the joiner's training thread
-    an offer: facts, and a hash a tensor    the names of those that it lacks, or a refusal
-    those tensors, and metadata             loads them
+    an offer: facts, and a hash a tensor    the names of those that it lacks, and a hash for
+                                            each piece of its own versions. Or a refusal
+    those tensors or pieces, and metadata   loads them, once all have come
     "steps", those taken since              replays them
     "drained"                               answers once it has got this far
     a last offer, while the donor holds     checks every hash, and takes the newest settings
@@ -10,6 +11,7 @@
 
 If the replay was exact, the last offer sends no weights, so the others wait only for its round trips.
 A joiner that is further behind than the state is large gets a first offer again, in place of the steps.
+On both sides, what waits to be sent or loaded lies in a `Spool`.
 """
 
 import contextlib
@@ -21,10 +23,13 @@ from typing import Any
 
 from torch import Tensor
 
+from thinwire._utils.deferred import resolved
 from thinwire._utils.hashing import hash_json, hash_tensors
+from thinwire._utils.spool import Spool
 from thinwire.comm.agreement import describe_tensor, first_difference
 from thinwire.comm.groups import Group
 from thinwire.comm.serialization import Payload
+from thinwire.elastic.join.pieces import describe_pieces, patch_for, patched
 from thinwire.elastic.join.state import TrackedState
 from thinwire.elastic.membership.protocol import Membership
 from thinwire.elastic.membership.view import Member
@@ -72,6 +77,7 @@ class Transfer:
         self._queue: deque[_Offer | Payload | str] = deque()  # offers, steps, and the reason for a refusal
         self._credit, self._backlog, self._most_backlog = float(_FREE_BYTES), 0, _MIN_BACKLOG_BYTES
         self._step_bytes = 0  # of the last one
+        self._step_spool = Spool()
         self.is_nearly_done = self.is_over = self.is_behind = self._is_sending = False
         self.progressed_at = self._now()
 
@@ -88,17 +94,23 @@ class Transfer:
         with refusing_on_error(self):
             state.optimizer.begin_transfer()
             changing, frozen = state.tensors()
-            copies = {name: tensor.detach().to("cpu", copy=True) for name, tensor in changing.items()}
-            metadata = Payload.of([state.metadata(with_own_state=True), None])
+            spool = Spool()
+            copies = {name: spool.keep(tensor) for name, tensor in changing.items()}
+            metadata = Payload.of([state.metadata(with_own_state=True), None], spool=spool)
             self._offer(_Offer(state.facts(), {**copies, **frozen}, metadata, live=frozen.keys()))
 
     def offer_last(self, state: TrackedState, ledgers: list[Ledger], epoch: int) -> None:
         """Nothing is copied, so the donor must not step until the joiner has taken it."""
         with refusing_on_error(self):
             trees = [ledger.to_tree() for ledger in ledgers]
-            metadata = Payload.of([state.metadata(with_own_state=False), trees])
+            metadata = Payload.of([state.metadata(with_own_state=False), trees], spool=Spool())
             changing, frozen = state.tensors()  # frozen ones too: an average of the weights changes them
             self._offer(_Offer(state.facts(), {**changing, **frozen}, metadata, epoch))
+
+    def spool_for_steps(self) -> Spool:
+        if not self._backlog:  # a spool only grows
+            self._step_spool = Spool()
+        return self._step_spool
 
     def add_step(self, step: Payload) -> None:
         with self._changed:
@@ -136,6 +148,7 @@ class Transfer:
             with self._changed:
                 self.is_over = True
                 self._queue.clear()
+                self._step_spool = Spool()
                 self._changed.notify_all()
 
     def _offer(self, offer: _Offer) -> None:
@@ -183,15 +196,20 @@ class Transfer:
         contents = {"hashes": _fingerprints(offer.tensors), "metadata bytes": offer.metadata.nbytes}
         contents["bytes"] = {name: tensor.nbytes for name, tensor in offer.tensors.items()}
         Payload.of({"facts": offer.facts, "epoch": offer.epoch, **contents}).send(group, self._note_progress)
-        lacking = Payload.receive(group, _JOINER).open()
-        if isinstance(lacking, str):
-            logger.warning("refused the worker at %s: %s", self.joiner.address, lacking)
-            raise ExchangeError(lacking)
-        tensors = {name: offer.tensors[name] for name in lacking}
-        tensors |= {
-            name: tensors[name].detach().to("cpu", copy=True) for name in lacking if name in offer.live
-        }
-        Payload.of([tensors, offer.metadata.open()], copy=False).send(group, self._earn)
+        answer = Payload.receive(group, _JOINER).open()
+        if isinstance(answer, str):
+            logger.warning("refused the worker at %s: %s", self.joiner.address, answer)
+            raise ExchangeError(answer)
+        (lacking, held), spool = answer, Spool()
+        tensors, patches = {}, {}
+        for name in lacking:
+            tensor = offer.tensors[name]
+            if patch := patch_for(held.get(name), tensor, spool):
+                patches[name] = patch
+            else:
+                tensors[name] = spool.keep(tensor) if name in offer.live else tensor
+            self._note_progress(0)
+        Payload.of([tensors, patches, offer.metadata.open()], copy=False).send(group, self._earn)
 
     def _earn(self, nbytes: int) -> None:
         with self._changed:
@@ -238,22 +256,30 @@ def _take_offer(group: Group, offer: dict[str, Any], state: TrackedState) -> lis
             Payload.receive(group, _DONOR)  # the donor hangs up once it has read that
         raise MismatchError(f"this worker cannot join: {difference}")
 
-    def lacking() -> list[str]:
+    def own_tensors() -> dict[str, Tensor]:
         changing, frozen = state.tensors()
-        held = _fingerprints({n: t for n, t in {**changing, **frozen}.items() if n in offer["hashes"]})
-        return [name for name, fingerprint in offer["hashes"].items() if held.get(name) != fingerprint]
+        return {name: tensor for name, tensor in {**changing, **frozen}.items() if name in offer["hashes"]}
+
+    def lacking() -> list[str]:
+        hashes = _fingerprints(own_tensors())
+        return [name for name, fingerprint in offer["hashes"].items() if hashes.get(name) != fingerprint]
 
     wanted = lacking()
     if (nbytes := offer["metadata bytes"] + sum(offer["bytes"][name] for name in wanted)) > _NOTABLE_BYTES:
         logger.warning("joining: fetching %.1f MB of the run's state", nbytes / 1e6)
-    Payload.of(wanted).send(group)
-    tensors, (metadata, ledgers) = Payload.receive(group, _DONOR).open()
-    state.load(tensors, metadata)
+    own = own_tensors() if wanted else {}
+    held = {name: own[name] for name in wanted if name in own}
+    Payload.of([wanted, describe_pieces(held)], copy=False).send(group)
+    payload = Payload.receive(group, _DONOR, Spool())
+    if nbytes - payload.nbytes > _NOTABLE_BYTES:
+        logger.warning("joining: only %.1f MB of that differed, and was sent", payload.nbytes / 1e6)
+    tensors, patches, (metadata, ledgers) = payload.open()
+    state.load(tensors | {name: patched(held[name], patch) for name, patch in patches.items()}, metadata)
     if offer["epoch"] is None:
         return None
     if wanted and (wrong := lacking()):
         raise MismatchError(f"this worker cannot join: {wrong[0]} does not keep the value that it was sent")
-    return list(map(Ledger.from_tree, ledgers))
+    return list(map(Ledger.from_tree, resolved(ledgers)))
 
 
 def _fingerprints(tensors: Mapping[str, Tensor]) -> dict[str, int]:

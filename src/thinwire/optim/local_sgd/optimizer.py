@@ -282,7 +282,7 @@ class LocalSGD(ReplicatedOptimizer):
         for before in self._optimizer_state_dict_pre_hooks.values():
             before(self)
         with self._common.hidden():
-            state_dict = saved.state_dict_of(self._worker)
+            state_dict = saved.state_dict_of(self._worker, self._common.own)
         for after in self._optimizer_state_dict_post_hooks.values():
             state_dict = after(self, state_dict) or state_dict
         weights = {i: p for i, p in enumerate(self._worker.inner.params()) if p in self._worker.anchors.of}

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from thinwire._utils.deferred import resolved
 from thinwire._utils.shards import local
 from thinwire.errors import InputError
 from thinwire.exchange import Activity
@@ -233,7 +234,7 @@ class LocalReplica(Replica):
         for param in self.params():
             param.grad = None
         worker.progress = Progress(**copy.deepcopy(state["progress"]))
-        anchors.settings = state["outer settings"]
+        anchors.settings = resolved(state["outer settings"])
         worker.errors, worker.unsent, worker.sent, worker.is_absent = {}, {}, {}, True
         worker.fragments = []
         worker.adopt(indices, with_anchors="outer" in state)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from thinwire._utils.deferred import deferred, resolved
 from thinwire.comm import GroupLike
 from thinwire.errors import warn
 from thinwire.kernels import Coefficients, Kernels
@@ -91,12 +92,17 @@ class LionDirection(FusedDirection):
 
     def for_joiner(self, slots: Slots, param: Tensor) -> Tensor:
         """Signs need little precision, and the joiner's own gradients replace it at the rate of beta2."""
-        values = read_momentum(slots.of(param)).to("cpu", torch.bfloat16)
-        return values if values.any() else values.new_zeros(())  # as before the first step
+        slot = slots.of(param)
+
+        def narrow() -> Tensor:
+            return read_momentum(slot).to("cpu", torch.bfloat16)
+
+        values = narrow()
+        return deferred(values, narrow) if values.any() else values.new_zeros(())  # as before the first step
 
     def from_donor(self, slots: Slots, param: Tensor, sent: Tensor) -> None:
         slot = slots.of(param)
-        write_momentum(slot, sent if sent.ndim else sent.expand_as(slot.exp_avg))
+        write_momentum(slot, resolved(sent) if sent.ndim else sent.expand_as(slot.exp_avg))
 
 
 class Lion(VotingOptimizer):

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from thinwire._utils.memory import copy_like
+from thinwire._utils.deferred import copy_for_state_dict, is_deferring
 from thinwire._utils.shards import is_sharded, local
 from thinwire.sync.model.modules import ModelWatcher
 
@@ -35,7 +35,7 @@ class CommonWeights:
         self._weights, self._is_set = weights, is_set
         self._own: dict[Tensor, Tensor] = {}  # while the common ones are shown
         # Those in state dicts, so that tied weights stay tied.
-        self._copies = weakref.WeakValueDictionary[int, Tensor]()
+        self._copies = weakref.WeakValueDictionary[tuple[int, bool], Tensor]()
         self._hooked = weakref.WeakSet[nn.Module]()
         self._sharded = weakref.WeakSet[nn.Module]()
         self._seen: tuple[Any, ...] = ()
@@ -43,6 +43,10 @@ class CommonWeights:
     @property
     def are_shown(self) -> bool:
         return bool(self._own)
+
+    def own(self, param: Tensor) -> Tensor:
+        """This worker's weights, wherever they are just now."""
+        return self._own.get(param, param)
 
     def attach(self, model: ModelWatcher) -> None:
         """For each step, and after whatever else may have changed them."""
@@ -112,9 +116,10 @@ class CommonWeights:
     @torch.no_grad()
     def _save(self, module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
         for key, param in self._streamed_in(module, prefix, state):
-            if (copy := self._copies.get(id(param))) is None:
+            if (copy := self._copies.get(place := (id(param), is_deferring()))) is None:
                 device = None if is_sharded(param) else _HOST  # a GPU may have no room for a second model
-                copy = self._copies[id(param)] = copy_like(param, self._weights()[param], param.dtype, device)
+                common = partial(self._weights().__getitem__, param)
+                copy = self._copies[place] = copy_for_state_dict(param, common, device)
             state[key] = copy
 
     @torch.no_grad()

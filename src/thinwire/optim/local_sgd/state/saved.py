@@ -6,12 +6,15 @@ rest lies in the first parameter group, because some wrappers keep no other part
 
 import copy
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from thinwire._utils.deferred import copy_for_state_dict, loadable_by
 from thinwire._utils.memory import copy_like
 from thinwire._utils.optimizers import parameters_by_key
 from thinwire._utils.shards import local
@@ -26,7 +29,7 @@ _OUTER = "outer."
 ZERO_IF_MISSING: tuple[str, ...] = (f"{_KEY}.error", f"{_KEY}.unsent", f"{_KEY}.rounded_off")
 
 
-def state_dict_of(worker: LocalWorker) -> dict[str, Any]:
+def state_dict_of(worker: LocalWorker, own_weights: Callable[[Tensor], Tensor]) -> dict[str, Any]:
     if not worker.is_agreed:
         worker.follow_parameters()
     saved, anchors = worker.inner.optimizer.state_dict(), worker.anchors
@@ -40,7 +43,9 @@ def state_dict_of(worker: LocalWorker) -> dict[str, Any]:
         "rounded_off": worker.rounded_off,
     }
     if worker.options.bits is not None:  # the model's state dict has the anchors in their place
-        kinds["weights"] = {param: copy_like(param, param, device=anchors.device) for param in anchors.of}
+        kinds["weights"] = {
+            p: copy_for_state_dict(p, partial(own_weights, p), anchors.device) for p in anchors.of
+        }
     for key, param in parameters_by_key(saved, worker.inner.optimizer).items():
         ours = {kind: tensors[param] for kind, tensors in kinds.items() if param in tensors}
         if param in anchors.of:
@@ -82,11 +87,14 @@ def load_into(worker: LocalWorker, saved: dict[str, Any]) -> None:
                 outer_state.setdefault(param, {})[name.removeprefix(_OUTER)] = _copy_outer(
                     name, value, param, anchors.device
                 )
+            elif name == "weights":  # they go straight into the parameter
+                kinds[name][param] = _checked(param, value, f"weights of parameter {key}")
             else:
                 device = None if name == "master" else anchors.device
                 kinds[name][param] = _checked_copy(param, value, f"{name} of parameter {key}", device)
     worker.follow_parameters()  # so that the indices of the saved flight are not taken for old ones
     inner = {**saved, "state": inner_state, "param_groups": [first, *others]}
+    inner = loadable_by(worker.inner.optimizer, inner)
     worker.inner.load_state_dict(
         inner, kinds["master"], [params[key] for key in inner_state if key in params]
     )
@@ -141,13 +149,17 @@ def _check(rest: dict[str, Any], worker: LocalWorker) -> None:
         raise ValueError(f"this state was saved in the middle of a step, and needs {needed}")
 
 
-def _checked_copy(param: Tensor, value: Tensor, what: str, device: torch.device | None) -> Tensor:
+def _checked(param: Tensor, value: Tensor, what: str) -> Tensor:
     if (value.shape, local(value).shape) != (param.shape, local(param).shape):
         raise ValueError(
             f"the saved {what} has shape {tuple(local(value).shape)} on this worker, and the parameter has "
             f"{tuple(local(param).shape)}. If it is only sharded anew, use thinwire.load()"
         )
-    return copy_like(param, value, device=device)
+    return value
+
+
+def _checked_copy(param: Tensor, value: Tensor, what: str, device: torch.device | None) -> Tensor:
+    return copy_like(param, _checked(param, value, what), device=device)
 
 
 def _copy_outer(name: str, value: Any, param: Tensor, device: torch.device | None) -> Any:
