@@ -5,6 +5,7 @@ StreamingMuon's exchange around the cheapest inner step. SGD has no state, so st
 under Muon, and a copy weighs more beside it. The second host is killed, and comes back with the base model.
 
 A peak is the process's VmHWM, reset before each phase. It counts mapped files, and not the page cache.
+MALLOC_MMAP_THRESHOLD_ is 1 MiB unless you set it, or a copy could hide in freed memory that glibc keeps.
 The run fails unless the hosts' anchors are identical after each phase, and the export has their values.
 It needs root, and at 400M parameters about 18 GiB of memory and 16 GB of disk.
 """
@@ -12,6 +13,7 @@ It needs root, and at 400M parameters about 18 GiB of memory and 16 GB of disk.
 import argparse
 import contextlib
 import math
+import os
 import re
 import tempfile
 import time
@@ -145,6 +147,7 @@ def main() -> None:
     parser.add_argument("--folder", help="on a disk, for the checkpoints. By default the temporary one")
     options = parser.parse_args()
     width = 16 * math.ceil(math.sqrt(options.parameters / LAYERS) / 16)
+    os.environ.setdefault("MALLOC_MMAP_THRESHOLD_", str(2**20))
     slowlink.clean_up_on_sigterm()
     preload()
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
