@@ -39,7 +39,7 @@ def stepped(kind, **options):
     params = [torch.nn.Parameter(noise(9, 9, seed=seed)) for seed in range(4)]
     params[3].data = params[3].data.bfloat16()
     for seed, param in enumerate(params):
-        param.grad = noise(9, 9, seed=10 + seed).to(param.dtype, copy=True)
+        param.grad = noise(9, 9, seed=10 + seed).to(param.dtype)
     optimizer = kind([{"params": params[:2]}, {"params": params[2:], "weight_decay": 0.5}], 0.01, **options)
     for _ in range(2):
         optimizer.step()
@@ -96,7 +96,7 @@ def test_each_change_gives_the_bits_of_the_reference_taken_slot_by_slot(kind):
 @pytest.mark.parametrize(
     ("spoil", "match"),
     [
-        (lambda p, state: p.grad.untyped_storage().resize_(0), "no memory"),
+        (lambda p, state: state["exp_avg"].untyped_storage().resize_(0), "no memory"),
         (lambda p, state: state.update(exp_avg=state["exp_avg"][:8]), "expected 81"),
         (lambda p, state: state.update(exp_avg=state["exp_avg"].view(torch.int32)), "expected 81"),
         (lambda p, state: state.update(exp_avg=state["exp_avg"].to("meta")), "on meta"),
@@ -106,7 +106,6 @@ def test_each_change_gives_the_bits_of_the_reference_taken_slot_by_slot(kind):
 )
 def test_a_tensor_that_no_longer_fits_is_refused_before_anything_is_written(kind, spoil, match):
     params, optimizer = stepped(kind)
-    optimizer.checks_faults = False  # that check would read the freed gradient
     before = [param.detach().clone() for param in params]
     spoil(params[2], optimizer.state[params[2]])
     with pytest.raises((ValueError, NotImplementedError), match=match):
