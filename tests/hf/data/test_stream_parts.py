@@ -1,5 +1,6 @@
 """Streams that are dealt by files, judged by the files that each worker opens and the rows that it gets."""
 
+import functools
 import logging
 import math
 import time
@@ -7,6 +8,7 @@ import warnings
 
 import pytest
 from datasets import Dataset, IterableDataset, load_dataset
+from datasets.iterable_dataset import ExamplesIterable
 from transformers import TrainerCallback
 
 import thinwire
@@ -32,8 +34,12 @@ def read_files(files):
         yield from ({"input_ids": [row] * 4, "labels": [row] * 4} for row in rows_in(file))
 
 
-def files(count):
-    return IterableDataset.from_generator(read_files, gen_kwargs={"files": list(range(count))})
+def files(count, read=read_files):
+    return IterableDataset(ExamplesIterable(functools.partial(keyed, read), {"files": list(range(count))}))
+
+
+def keyed(read, files):
+    return enumerate(read(files))
 
 
 def on_fixed(rank, folder, checkpoint=None, steps=6, processes=0):
@@ -101,6 +107,24 @@ def test_only_shards_that_add_up_to_the_stream_are_dealt():
             Shards(stream, None).choose_unit(8)
 
 
+def test_a_generator_is_not_dealt_since_it_may_loop_over_its_files_for_ever():
+    stream = IterableDataset.from_generator(read_files, gen_kwargs={"files": list(range(8))})
+    with pytest.raises(WholeStreamError, match="might never end a shard"):
+        Shards(stream.map(dict).shuffle(seed=0), None).choose_unit(1)
+
+
+def test_a_shuffled_stream_still_mixes_its_shards(tmp_path):
+    rows = Dataset.from_dict({"row": range(43 * 8)})
+    stream = rows.to_iterable_dataset(43).shuffle(seed=0, buffer_size=40).map(dict)
+    parts = Shards(stream, build("plain", tmp_path).args)
+    assert parts.choose_unit(4) == ("tens of shards", 4)
+    each = [[r["row"] for r in parts.read(stream, Deal("tens of shards", 1), iter([n]))] for n in range(4)]
+    assert sorted(row for part in each for row in part) == list(range(43 * 8))
+    assert min(len({row // 8 for row in part[:16]}) for part in each) > 3
+    with pytest.raises(WholeStreamError, match="takes 5 tens of shards, and it has 4"):
+        parts.choose_unit(5)
+
+
 def test_one_parquet_file_is_dealt_by_its_row_groups(tmp_path):
     Dataset.from_dict({"row": range(24)}).to_parquet(tmp_path / "a.parquet", batch_size=3)
     stream = load_dataset("parquet", data_files=str(tmp_path / "a.parquet"), split="train", streaming=True)
@@ -134,7 +158,7 @@ def many_rows(files):
 def on_elastic(folder, optim_args, steps, resumes):
     warnings.filterwarnings("ignore", ".* was saved by", ThinwireWarning)
     with thinwire.ElasticGroup.from_env() as group:
-        data = IterableDataset.from_generator(many_rows, gen_kwargs={"files": list(range(2048))})
+        data = files(2048, many_rows)
         extra = {"group": group, "callbacks": [AwaitsJoiner(group, folder)]}
         options = {"optim_args": optim_args, "save_strategy": "steps", "max_steps": steps}
         trainer = build("plain", folder / "out", data=data, extra=extra, **options)

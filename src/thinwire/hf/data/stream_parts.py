@@ -26,6 +26,7 @@ PARTS_ATTRIBUTE = "thinwire_parts"  # of a stream that brings its own `Parts`
 _TOPIC = "the parts of a stream"
 _LEAST_IF_ELASTIC = 64  # a lost member or a resume leaves a few unread until the next pass
 _LEAST_FOR_A_READER = 4  # one may begin the next pass while the others are in their last part
+_MIXED, _TENS = 10, "tens of "  # `shuffle` mixes the rows of so many shards, so a part must have them
 
 
 @dataclass(frozen=True)
@@ -68,27 +69,34 @@ class Shards:
     def choose_unit(self, least: int) -> tuple[str, int | None]:
         if not isinstance(stream := self._stream, datasets.IterableDataset):
             raise WholeStreamError("it is not a datasets.IterableDataset, so it has no shards")
-        unit, count = "shards", stream.num_shards
+        if stream.info.builder_name == "generator":
+            raise WholeStreamError("it comes from a generator, which might never end a shard")
+        unit, count = shards, _ = _parts_in(stream, "shards")
         if count < least:
             with contextlib.suppress(NotImplementedError):
-                unit, count = "row groups", stream.reshard().num_shards
+                unit, count = _parts_in(stream.reshard(), "row groups")
         if count < least:
-            raise WholeStreamError(f"dealing it takes {least} shards, and it has {count}")
-        next(iter(stream), None)  # only then does its state show how it was made
-        if any(counter in str(stream.state_dict()) for counter in ("skipped'", "taken'", "repeat_index'")):
-            raise WholeStreamError("after skip, take or repeat, its shards have other rows than the whole")
+            raise WholeStreamError(f"dealing it takes {least} {shards}, and it has {count}")
         return unit, count
 
     def read(self, stream: Any, deal: Deal, places: Iterator[int]) -> Iterator[Any]:
-        stream = stream if deal.unit == "shards" else stream.reshard()
-        count = stream.num_shards
-        rows = read_files(
-            places,
-            count,
-            lambda epoch: elastic_order(self._args, epoch, count),
-            lambda epoch, index: read_pass(stream.shard(count, index), epoch, Reading(), self._args),
-        )
+        stream = stream if deal.unit.endswith("shards") else stream.reshard()
+        count = stream.num_shards // (_MIXED if deal.unit.startswith(_TENS) else 1)
+
+        def rows_of(epoch: int, index: int) -> Iterator[Any]:
+            return read_pass(stream.shard(count, index, contiguous=False), epoch, Reading(), self._args)
+
+        rows = read_files(places, count, lambda epoch: elastic_order(self._args, epoch, count), rows_of)
         return (row for _, row in rows)
+
+
+def _parts_in(stream: Any, unit: str) -> tuple[str, int]:
+    next(iter(stream), None)  # only then does its state show how it was made
+    state = str(stream.state_dict())
+    if any(counter in state for counter in ("skipped'", "taken'", "repeat_index'")):
+        raise WholeStreamError("after skip, take or repeat, its shards have other rows than the whole")
+    mixes_shards = "previous_states'" in state
+    return (_TENS + unit, stream.num_shards // _MIXED) if mixes_shards else (unit, stream.num_shards)
 
 
 def parts_of(stream: Any, args: TrainingArguments) -> Parts:
