@@ -10,6 +10,7 @@ from unittest import mock
 import pytest
 import torch
 
+from tests.kernels.chunks import compare_levels
 from tests.kernels.interpreter import NEEDS_A_GPU, run_case, start_interpreter
 from tests.kernels.slots import DTYPES, assert_same_bits, make_slots, random_words
 from tests.kernels.steps import (
@@ -51,6 +52,11 @@ def run(request):
         return lambda case, *arguments: run_case(case, "cuda", *arguments)
     process = request.getfixturevalue("interpreter")
     return lambda case, *arguments: process.submit(run_case, case, "cpu", *arguments).result()
+
+
+@pytest.mark.parametrize("bits", [1, 2, 4, 8])
+def test_streamings_levels(run, bits):
+    run(compare_levels, bits)
 
 
 def mixed(kernels, device, sizes, kinds, max_grad_norm=None):

@@ -100,10 +100,28 @@ def test_machine_code(launches, backend, tmp_path, operation, kind, capability):
         assert re.search(r"ld\.global[\w.:]*\.v4\.b32", ptx)
     if operation in ("local_step", "local_step_if", "apply"):
         assert re.search(r"st\.global[\w.:]*\.v4\.b32", ptx) and "mul.rn.f32" in ptx
+    assert_no_spills(built, tmp_path)
+
+
+def assert_no_spills(built, tmp_path):
     (tmp_path / "kernel.cubin").write_bytes(built.asm["cubin"])
     command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", tmp_path / "kernel.cubin"]
     usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert "STACK:0 " in usage and "LOCAL:0 " in usage, usage
+
+
+@pytest.mark.parametrize(("bits", "capability"), [(1, 80), (1, 90), (2, 80), (4, 90), (8, 80)])
+def test_machine_code_of_the_levels(launches, backend, tmp_path, bits, capability):
+    values, data = torch.zeros(3, 256), torch.zeros(3, 2 + 32 * bits, dtype=torch.uint8)
+    backend.encode_levels(values, bits, data)
+    backend.decode_levels(data, bits, 0.5, values, values)
+    assert len(launches) == 2
+    for one in launches:
+        built = build(*one, capability)
+        ptx = re.sub(r"div\.rn(\.ftz)?", "", built.asm["ptx"])  # it divides only whole numbers
+        assert not re.findall(r"\b(?:fma|mad|div|rcp)\.[\w.]*f32|\.ftz|\.approx|\b(?:mul|add|sub)\.f32", ptx)
+        assert re.search(r"ld\.global[\w.:]*\.v4\.b32", ptx)
+        assert_no_spills(built, tmp_path)
 
 
 def test_nothing_that_changes_between_steps_causes_another_build(launches, backend):

@@ -20,6 +20,13 @@ def zeros(length: int, device: torch.device) -> Tensor:
     return torch.zeros(length, dtype=torch.float32, device=device)
 
 
+def empty(length: int, device: torch.device) -> Tensor:
+    """In fp32."""
+    if device.type == "cpu" and 4 * length >= _LARGE_BYTES:
+        return torch.from_numpy(np.empty(length, np.float32))
+    return torch.empty(length, dtype=torch.float32, device=device)
+
+
 def empty_like(
     tensor: Tensor, dtype: torch.dtype | None = None, device: torch.device | None = None
 ) -> Tensor:

@@ -10,6 +10,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from thinwire._utils.memory import empty_like
+from thinwire.kernels.packing import pack, read_bf16, unpack
+
 
 class Codec(ABC):
     """Turns fp32 values, [chunks, chunk], into bytes, [chunks, any fixed number], and back. Zeros stay zero.
@@ -31,6 +34,17 @@ class Codec(ABC):
 
     @abstractmethod
     def decode(self, data: Tensor) -> Tensor: ...
+
+    def lost(self, values: Tensor, data: Tensor) -> Tensor:
+        """Flat `values`, less what their encoding `data` stands for."""
+        decoded = self.decode(data).view(-1)
+        return torch.sub(values, decoded, out=decoded)
+
+    def add_decoded(self, total: Tensor | None, data: Tensor, weight: float) -> Tensor:
+        """total + weight * decoded, with a rounding after each. It may overwrite `total`."""
+        decoded = self.decode(data)
+        term = torch.mul(decoded, weight, out=empty_like(decoded))
+        return term if total is None else total.add_(term)
 
     def _check(self) -> None:
         if not isinstance(self.chunk, int) or self.chunk < 8 or self.chunk % 8:
@@ -89,21 +103,3 @@ class Quantized(Codec):
 
     def decode(self, data: Tensor) -> Tensor:
         return unpack(data[:, 2:], self.bits).float().sub_(self._top).mul_(read_bf16(data[:, :2]))
-
-
-def pack(codes: Tensor, bits: int) -> Tensor:
-    """Fills each byte with uint8 codes of 1, 2, 4 or 8 bits, the first in its lowest bits."""
-    first, *others = torch.unflatten(codes, 1, (-1, 8 // bits)).unbind(2)
-    for place, code in enumerate(others, 1):
-        first = first | (code << place * bits)
-    return first
-
-
-def unpack(data: Tensor, bits: int) -> Tensor:
-    shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=data.device)
-    return ((data[:, :, None] >> shifts) & ((1 << bits) - 1)).flatten(1)
-
-
-def read_bf16(data: Tensor) -> Tensor:
-    # The clone aligns it.
-    return data.flatten().clone().view(torch.bfloat16).view(len(data), data.shape[1] // 2).float()

@@ -1,22 +1,21 @@
 """Every value as one of 2, 4, 16 or 256 evenly spaced levels, none of which is zero.
 
 A chunk's bytes are the distance between levels in bf16, and then the numbers of the levels. With one bit,
-that is the sign of each value and their mean magnitude.
+that is the sign of each value and their mean magnitude. `kernels/levels.py` defines the arithmetic.
 """
 
 import functools
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
-from thinwire._utils.memory import zeros
-from thinwire.exchange.codec import Codec, pack, read_bf16, unpack
+from thinwire.exchange.codec import Codec
+from thinwire.kernels import Kernels
+from thinwire.kernels.levels import CHUNK, chunk_bytes
 
 _SHARE_LOST = {1: 0.363, 2: 0.119, 4: 0.012, 8: 0.0}  # of a bell curve's variance, by the bits of a value
 WIDTHS = tuple(_SHARE_LOST)
-_SCALE_BYTES = 2
-_BLOCK = 2048  # chunks, whose temporaries stay in the cache
+_kernels = functools.cache(Kernels)
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,7 @@ class Levels(Codec):
     """
 
     bits: int
-    chunk = 256
+    chunk = CHUNK
     error_decay = 1.0
     keep_unsent = True
 
@@ -37,37 +36,16 @@ class Levels(Codec):
         return 1 / (1 - _SHARE_LOST[self.bits]) - 1
 
     def bytes_for(self, values: int) -> int:
-        return -(-values // self.chunk) * (_SCALE_BYTES + self.chunk * self.bits // 8)
+        return -(-values // self.chunk) * chunk_bytes(self.bits)
 
     def encode(self, values: Tensor) -> Tensor:
-        return torch.cat([self._encode_block(block) for block in values.split(_BLOCK)])
+        return _kernels().encode_levels(values, self.bits)
 
     def decode(self, data: Tensor) -> Tensor:
-        values = zeros(len(data) * self.chunk, data.device).view(len(data), self.chunk)
-        levels = _levels_of_each_byte(self.bits, data.device)
-        for block, out in zip(data.split(_BLOCK), values.split(_BLOCK), strict=True):
-            codes = block[:, _SCALE_BYTES:].flatten().int()
-            torch.index_select(levels, 0, codes, out=out.view(-1, levels.shape[1]))
-            out.mul_(read_bf16(block[:, :_SCALE_BYTES]))
-        return values
+        return _kernels().decode_levels(data, self.bits)
 
-    def _encode_block(self, values: Tensor) -> Tensor:
-        if self.bits == 1:
-            codes, distance = (values >= 0).view(torch.uint8), values.abs().mean(dim=1, keepdim=True) * 2
-        else:
-            largest = values.abs().amax(dim=1, keepdim=True).clamp_(min=torch.finfo(values.dtype).tiny)
-            unit, half = values / largest, 1 << (self.bits - 1)  # or squares could overflow
-            # For a bell curve, four levels are best one deviation apart. More levels reach the largest value.
-            guess = (
-                unit.square().mean(dim=1, keepdim=True).sqrt_().clamp_(min=1e-3) if half == 2 else 1 / half
-            )
-            levels = (unit / guess).floor_().clamp_(-half, half - 1).add_(0.5)
-            fit = (unit * levels).sum(dim=1, keepdim=True) / levels.square().sum(dim=1, keepdim=True)
-            codes, distance = levels.add_(half - 0.5).to(torch.uint8), fit * largest
-        return torch.cat([distance.bfloat16().view(torch.uint8), pack(codes, self.bits)], dim=1)
+    def lost(self, values: Tensor, data: Tensor) -> Tensor:
+        return _kernels().decode_levels(data, self.bits, -1.0, values.view(-1, CHUNK)).view(-1)
 
-
-@functools.cache
-def _levels_of_each_byte(bits: int, device: torch.device) -> Tensor:
-    every_byte = torch.arange(256, device=device).to(torch.uint8)[:, None]
-    return unpack(every_byte, bits).float() - ((1 << bits) - 1) / 2
+    def add_decoded(self, total: Tensor | None, data: Tensor, weight: float) -> Tensor:
+        return _kernels().decode_levels(data, self.bits, weight, total, in_place=True)

@@ -42,10 +42,7 @@ class Encoded(NamedTuple):
     weights: list[float]
 
     def decode(self, codec: Codec, length: int) -> Tensor:
-        if self.weights == [1]:
-            return codec.decode(self.rows[0]).flatten()[:length]
-        mean = weighted_mean(lambda index: codec.decode(self.rows[index]), self.weights, consensus=False)
-        return mean.flatten()[:length]
+        return _mean_of(codec, self.rows, self.weights, {}).flatten()[:length]
 
 
 class Mean:
@@ -91,7 +88,7 @@ class Mean:
         encoded = codec.encode(chunks[:1])[:0] if is_silent else codec.encode(chunks)  # for its width alone
 
         def lost() -> Tensor:
-            return zeros(len(values), values.device) if is_silent else _lost(values, codec.decode(encoded))
+            return zeros(len(values), values.device) if is_silent else codec.lost(values, encoded)
 
         self.span = slice(self._slices.span.start * codec.chunk, self._slices.span.stop * codec.chunk)
         self.unsent: Tensor | None = None
@@ -148,15 +145,15 @@ class Mean:
         self._first_hop = self._first_hop or self._slices.send(self._values)  # kept, in case of Ctrl-C
         rows, codec = self._first_hop().to(self._device), self._codec
 
-        def values_of(rank: int) -> Tensor:
-            if rank != self.group.rank or self._own is None:
-                return codec.decode(rows[rank])
-            whole = zeros(self.span.stop - self.span.start, self._device)  # the last slices may be short
-            whole[: len(self._own)] = self._own
-            return whole.view(-1, codec.chunk)
-
         def mean() -> Tensor:
-            return weighted_mean(values_of, weights, consensus=consensus)
+            exact = {} if self._own is None else {self.group.rank: self._own_chunks(self._own)}
+            if not consensus:
+                return _mean_of(codec, rows, weights, exact)
+            return weighted_mean(
+                lambda rank: exact[rank] if rank in exact else codec.decode(rows[rank]),
+                weights,
+                consensus=True,
+            )
 
         if not self._slices.is_relayed:
             self._last_hop, self._encoded = mean, lambda: Encoded(rows, list(weights))
@@ -177,6 +174,11 @@ class Mean:
             self._result = self._last_hop().flatten()[: self._length]
         return self._result
 
+    def _own_chunks(self, own: Tensor) -> Tensor:
+        if missing := self.span.stop - self.span.start - len(own):  # the last slices may be short
+            own = torch.nn.functional.pad(own, (0, missing))
+        return own.view(-1, self._codec.chunk)
+
     def _reply(self, own: Tensor, weights: Sequence[float]) -> Tensor:
         """Encodes the mean of this member's slice."""
         codec = self._codec
@@ -187,7 +189,7 @@ class Mean:
         if self.error is not None:
             # Among our own values it would be divided by their number.
             factor = sum(map(bool, weights)) if self._owed is None else 1
-            error, lost = self.error[self.span], _lost(own.view(-1), codec.decode(encoded))
+            error, lost = self.error[self.span], codec.lost(own.view(-1), encoded)
             error += lost[: len(error)].mul_(factor)
         return encoded
 
@@ -200,9 +202,16 @@ class Mean:
         return lambda: reducing().view(torch.float32).to(device)
 
 
-def _lost(values: Tensor, decoded: Tensor) -> Tensor:
-    """It takes the memory of `decoded`."""
-    return torch.sub(values, decoded.view(-1), out=decoded.view(-1))
+def _mean_of(codec: Codec, rows: Tensor, weights: Sequence[float], exact: dict[int, Tensor]) -> Tensor:
+    """The bits of `weighted_mean`, decoded term by term. `exact` has values in place of some ranks' rows."""
+    total = None
+    for rank, weight in enumerate(weights):
+        if weight and rank in exact:
+            total = Dense().add_decoded(total, exact[rank], weight)
+        elif weight:
+            total = codec.add_decoded(total, rows[rank], weight)
+    assert total is not None
+    return total
 
 
 def _gather(group: Group, header: Header) -> Pending:

@@ -14,7 +14,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from thinwire.exchange.codec import Codec, pack, read_bf16, unpack
+from thinwire.exchange.codec import Codec
+from thinwire.kernels.packing import pack, read_bf16, unpack
 
 _FITTING_PASSES = 3
 

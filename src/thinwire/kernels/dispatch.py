@@ -7,10 +7,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from thinwire._utils.memory import empty
 from thinwire.errors import warn
 from thinwire.kernels import reference
 from thinwire.kernels.coins import Voter
 from thinwire.kernels.columns import Checked, Route, is_contiguous, route_of
+from thinwire.kernels.levels import CHUNK, chunk_bytes
 from thinwire.kernels.native import DTYPE_CODES, NativeBackend
 from thinwire.kernels.types import Backend, Slot, TallyRule
 
@@ -87,6 +89,28 @@ class Kernels:
         if nearby is not ballots:
             ballots.copy_(nearby)
         return finite
+
+    def encode_levels(self, values: Tensor, bits: int) -> Tensor:
+        data = values.new_empty(len(values), chunk_bytes(bits), dtype=torch.uint8)
+        self._backend_for(Route(values.device)).encode_levels(_aligned(values), bits, data)
+        return data
+
+    def decode_levels(
+        self,
+        data: Tensor,
+        bits: int,
+        factor: float = 1.0,
+        onto: Tensor | None = None,
+        *,
+        in_place: bool = False,
+    ) -> Tensor:
+        """Returns onto + factor * decoded. `in_place` lets it use the memory of `onto`."""
+        onto = None if onto is None else _aligned(onto)
+        values = (
+            onto if in_place and onto is not None else empty(len(data) * CHUNK, data.device).view(-1, CHUNK)
+        )
+        self._backend_for(Route(data.device)).decode_levels(data.contiguous(), bits, factor, onto, values)
+        return values
 
     def tally(self, ballots: Tensor, position: int, step: int, rule: TallyRule) -> Tensor:
         backend = self._choose(Route(ballots.device))
@@ -190,6 +214,10 @@ def warn_of_missing_c() -> None:
 @functools.cache
 def _warn_of_fallback(reason: str) -> None:
     warn(f"{reason}, so the slower reference kernels run")
+
+
+def _aligned(tensor: Tensor) -> Tensor:
+    return tensor.contiguous() if tensor.data_ptr() % 16 == 0 else tensor.clone().contiguous()
 
 
 def _both(first: bool | Tensor, second: bool | Tensor) -> bool | Tensor:

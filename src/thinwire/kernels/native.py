@@ -10,6 +10,7 @@ from torch import Tensor
 
 from thinwire.kernels.coins import Voter, tie_break
 from thinwire.kernels.columns import Batch, Checked, bits_address
+from thinwire.kernels.levels import addresses_of
 from thinwire.kernels.types import Slot, TallyRule, address_of
 
 # These mirror the enums and structs of csrc/kernels.h.
@@ -22,6 +23,7 @@ _SLOT = struct.Struct(f"<4Q2q2i{_SETTING.size}s")
 BLOCKS = struct.Struct("<Qq")
 PASS = struct.Struct("<Qq3Q3i4x")
 TALLY = struct.Struct("<2Q3q2Q3i4x")
+_LEVELS = struct.Struct("<3Qq2if4x")  # of csrc/streaming.h
 
 
 class Extension(Protocol):
@@ -30,6 +32,8 @@ class Extension(Protocol):
     ) -> bool: ...
 
     def tally(self, variant: str, packed_tally: bytes, threads: int, /) -> None: ...
+
+    def levels(self, packed_levels: bytes, threads: int, /) -> None: ...
 
 
 class NativeBackend:
@@ -47,6 +51,16 @@ class NativeBackend:
 
     def propose(self, slots: Sequence[Slot], ballots: Tensor, position: int, voter: Voter) -> bool:
         return self._run(PROPOSE, slots, ballots, coins=(position, *voter.abstention, voter.noise_key))
+
+    def encode_levels(self, values: Tensor, bits: int, data: Tensor) -> None:
+        packed = _LEVELS.pack(*addresses_of(values, data, None, bits), len(data), bits, True, 1.0)
+        self._extension.levels(packed, torch.get_num_threads())
+
+    def decode_levels(
+        self, data: Tensor, bits: int, factor: float, onto: Tensor | None, values: Tensor
+    ) -> None:
+        packed = _LEVELS.pack(*addresses_of(values, data, onto, bits), len(data), bits, False, factor)
+        self._extension.levels(packed, torch.get_num_threads())
 
     def tally(self, ballots: Tensor, position: int, step: int, rule: TallyRule) -> Tensor:
         voters, words = ballots.shape

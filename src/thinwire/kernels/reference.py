@@ -11,6 +11,8 @@ from torch import Tensor
 
 from thinwire.kernels import codes
 from thinwire.kernels.coins import Voter, tie_break
+from thinwire.kernels.levels import decode_levels as decode_levels
+from thinwire.kernels.levels import encode_levels as encode_levels
 from thinwire.kernels.types import WORD_BITS, Slot, TallyRule, momentum_dtype, words_for
 
 

@@ -11,6 +11,7 @@ PyAPI_FUNC(int) _PyArg_ParseTuple_SizeT(PyObject *, const char *, ...);
 #include <string.h>
 
 #include "kernels.h"
+#include "streaming.h"
 
 static const Variant *supported[4];
 
@@ -80,11 +81,50 @@ static PyObject *lamb(PyObject *module, PyObject *arguments) {
     return Py_NewRef(Py_None);
 }
 
+static PyObject *levels(PyObject *module, PyObject *arguments) {
+    const char *job;
+    Py_ssize_t bytes;
+    int threads;
+    if (!PyArg_ParseTuple(arguments, "y#i", &job, &bytes, &threads)) return NULL;
+    if (bytes != sizeof(Levels)) return stale_build();
+    Py_BEGIN_ALLOW_THREADS
+    tw_levels((const Levels *)job, threads);
+    Py_END_ALLOW_THREADS
+    return Py_NewRef(Py_None);
+}
+
+static PyObject *outer_step(PyObject *module, PyObject *arguments) {
+    const char *job;
+    Py_ssize_t bytes;
+    int threads;
+    if (!PyArg_ParseTuple(arguments, "y#i", &job, &bytes, &threads)) return NULL;
+    if (bytes != sizeof(OuterStep)) return stale_build();
+    Py_BEGIN_ALLOW_THREADS
+    tw_outer_step((const OuterStep *)job, threads);
+    Py_END_ALLOW_THREADS
+    return Py_NewRef(Py_None);
+}
+
+static PyObject *sum_of_squares(PyObject *module, PyObject *arguments) {
+    const char *parts;
+    Py_ssize_t bytes;
+    float sum;
+    if (!PyArg_ParseTuple(arguments, "y#", &parts, &bytes)) return NULL;
+    if (bytes % sizeof(Part)) return stale_build();
+    Py_BEGIN_ALLOW_THREADS
+    sum = tw_sum_of_squares((const Part *)parts, bytes / sizeof(Part));
+    Py_END_ALLOW_THREADS
+    return PyFloat_FromDouble(sum);
+}
+
 static PyMethodDef methods[] = {
     {"variants", variants, METH_NOARGS, "The variants that this CPU can run, fastest first."},
     {"run", run, METH_VARARGS, "Runs one pass over slots. Returns whether all it checked was finite."},
     {"tally", tally, METH_VARARGS, "Turns ballots into levels."},
     {"lamb", lamb, METH_VARARGS, "Measures or applies a step of LAMB."},
+    {"levels", levels, METH_VARARGS, "Encodes or decodes chunks."},
+    {"outer_step", outer_step, METH_VARARGS, "Takes a step of SGD on an anchor."},
+    {"sum_of_squares", sum_of_squares, METH_VARARGS, "Adds the squares of some arrays in a fixed order."},
     {NULL, NULL, 0, NULL},
 };
 

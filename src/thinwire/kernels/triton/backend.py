@@ -10,6 +10,8 @@ from torch import Tensor
 from thinwire.kernels import reference
 from thinwire.kernels.coins import Voter, as_int64, tie_break
 from thinwire.kernels.columns import Batch, Checked, bits_address
+from thinwire.kernels.levels import addresses_of
+from thinwire.kernels.triton import levels as encoding
 from thinwire.kernels.triton import lion, tally
 from thinwire.kernels.triton.tables import Tables, coefficients
 from thinwire.kernels.types import Slot, TallyRule, address_of
@@ -24,6 +26,7 @@ class Shape(NamedTuple):
 
 # From a sweep on an H200. They are fixed, since autotuning would run each kernel over live weights.
 UPDATE, CHECK, PROPOSE, TALLY = Shape(512, 2), Shape(4096, 4), Shape(1024, 2), Shape(256, 4)
+LEVELS = Shape(8, 4)  # in chunks. It has not been tuned
 
 
 class TritonBackend:
@@ -72,6 +75,22 @@ class TritonBackend:
             if not self._launch(lion.propose, table.blocks, PROPOSE, stream, arguments, constants):
                 finite &= reference.propose(_members(batch, slots), ballots, position, voter)
         return finite
+
+    def encode_levels(self, values: Tensor, bits: int, data: Tensor) -> None:
+        """The fp32 tensors of this and the next must start at a multiple of 16 bytes."""
+        addresses_of(values, data, None, bits, self.device)
+        blocks, arguments = -(-len(data) // LEVELS.block), (values, data, len(data))
+        if blocks and not self._launch(encoding.encode, blocks, LEVELS, self._stream(), arguments, (bits,)):
+            reference.encode_levels(values, bits, data)
+
+    def decode_levels(
+        self, data: Tensor, bits: int, factor: float, onto: Tensor | None, values: Tensor
+    ) -> None:
+        addresses_of(values, data, onto, bits, self.device)
+        blocks, constants = -(-len(data) // LEVELS.block), (bits, onto is not None)
+        arguments = (data, values if onto is None else onto, values, float(factor), len(data))
+        if blocks and not self._launch(encoding.decode, blocks, LEVELS, self._stream(), arguments, constants):
+            reference.decode_levels(data, bits, factor, onto, values)
 
     def tally(self, ballots: Tensor, position: int, step: int, rule: TallyRule) -> Tensor:
         voters, words = ballots.shape

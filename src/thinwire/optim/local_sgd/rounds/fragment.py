@@ -20,10 +20,10 @@ from thinwire.exchange.codec import Codec, Dense
 from thinwire.exchange.levels import Levels
 from thinwire.exchange.mean import Encoded, Mean
 from thinwire.exchange.slices import Sent, UnequalSlices
+from thinwire.kernels.outer import sgd_step
 from thinwire.optim.local_sgd.options import LocalOptions
 from thinwire.optim.local_sgd.rounds.proposal import Contribution
 from thinwire.optim.local_sgd.rounds.weighing import History, weigh
-from thinwire.optim.local_sgd.state.anchors import sgd_step
 from thinwire.optim.local_sgd.state.flat import Flat
 from thinwire.optim.local_sgd.state.worker import LocalWorker
 from thinwire.optim.local_sgd.streaming.pace import FEW_MEMBERS, outer_settings
@@ -232,9 +232,9 @@ class StreamedFragment(Fragment):
         if self._bound is not None and (norm := flat.norm(mean, self._site)) > self._bound:
             record["factor"] = self._bound / norm
             mean *= record["factor"]
-        anchors = [copy_like(anchor, anchor) for anchor in self._cargo.anchors]
-        steps = [view.to(anchor.dtype) for view, anchor in zip(flat.views(mean), anchors, strict=True)]
-        velocities = sgd_step(settings, anchors, steps, self._cargo.velocities)
+        anchors = list(map(empty_like, self._cargo.anchors))
+        parts = zip(self._cargo.anchors, flat.views(mean), self._cargo.velocities, anchors, strict=True)
+        velocities = [sgd_step(settings, old, view.to(old), v, out=new) for old, view, v, new in parts]
         assert self.mean is not None and self.mean.unsent is not None
         errors, changes = self._errors_left(self.mean), self._changes(self.mean.unsent, anchors)
         self.landing = Landing(anchors, velocities, errors, changes, record)

@@ -5,16 +5,15 @@ from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import SGD, Optimizer
 
-from thinwire._utils.memory import copy_like, empty_like
+from thinwire._utils.memory import copy_like
 from thinwire._utils.shards import local
 from thinwire.errors import warn
+from thinwire.kernels.outer import FACTORS, sgd_step
 
-_FACTORS = ("lr", "momentum", "dampening", "weight_decay")
 _VELOCITY = "momentum_buffer"
 
 
@@ -116,52 +115,17 @@ class Anchors:
             local(state[_VELOCITY]).set_(velocity)  # type: ignore[call-overload]
 
     def _step_in_fixed_order(self, anchors: list[Any]) -> None:
-        velocities = [self.outer.state.get(anchor, {}).get(_VELOCITY) for anchor in anchors]
-        weights, steps = [local(anchor) for anchor in anchors], [local(anchor.grad) for anchor in anchors]
-        for anchor, velocity in zip(
-            anchors, sgd_step(self.settings, weights, steps, velocities), strict=True
-        ):
-            self._keep_velocity(anchor, velocity)
-        vars(self.outer)["_opt_called"] = True  # or a scheduler would warn that it was stepped first
-
-
-def sgd_step(
-    settings: Mapping[str, Any],
-    weights: list[Tensor],
-    steps: list[Tensor],
-    velocities: Sequence[Tensor | None],
-) -> list[Tensor | None]:
-    """torch's SGD, with a rounding after each product and each sum. Its own fuses them on some CPUs.
-
-    It moves `weights` and overwrites `steps`, their gradients. It returns the velocities that have changed.
-    """
-    lr, momentum, dampening, decay = (float(np.float32(float(settings[name]))) for name in _FACTORS)
-    if settings["maximize"]:
-        torch._foreach_neg_(steps)
-    if decay:
-        torch._foreach_add_(steps, torch._foreach_mul(weights, decay))
-    moved: list[Tensor | None] = [None] * len(steps)
-    for index, (step, before) in enumerate(zip(steps, velocities, strict=True)) if momentum else ():
-        velocity = moved[index] = empty_like(weights[index])
-        if before is None:
-            velocity.copy_(step)
-        else:
-            torch.mul(local(before), momentum, out=velocity).add_(
-                step * (1 - dampening) if dampening else step
+        for anchor in anchors:
+            weight, before = local(anchor), self.outer.state.get(anchor, {}).get(_VELOCITY)
+            self._keep_velocity(
+                anchor, sgd_step(self.settings, weight, local(anchor.grad), before, out=weight)
             )
-        if settings["nesterov"]:
-            step.add_(torch.mul(velocity, momentum, out=empty_like(velocity)))
-        else:
-            step.copy_(velocity)
-    if lr != 1:
-        torch._foreach_mul_(steps, lr)
-    torch._foreach_sub_(weights, steps)
-    return moved
+        vars(self.outer)["_opt_called"] = True  # or a scheduler would warn that it was stepped first
 
 
 def _check_setting(name: str, value: Any) -> None:
     """torch's SGD lets these through, and one round would spoil every anchor. A bound may be infinite."""
     for number in value if isinstance(value, list | tuple) else [value]:
         is_number = isinstance(number, Real) or (torch.is_tensor(number) and number.numel() == 1)
-        if is_number and (math.isnan(number) or (math.isinf(number) and name in _FACTORS)):
+        if is_number and (math.isnan(number) or (math.isinf(number) and name in FACTORS)):
             raise ValueError(f"{name} in outer_optim_kwargs cannot be {value}: give a finite number")

@@ -12,6 +12,7 @@ from torch import Tensor
 from thinwire._utils.memory import zeros
 from thinwire._utils.shards import largest_part, local
 from thinwire.comm.site import Site
+from thinwire.kernels.outer import sum_of_squares
 
 
 class Flat:
@@ -50,7 +51,7 @@ class Flat:
         by_copies = defaultdict(list)
         for param, view in zip(self.params, self.views(flat), strict=True):
             by_copies[site.size // _distinct_parts(param)].append(view.flatten())
-        own = sum(_sum_of_squares(parts) / copies for copies, parts in by_copies.items())
+        own = sum(sum_of_squares(parts) / copies for copies, parts in by_copies.items())
         return math.sqrt(math.fsum(site.share("a norm", own)))
 
 
@@ -74,14 +75,3 @@ def deal(sizes: Sequence[int], count: int) -> list[int]:
 def _distinct_parts(param: Any) -> int:
     placements = enumerate(getattr(param, "placements", ()))
     return math.prod(param.device_mesh.size(axis) for axis, cut in placements if not cut.is_replicate())
-
-
-def _sum_of_squares(parts: list[Tensor]) -> float:
-    """The order of torch's own sum depends on the device, so this folds in halves."""
-    values = torch.cat(parts, out=zeros(sum(map(len, parts)), parts[0].device))
-    values.mul_(values)
-    while (length := len(values)) > 1:
-        half = length // 2
-        values[:half] += values[length - half :]
-        values = values[: length - half]
-    return float(values.sum())
