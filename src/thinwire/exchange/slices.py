@@ -97,7 +97,7 @@ class UnequalSlices:
         return 0  # no call but a flight ever meets one
 
     def send(self, encoded: Tensor) -> Pending:
-        label = torch.tensor(self._sent, dtype=torch.uint8, device="cpu")
+        encoded, label = encoded.cpu(), torch.tensor(self._sent, dtype=torch.uint8, device="cpu")
         parts = [encoded[span.start : span.stop][self._sent.among(span)].flatten() for span in self._spans]
         pending = self._parts = self._group.swap([torch.cat([label, part]) for part in parts])
 
@@ -113,6 +113,6 @@ class UnequalSlices:
         self._parts()
 
     def gather(self, reply: Tensor) -> Pending:
-        width = reply.shape[1]
+        reply, width = reply.cpu(), reply.shape[1]
         pending = self._group.gather_unequal(reply.flatten(), [len(span) * width for span in self._spans])
         return lambda: pending().view(-1, width)

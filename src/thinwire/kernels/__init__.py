@@ -1,6 +1,6 @@
 """The arithmetic of Lion and of the vote. `reference` defines it, and `native` runs it fast.
 
-`levels` defines streaming's encoding, `outer` has local SGD's outer step, and `lamb` is LAMB's kernel for CPUs.
+`levels` defines streaming's encoding, `outer` has local SGD's outer step, and `lamb` LAMB's CPU kernel.
 """
 
 from thinwire.kernels.codes import read_momentum, write_momentum

@@ -28,6 +28,7 @@ class StreamingMuon(LocalSGD):
         betas: AdamW's. The first is also Muon's momentum.
         bits: what a worker may send for each parameter and step. With a number, a run in a fixed group
             repeats bit for bit. "auto" sends what the link carries.
+        offload: False keeps the common weights and the flights' arithmetic on the GPU, not on the host.
         group: as for `Lion`: a torch process group, an `ElasticGroup`, or None for the default one.
         max_skips: this many flights in a row that nobody could take part in raise `NonFiniteError`.
 
@@ -51,13 +52,18 @@ class StreamingMuon(LocalSGD):
         *,
         betas: tuple[float, float] = DEFAULT_BETAS,
         bits: float | Literal["auto"] = "auto",
+        offload: bool = True,
         group: GroupLike = None,
         max_skips: int = 32,
     ) -> None:
         if bits is None:
             raise ValueError('bits must be "auto" or a positive number, not None')
         super().__init__(
-            LocalMuon(params, lr, betas, weight_decay), bits=bits, group=group, max_skips=max_skips
+            LocalMuon(params, lr, betas, weight_decay),
+            bits=bits,
+            offload=offload,
+            group=group,
+            max_skips=max_skips,
         )
 
     @property

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from thinwire._utils.side_stream import await_downloads
 from thinwire.comm import GroupLike, resolve_group
 from thinwire.elastic import ElasticGroup
 from thinwire.errors import ExchangeError, warn
 from thinwire.exchange import Activity, Quantized, TopK
 from thinwire.optim.base import evaluate
-from thinwire.optim.local_sgd.options import LocalOptions, codec_for, interval_for
+from thinwire.optim.local_sgd.options import LocalOptions, anchor_device, codec_for, interval_for
 from thinwire.optim.local_sgd.replica import LocalReplica
 from thinwire.optim.local_sgd.state import saved
 from thinwire.optim.local_sgd.state.anchors import Anchors
@@ -52,6 +53,8 @@ class LocalSGD(ReplicatedOptimizer):
         sync_interval: the steps from one round to the next.
         bits: in place of that, what a worker may send for each parameter and step, or "auto" for what the
             link carries. It chooses the fragments, their encoding and the outer step: see `StreamingMuon`.
+        offload: under `bits`, False keeps the anchors and the flights' arithmetic on the parameters' device.
+            They are on the host by default.
         warmup_steps: the first steps, which average the gradients in fp32 instead.
         outer_optim_class: None averages the weights. DiLoCo is `torch.optim.SGD`, with
             `outer_optim_kwargs=dict(lr=0.7, momentum=0.9, nesterov=True)`.
@@ -96,6 +99,7 @@ class LocalSGD(ReplicatedOptimizer):
         *,
         sync_interval: int | None = None,
         bits: float | Literal["auto"] | None = None,
+        offload: bool | None = None,
         warmup_steps: int = 0,
         outer_optim_class: type[Optimizer] | None = None,
         outer_optim_kwargs: Mapping[str, Any] | None = None,
@@ -114,9 +118,7 @@ class LocalSGD(ReplicatedOptimizer):
         interval = interval_for(sync_interval, bits, chosen)
         schedule = interval, warmup_steps, codec_for(compress), fragments, delay
         rules = clip_pseudo_grad, norm_temperature, bool(skip_anomaly), bool(sign_consensus), max_skips
-        anchors = Anchors(
-            outer_optim_class, outer_optim_kwargs, None if bits is None else torch.device("cpu")
-        )
+        anchors = Anchors(outer_optim_class, outer_optim_kwargs, anchor_device(offload, bits))
         worker = LocalWorker(Inner(inner), anchors, LocalOptions(*schedule, *rules, bits))
         if warmup_steps and worker.inner.needs_closure:
             raise ValueError(
@@ -279,6 +281,7 @@ class LocalSGD(ReplicatedOptimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """This worker's whole state, also with a transfer in flight. It never communicates."""
+        await_downloads()
         for before in self._optimizer_state_dict_pre_hooks.values():
             before(self)
         with self._common.hidden():
@@ -384,5 +387,6 @@ class LocalSGD(ReplicatedOptimizer):
         self._watch(ModelWatcher())  # a copy's modules may be yet to come, so its first step looks for them
 
     def __getstate__(self) -> dict[str, Any]:
+        await_downloads()
         self._common.hide()  # a copy of the model would not know that it holds them
         return {"_worker": self._worker, "group_argument": self.group_argument}

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import torch
+
 from thinwire.exchange.codec import Codec, Dense, Quantized
 from thinwire.exchange.top_k import TopK
 
@@ -85,6 +87,17 @@ def interval_for(sync_interval: int | None, bits: Any, chosen: dict[str, bool]) 
             f"bits cannot go with {name}: it chooses the schedule, the encoding and the outer step"
         )
     return 1
+
+
+def anchor_device(offload: Any, bits: Any) -> torch.device | None:
+    """None is beside the parameters. Workers may differ in this, so it is not among the options."""
+    if not isinstance(offload, bool | None):
+        raise ValueError(f"offload must be True or False, not {offload!r}")
+    if offload and bits is None:
+        raise ValueError(
+            "offload=True needs bits: with sync_interval, the anchors stay beside the parameters"
+        )
+    return None if bits is None or offload is False else torch.device("cpu")
 
 
 def codec_for(compress: Any) -> Codec:

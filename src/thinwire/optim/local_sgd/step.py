@@ -275,10 +275,10 @@ class Step:
         if worker.options.bits is not None:
             flight |= stream.plan_flight(worker, fragment, step, is_regular=is_regular)
         if worker.options.bits is not None or (is_regular and worker.options.delay):
-            worker.remember_weights(worker.flat_of(indices))
+            looks_ahead = is_regular and progress.pace is not None and progress.pace.members > 1
+            ahead = stream.steps_ahead(flight.get("interval", 0)) if looks_ahead else 0
+            worker.remember_weights(worker.flat_of(indices), ahead)
         progress.flight = flight
-        if worker.options.bits is not None and is_regular and progress.pace and progress.pace.members > 1:
-            stream.look_ahead(worker, worker.sent, flight["interval"])
         if worker.options.bits is None or not is_regular:  # else what is not sent stays in the weights
             progress.stale = [other for other in progress.stale if other != fragment]
 

@@ -8,7 +8,7 @@ import torch
 
 import thinwire
 from tests.optim.local_sgd.runs import assert_close, backward, build, sgd, train
-from tests.support.ranks import clones, make_params, run_ranks, same_bits
+from tests.support.ranks import clones, make_params, noise, run_ranks, same_bits
 from thinwire._utils import memory
 from thinwire.optim.local_sgd.streaming import pace
 from thinwire.optim.newton_schulz import orthogonalize
@@ -111,6 +111,45 @@ def test_no_step_waits_for_a_worker_that_is_behind_and_the_loop_keeps_its_own_co
     assert same_bits(*run_ranks(3, worker))
 
 
+def anchors_after_streaming(first_device, inner, dtype=torch.float32, **options):
+    """Of three workers. The first has the device and the options, and reloads its state in mid-flight."""
+
+    def worker(rank, group):
+        start = make_params((40, 30), (300, 7), (5, 1), dtype=dtype)
+        params = [torch.nn.Parameter(p.detach().to("cpu" if rank else first_device)) for p in start]
+        optimizer = thinwire.LocalSGD(inner(params), bits=8.0, group=group, **({} if rank else options))
+        for step in range(12):
+            for index, param in enumerate(params):
+                param.grad = noise(*param.shape, seed=(rank, step, index)).to(param)
+            optimizer.step()
+            if step == 6:
+                optimizer.load_state_dict(optimizer.state_dict())
+        optimizer.sync()
+        assert not any(torch.equal(param.cpu(), old) for param, old in zip(params, start, strict=True))
+        return [param.detach().cpu() for param in params]
+
+    return run_ranks(3, worker)
+
+
+def test_workers_may_differ_in_offload():
+    assert same_bits(
+        *anchors_after_streaming("cpu", muon, offload=False), *anchors_after_streaming("cpu", muon)
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("offload", [True, False])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_gpu_among_cpus_changes_no_bit(offload, dtype):
+    def exact(params):  # its products are exact, so a fused multiply-add rounds alike
+        return torch.optim.SGD(params, lr=2**-5)
+
+    on_cpus = anchors_after_streaming("cpu", exact, dtype)
+    assert same_bits(*anchors_after_streaming("cuda", exact, dtype, offload=offload), *on_cpus)
+    assert same_bits(*anchors_after_streaming("cuda", muon, dtype, offload=offload))
+
+
 def test_short_vectors_and_16_bit_weights_without_masters_reach_the_mean():
     """Steps far below bf16's resolution, which thinwire's own optimizers add up in a residual."""
 
@@ -153,6 +192,8 @@ def test_alone_it_is_the_inner_optimizer_also_after_a_run_of_several(tmp_path):
     ("options", "message"),
     [
         *(({"bits": bad}, "or a positive number") for bad in (0, -1, math.nan, math.inf, True, "0.2")),
+        ({"bits": 1, "offload": "cpu"}, "offload must be True or False"),
+        ({"sync_interval": 5, "offload": True}, "offload=True needs bits"),
         ({"bits": 1, "sync_interval": 5}, "bits cannot go with sync_interval"),
         ({"bits": "auto", "compress": "int4"}, "bits cannot go with compress"),
         ({"bits": 1, "outer_optim_class": torch.optim.Adam}, "bits cannot go with outer_optim_class"),

@@ -13,6 +13,7 @@ from torch import Tensor
 from thinwire._utils.hashing import bytes_of, hash_json, hash_tensors
 from thinwire._utils.memory import copy_like, empty_like
 from thinwire._utils.shards import largest_part, local
+from thinwire._utils.side_stream import await_downloads, pinned_like, start_download
 from thinwire.comm import Group
 from thinwire.comm.site import Site
 from thinwire.exchange import Activity, Header, Standing
@@ -45,6 +46,7 @@ class Cargo:
         skipped: the parameters that the loop has set.
         templates: sharded as the anchors are. They and the rest are for a `StreamedFragment`.
         hidden: the parameters that Muon orthogonalises.
+        for_gpu: whether the weights are on one.
         shares: of the slices, by rank. With None they are equal, and `sent` is all.
     """
 
@@ -63,6 +65,7 @@ class Cargo:
     outer: dict[str, Any]
     hidden: set[Tensor]
     members: int
+    for_gpu: bool
     shares: Sequence[float] | None = None
     sent: Sent = field(default_factory=Sent)
 
@@ -76,9 +79,9 @@ class Cargo:
         def weights_of(param: Tensor) -> Tensor:
             if param in worker.sent and not is_reset:
                 return local(worker.sent[param])
-            # Under `bits`, one that was resized since it left has no copy on the host.
+            # Under `bits`, one that was resized since it left has no copy.
             weight = worker.inner.weight(param)
-            return weight if is_reset or worker.options.bits is None else weight.to("cpu", copy=True)
+            return weight if is_reset or worker.options.bits is None else weight.to(anchors.device, copy=True)
 
         return cls(
             plan=flight,
@@ -96,6 +99,7 @@ class Cargo:
             outer=anchors.settings,
             hidden=worker.inner.orthogonalized(),
             members=pace.members if pace else 0,
+            for_gpu=any(local(param).is_cuda for param in flat.params),
         )
 
 
@@ -170,7 +174,7 @@ class Landing(NamedTuple):
 
 
 class StreamedFragment(Fragment):
-    """Under `bits`. All of its arithmetic is on the host, in the background.
+    """Under `bits`. All of its arithmetic is beside the anchors, in the background.
 
     Attributes:
         landing: once it has a result.
@@ -201,6 +205,9 @@ class StreamedFragment(Fragment):
         self.weigh = partial(self.weigh, samples_in=samples_in)  # type: ignore[call-arg]
 
     def prepare(self, site: Site) -> None:
+        cargo = self._cargo
+        cargo.shared = [start_download(t) if t.is_cuda else t for t in cargo.shared]  # the host hashes them
+        await_downloads()
         super().prepare(site)
         self._site = site
 
@@ -219,7 +226,8 @@ class StreamedFragment(Fragment):
             self.latency = _latency_of(group)
         counted = sum(header.standing is Standing.SOUND for header in headers)
         return Aggregate(
-            tensors=[rows], details={"weights": weights, "width": self.plan["width"], "counted": counted}
+            tensors=[rows.cpu()],
+            details={"weights": weights, "width": self.plan["width"], "counted": counted},
         )
 
     def digest(self, result: Aggregate) -> None:
@@ -241,7 +249,8 @@ class StreamedFragment(Fragment):
 
     def _changes(self, unsent: Tensor, anchors: list[Tensor]) -> list[Tensor]:
         """What is to be taken from the weights, sharded as the anchors are."""
-        changes = [empty_like(template, torch.float32) for template in self._cargo.templates]
+        allocate = pinned_like if self._cargo.for_gpu and unsent.is_cpu else empty_like
+        changes = [allocate(template, torch.float32) for template in self._cargo.templates]
         views = self.flat.views(unsent)
         for view in self._unbiased_among(views):
             view.zero_()
@@ -249,7 +258,7 @@ class StreamedFragment(Fragment):
             unsent += self._withheld
         for change, view, anchor, weight in zip(changes, views, anchors, self._cargo.weights, strict=True):
             if self.plan["is_regular"]:  # the new anchor takes the place of what was sent
-                torch.sub(weight, anchor, out=local(change)).add_(view)
+                torch.sub(weight, anchor, out=local(change)).add_(view.to(anchor.device))
             else:  # after a sync() the weights are the anchors
                 local(change).copy_(view)
         return changes
@@ -277,7 +286,8 @@ class StreamedFragment(Fragment):
 
 def decode(record: dict[str, Any], flat: Flat) -> Tensor:
     """The mean of a `Landing.record`."""
-    mean = Encoded(record["rows"], record["weights"]).decode(Levels(record["width"]), flat.length)
+    rows = record["rows"].to(flat.device)
+    mean = Encoded(rows, record["weights"]).decode(Levels(record["width"]), flat.length)
     return mean if record["factor"] == 1 else mean * record["factor"]
 
 

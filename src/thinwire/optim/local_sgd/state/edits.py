@@ -7,15 +7,17 @@ parameter counts as a jump, or else the outer momentum would go on moving it.
 
 import math
 import statistics
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from thinwire._utils.shards import local
+from thinwire._utils.tensors import Download
 
 _UNUSUAL = 10  # times the usual change
+_Comparison = tuple[list[Tensor], Callable[[], Tensor]]  # parameters, and the norms of their moves and sums
 
 
 class Changes(NamedTuple):
@@ -35,14 +37,15 @@ class Changes(NamedTuple):
 class Edits:
     """It compares the sums of each parameter's rows, since a write through `.data` leaves no other trace.
 
-    The comparisons stay on the device until somebody asks, so a step does not wait for a GPU.
+    A comparison is read only when somebody asks. That waits for no kernel that was queued after it, so a GPU
+    still has the inner step to work on.
     """
 
     def __init__(self) -> None:
         self._changes: dict[Tensor, Changes] = {}
         self._sums: dict[Tensor, Tensor] = {}
         self._trained: list[Tensor] = []
-        self._unread: list[tuple[list[Tensor], Tensor]] = []
+        self._unread: list[_Comparison] = []
 
     def remember(self, params: Iterable[Tensor]) -> None:
         """At the end of each call that moves them."""
@@ -83,6 +86,10 @@ class Edits:
         """The weights that go with them may be loaded afterwards, which is no jump."""
         self._changes, self._sums, self._trained, self._unread = changes, {}, [], []
 
+    def __getstate__(self) -> dict[str, Any]:
+        self._read()  # a download cannot be copied
+        return vars(self)
+
     def _with_frozen(self, changes: dict[Tensor, Changes]) -> dict[Tensor, Changes]:
         return changes | {
             param: Changes(largest=math.inf) for param in self._trained if not param.requires_grad
@@ -92,7 +99,7 @@ class Edits:
         if self._unread:
             self._changes, self._unread = self._including(self._unread), []
 
-    def _comparison(self, among: list[Tensor] | None = None) -> list[tuple[list[Tensor], Tensor]]:
+    def _comparison(self, among: list[Tensor] | None = None) -> list[_Comparison]:
         sums = {param: _row_sums(param) for param in (self._sums if among is None else among)}
         params = [param for param, now in sums.items() if now.shape == self._sums[param].shape and len(now)]
         if not params:
@@ -100,12 +107,13 @@ class Edits:
         now = [sums[param] for param in params]
         moves = torch._foreach_sub(now, [self._sums[param].to(sums[param]) for param in params])
         norms = [norm.to(now[0].device) for norm in torch._foreach_norm([*moves, *now])]
-        return [(params, torch.stack(norms).view(2, -1))]
+        both = torch.stack(norms).view(2, -1)
+        return [(params, Download(both) if both.is_cuda else both.cpu)]
 
-    def _including(self, comparisons: list[tuple[list[Tensor], Tensor]]) -> dict[Tensor, Changes]:
+    def _including(self, comparisons: list[_Comparison]) -> dict[Tensor, Changes]:
         changes = dict(self._changes)
         for params, norms in comparisons:
-            for param, move, norm in zip(params, *norms.tolist(), strict=True):
+            for param, move, norm in zip(params, *norms().tolist(), strict=True):
                 # Weights with a NaN are for the round to mend, and sound ones in their place are a jump.
                 size = 0.0 if not math.isfinite(norm) else math.inf if math.isnan(move) else move
                 if size or param in changes:

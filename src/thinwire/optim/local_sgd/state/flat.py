@@ -26,8 +26,12 @@ class Flat:
         *self._starts, length = itertools.accumulate(sizes, initial=0)
         self.length = max(length, chunk)  # a fragment may have only empty parameters
 
+    @property
+    def device(self) -> torch.device:
+        return self._device or local(self.params[0]).device
+
     def zeros(self, *, extra: int = 0) -> Tensor:
-        return zeros(self.length + extra, self._device or local(self.params[0]).device)
+        return zeros(self.length + extra, self.device)
 
     def views(self, flat: Tensor) -> list[Tensor]:
         """In the shapes of this worker's parts."""

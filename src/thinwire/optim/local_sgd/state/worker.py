@@ -9,6 +9,8 @@ from torch import Tensor
 
 from thinwire._utils.memory import copy_like
 from thinwire._utils.shards import local
+from thinwire._utils.side_stream import await_downloads, start_download, start_upload
+from thinwire.errors import InputError
 from thinwire.exchange.levels import Levels
 from thinwire.exchange.mean import Mean
 from thinwire.optim.local_sgd.options import LocalOptions
@@ -202,15 +204,28 @@ class LocalWorker:
         self.errors, self.rounded_off, self.sent, self.overwritten = {}, {}, {}, []
         self.progress.flight, self.progress.pace, self.progress.stale = None, None, []
 
-    def remember_weights(self, flat: Flat) -> None:
-        self.sent |= {param: self.copy_of_weights(param) for param in flat.params}
+    def remember_weights(self, flat: Flat, steps_ahead: int = 0) -> None:
+        self.sent |= self.copies_of_weights(flat.params, steps_ahead)
 
-    def copy_of_weights(self, param: Tensor) -> Tensor:
-        if param not in self.rounded_off:
-            return copy_like(param, self.inner.weight(param), device=self.anchors.device)
-        exact = self.rounded_off[param].clone()
-        local(exact).add_(self.inner.weight(param).to(self.anchors.device))
-        return exact
+    def copies_of_weights(self, params: list[Tensor], steps_ahead: int) -> dict[Tensor, Tensor]:
+        """As momentum will leave them, and beside the anchors. Call `await_downloads` before reading them."""
+        moves = self.inner.coasting(params, steps_ahead) if steps_ahead else ()
+        moved = {param: self._copy_of_weights(param, move) for param, move in moves}
+        return {param: moved[param] if param in moved else self._copy_of_weights(param) for param in params}
+
+    def _copy_of_weights(self, param: Tensor, move: Tensor | None = None) -> Tensor:
+        weight, device = self.inner.weight(param), self.anchors.device
+        if self.options.bits is not None and device is None:
+            _require_default_stream(weight)
+        is_download = weight.is_cuda and device is not None and param not in self.rounded_off
+        if param in self.rounded_off:
+            copy = self.rounded_off[param].clone()
+            local(copy).add_(weight.to(local(copy).device))
+        else:  # a download reads a copy on the GPU, so that the next step need not wait for it
+            copy = copy_like(param, weight, device=None if is_download else device)
+        if move is not None:
+            local(copy).add_(move.to(local(copy).device))
+        return start_download(copy) if is_download else copy
 
     def weights(self, flat: Flat) -> Tensor:
         values = flat.zeros()
@@ -243,7 +258,7 @@ class LocalWorker:
             if self.edits.has_jumped(param):
                 self.rounded_off.pop(param, None)
             elif (weight := self.inner.weight(param)).itemsize > 2 or self.options.bits is None:
-                weight.sub_(unsent.to(weight.device))
+                weight.sub_(start_upload(unsent, weight.device))
             else:
                 exact = weight.to(unsent) + (
                     local(self.rounded_off[param]) if param in self.rounded_off else 0
@@ -256,6 +271,7 @@ class LocalWorker:
 
     def return_to_anchors(self, params: list[Tensor], *, keep_progress: bool = False) -> None:
         """`keep_progress` adds back the steps that were taken while the parameters were in flight."""
+        await_downloads()
         for param in params:
             weight, target = self.inner.weight(param), local(self.anchors.of[param])
             if keep_progress and param in self.sent:
@@ -263,3 +279,11 @@ class LocalWorker:
             weight.copy_(target)
             self.rounded_off.pop(param, None)
         self.inner.publish(params)
+
+
+def _require_default_stream(weight: Tensor) -> None:
+    """The flights' thread queues its kernels there, and nothing else orders them with the training's."""
+    if weight.is_cuda and torch.cuda.current_stream(weight.device) != torch.cuda.default_stream(
+        weight.device
+    ):
+        raise InputError("with offload=False, call step() and sync() on the GPU's default stream")

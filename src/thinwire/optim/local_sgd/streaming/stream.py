@@ -72,11 +72,9 @@ def plan_flight(worker: LocalWorker, fragment: int, step: int, *, is_regular: bo
     return {**plan, "due": pace.bound if isinstance(pace, BoundedPace) else step + steps}
 
 
-def look_ahead(worker: LocalWorker, weights: dict[Tensor, Tensor], interval: int) -> None:
-    """A flight takes the `weights` as momentum is about to leave them, so the others hear of that in time."""
-    steps = min(round(_SHARE_AHEAD * interval), _MOST_STEPS_AHEAD)
-    for param, move in worker.inner.coasting(list(weights), steps):
-        (sent := local(weights[param])).add_(move.to(sent.device))
+def steps_ahead(interval: int) -> int:
+    """A flight takes the weights as momentum is about to leave them, so the others hear of that in time."""
+    return min(round(_SHARE_AHEAD * interval), _MOST_STEPS_AHEAD)
 
 
 def take_landing(worker: LocalWorker, own: StreamedFragment) -> None:

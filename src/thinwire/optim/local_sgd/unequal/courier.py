@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from thinwire._utils.shards import largest_part, local
+from thinwire._utils.side_stream import await_downloads
 from thinwire.comm import Group
 from thinwire.comm.site import Site
 from thinwire.exchange import Activity, Standing
@@ -139,6 +140,7 @@ class Courier:
         report = Report.of_shards([Report(*theirs) for theirs in reports])
         weights = [self.shared[index].anchor for index in indices]  # which is no move
         if report.samples:
+            await_downloads()
             weights = [
                 local(w) if c is None else local(w) - local(c) for (w, _), c in zip(offers, owed, strict=True)
             ]
@@ -198,6 +200,7 @@ class Courier:
             outer=self.settings,
             hidden=self._hidden,
             members=pace.members,
+            for_gpu=any(local(self.params[index]).is_cuda for index in indices),
             shares=pace.division.shares,
             sent=Sent(self._sends[indices[0]] % stride, 0 if is_absent else stride),
         )

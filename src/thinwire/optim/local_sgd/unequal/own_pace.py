@@ -225,10 +225,7 @@ class OwnPace:
         worker = self._worker
         worker.take_back_unsent([param])
         worker.edits.settle([param])
-        weights = {param: worker.copy_of_weights(param)}
-        if interval:
-            stream.look_ahead(worker, weights, interval)
-        return weights[param], self._post.count
+        return worker.copies_of_weights([param], stream.steps_ahead(interval))[param], self._post.count
 
     def _samples(self) -> float:
         """The run's. The others' latest are guessed from the time and from our own, and the lower counts."""
