@@ -116,7 +116,9 @@ def anchors_after_streaming(first_device, inner, dtype=torch.float32, **options)
 
     def worker(rank, group):
         start = make_params((40, 30), (300, 7), (5, 1), dtype=dtype)
-        params = [torch.nn.Parameter(p.detach().to("cpu" if rank else first_device)) for p in start]
+        params = [
+            torch.nn.Parameter(p.detach().to("cpu" if rank else first_device, copy=True)) for p in start
+        ]
         optimizer = thinwire.LocalSGD(inner(params), bits=8.0, group=group, **({} if rank else options))
         for step in range(12):
             for index, param in enumerate(params):
