@@ -169,7 +169,7 @@ class OwnPace:
             Activity.STEP, [] if replica.has_just_joined else self._due_before_next_step(courier)
         )[0]
         is_edited = bool(due) and site.any(any(map(worker.edits.has_jumped, worker.synced)))
-        offers = {} if is_edited else {i: self._copy_of(courier.params[i], interval) for i, interval in due}
+        offers = self._copies(courier, due) if due and not is_edited else {}
         flags = {
             Reason.REPAIR: is_edited or post.reasons & Reason.REPAIR or not replica.untrained.is_agreed,
             Reason.URGENT: replica.optimizer.note_is_urgent,
@@ -221,11 +221,15 @@ class OwnPace:
             steps, has_others = self._post.count.steps, courier.pace.members > 1
             return [(i, has_others * (steps - self._sent_at.get(i, Count()).steps)) for i in indices]
 
-    def _copy_of(self, param: Tensor, interval: int) -> tuple[Tensor, Count]:
-        worker = self._worker
-        worker.take_back_unsent([param])
-        worker.edits.settle([param])
-        return worker.copies_of_weights([param], stream.steps_ahead(interval))[param], self._post.count
+    def _copies(self, courier: Courier, due: list[tuple[int, int]]) -> dict[int, tuple[Tensor, Count]]:
+        """Those that look equally far ahead go together, since Muon works on them in batches."""
+        worker, copies = self._worker, {}
+        ahead = {courier.params[index]: stream.steps_ahead(interval) for index, interval in due}
+        worker.take_back_unsent(list(ahead))
+        worker.edits.settle(ahead)
+        for steps in sorted(set(ahead.values())):
+            copies |= worker.copies_of_weights([param for param in ahead if ahead[param] == steps], steps)
+        return {index: (copies[courier.params[index]], self._post.count) for index, _ in due}
 
     def _samples(self) -> float:
         """The run's. The others' latest are guessed from the time and from our own, and the lower counts."""
