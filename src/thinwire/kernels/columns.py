@@ -193,6 +193,7 @@ class Checked(Sequence[Slot]):
                 Checked._forms = [form, *Checked._forms[: KEPT_FORMS - 1]]
         self.form = form
         self._batches: dict[torch.device | None, list[Batch]] = {}
+        self.tables: dict[int, bytes] = {}  # the C kernels', by top level, for another pass over the same
 
     @staticmethod
     def of(slots: Sequence[Slot]) -> "Checked":

@@ -88,11 +88,12 @@ class NativeBackend:
         checked = Checked.of(slots)
         batches, planes = checked.batches(), 0 if bits is None else top_level.bit_length()
         address = 0 if bits is None else bits_address(bits, planes, batches)
-        settings = [
-            _SETTING.pack(beta1, gain1, beta2, gain2, decay, lr / top_level, radius)
-            for beta1, gain1, beta2, gain2, decay, lr, radius in checked.columns.settings
-        ]
-        table = b"".join([_pack_slots(batch, settings) for batch in batches])
+        if (table := checked.tables.get(top_level)) is None:
+            settings = [
+                _SETTING.pack(beta1, gain1, beta2, gain2, decay, lr / top_level, radius)
+                for beta1, gain1, beta2, gain2, decay, lr, radius in checked.columns.settings
+            ]
+            table = checked.tables[top_level] = b"".join([_pack_slots(batch, settings) for batch in batches])
         packed_pass = PASS.pack(address, *coins, operation, planes, top_level)
         arguments = (self._variant, packed_pass, table, torch.get_num_threads())
         if all(batch.kind.scales is None for batch in batches):

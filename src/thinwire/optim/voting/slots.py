@@ -127,19 +127,24 @@ class Slots:
                 ]
                 for each in zip(*names, strict=True)
             )
-        residuals = []
-        if not _16_BIT.isdisjoint(dtypes := list(map(_dtype_of, params))):
-            compensates = [group["compensate"] for group in self._groups]
-            residuals = [
-                state[RESIDUAL] if dtype in _16_BIT and compensates[place] else None
-                for state, dtype, place in zip(states, dtypes, places, strict=True)
-            ]
+        residuals = self._residuals(params, states, places)
         if set(map(type, params)) != {Parameter}:
             params, grads, exp_avgs, residuals = (
                 list(map(local, each)) for each in (params, grads, exp_avgs, residuals)
             )
         words, draws = [0] * len(params), [first_draw(self.step) if scales else 0] * len(params)
         return Columns(params, grads, exp_avgs, residuals, scales, self._coefficients, places, words, draws)
+
+    def _residuals(self, params: list[Tensor], states: list[dict[str, Any]], places: list[int]) -> list[Any]:
+        dtypes, compensates = set(map(_dtype_of, params)), [group["compensate"] for group in self._groups]
+        if dtypes.isdisjoint(_16_BIT):
+            return []
+        if dtypes <= _16_BIT and all(compensates):
+            return list(map(getitem, states, repeat(RESIDUAL)))
+        return [
+            state[RESIDUAL] if compensates[place] and param.dtype in _16_BIT else None
+            for param, state, place in zip(params, states, places, strict=True)
+        ]
 
 
 def distinct_parameters(optimizer: Any) -> list[Tensor]:
