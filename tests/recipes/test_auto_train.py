@@ -201,3 +201,9 @@ def test_under_torchrun(tmp_path):
     done = subprocess.run(command, capture_output=True, text=True, timeout=200, check=True)
     assert_learns(done.stdout)
     assert "zero 2" in done.stdout
+
+
+def test_the_flag_for_offload_names_its_method():
+    assert auto_train.methods_for(auto_train.parse(["--model_type", "toy", "--use_offload"]), 1) == [
+        "offload"
+    ]

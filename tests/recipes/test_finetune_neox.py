@@ -352,3 +352,10 @@ def test_spawned_workers_stop_on_a_signal_with_a_checkpoint(pair, command, tmp_p
     assert f"stopped at step {step}:" in printed and step > 0 and "leaked" not in printed
     succeed(pair, command(max_steps=step + 1))
     assert [entry["step"] for entry in results(tmp_path / "out")["held_out"]] == [0, step + 1]
+
+
+def test_offload_changes_no_weight(pair, command, tmp_path):
+    succeed(pair, command("plain", max_steps=2))
+    statuses, notices = zip(*pair(tune, command("offloaded", max_steps=2, offload=True)), strict=True)
+    assert statuses == (0, 0) and "offload saves no memory" in notices[0]
+    assert not changed(weights(tmp_path / "plain/model"), weights(tmp_path / "offloaded/model"))
