@@ -352,8 +352,9 @@ class MemberGroup(Group):
             if self._membership.failure is not None or not is_dropped:
                 with self._leaving_on_error():
                     result = finish()
-        except DroppedError:
-            is_dropped = True
+        except DroppedError as error:
+            # A flight holds its error, whose frames hold the flight, and with it the anchors of that time.
+            is_dropped, error.__traceback__ = True, None
         except ThinwireError:
             with contextlib.suppress(ExchangeError):
                 self._site.gather([_FAILED, *self.donor.readiness()])

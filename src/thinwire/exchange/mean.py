@@ -144,9 +144,9 @@ class Mean:
             return
         self._first_hop = self._first_hop or self._slices.send(self._values)  # kept, in case of Ctrl-C
         rows, codec = self._first_hop().to(self._device), self._codec
+        exact = {} if self._own is None else {self.group.rank: self._own_chunks(self._own)}
 
-        def mean() -> Tensor:
-            exact = {} if self._own is None else {self.group.rank: self._own_chunks(self._own)}
+        def mean() -> Tensor:  # it must not hold `self`, or the tensors would wait for the garbage collector
             if not consensus:
                 return _mean_of(codec, rows, weights, exact)
             return weighted_mean(

@@ -1,7 +1,9 @@
 """Members of an elastic group that stream at speeds of their own."""
 
+import gc
 import threading
 import time
+import weakref
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from tests.support import fleet as elastic
 from tests.support.machines import on_all
 from tests.support.ranks import same_bits
 from thinwire.errors import MismatchError
+from thinwire.exchange.mean import Mean
 from thinwire.optim.local_sgd.streaming import pace
 from thinwire.optim.local_sgd.unequal import courier
 from thinwire.optim.local_sgd.unequal.links import Division
@@ -205,6 +208,25 @@ def test_a_save_that_the_others_have_passed_is_named(fleet, tmp_path, caplog):
     assert on_all(others, lambda worker: worker.group.share("a question", worker.seed)) == [[1, 2]] * 2
     assert isinstance(saving.exception(elastic.PATIENCE), MismatchError)
     assert_in_step(others)
+
+
+def test_past_flights_and_memberships_are_freed_without_the_garbage_collector(fleet, monkeypatch, request):
+    means, relay = weakref.WeakSet(), Mean.relay
+    monkeypatch.setattr(Mean, "relay", lambda self, *a, **k: (means.add(self), relay(self, *a, **k))[1])
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    _, second = workers = start(fleet, 2)
+    old, number = weakref.ref(second.courier), second.group.members[1].number
+    second.group.member.step_out("a test", in_background=True)
+
+    def work(worker):
+        step_until(worker, lambda: [m.number for m in worker.group.members][1:] > [number])
+        end = worker.optimizer.steps + 30  # a joiner comes in at the same step on all
+        step_until(worker, lambda: worker.optimizer.reached(end), 1.0)
+        worker.optimizer.sync()
+
+    on_all(workers, work)
+    assert old() is None and len(means) <= 2
 
 
 def test_a_dead_link_ends_in_a_wait(fleet, monkeypatch):
