@@ -1,7 +1,7 @@
 """The base of every optimizer that has a step of its own. LocalSGD only wraps one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -208,7 +208,7 @@ def check_parameter(param: Tensor) -> None:
         raise ValueError(f"this optimizer takes fp32, bf16, fp16 and fp64 parameters, not {param.dtype}")
 
 
-def place_gradients(params: Sequence[Any]) -> None:
+def place_gradients(params: Collection[Any]) -> None:
     """Under tensor parallelism a gradient may be a partial sum, which its parameter is not."""
     for param in filter(is_sharded, params) if any_sharded(params) else ():
         if param.grad is not None and param.grad.placements != param.placements:
