@@ -222,7 +222,7 @@ def _measure(args: argparse.Namespace) -> tuple[Hardware, str, dict[str, Any], b
         world = join_job(device := own_device(args.device))
         cluster = measure_cluster(world, device, args.memory, 10.0)
         dtype = args.dtype or ("fp32" if device.type == "cpu" else default_dtype(device))
-        found = {
+        found: dict[str, Any] = {
             "workers": cluster.workers,
             "gpus": cluster.per_host,
             "memory": cluster.memory / USABLE_SHARE,

@@ -70,6 +70,12 @@ def test_each_machine_has_one_command_and_a_fixed_run_numbers_them():
     assert [(c.first, c.last, "--node-rank RANK" in c.line) for c in many] == [(1, 1, False), (2, 1000, True)]
 
 
+@pytest.mark.parametrize(("name", "batches_a_step"), [("muon", 1 + 3), ("streaming", 1 + 1)])
+def test_a_step_at_their_own_pace_is_of_machines_like_the_first(name, batches_a_step):
+    flags = f"{CPU} --params 1M --machine gpus=1 --machine gpus=3 --tokens 512 --total-tokens 512k"
+    assert parsed(words_of(by_name(flags)[name])[0]).steps == 1000 / batches_a_step
+
+
 @pytest.mark.parametrize(
     ("address", "listen", "announce", "join"),
     [

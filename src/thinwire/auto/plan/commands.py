@@ -53,15 +53,15 @@ def commands(run: Run, address: str | None, data: list[str] | None) -> Iterator[
 def total_steps(run: Run) -> int:
     """Members at their own pace count in steps of a fixed size.
 
-    It is a batch from each worker that takes the first step, which under a recipe is the first machine alone.
-    `--min-workers` scales it up to so many machines like the first.
+    It is a batch from each worker of the first machine, which begins the run alone. `--min-workers`, which
+    the recipes lack, scales it up to so many machines like the first.
     """
     tokens: float = sum(m.count * m.workers * run.tokens(step) for m, step in run.by_machine)
     if run.has_own_pace:
         machine, step = run.by_machine[0]
         workers = machine.workers
         if run.layout.program == "train":
-            workers = max(run.question.workers, _min_workers(run) * (workers if run.is_one_voter else 1))
+            workers = _min_workers(run) * (workers if run.is_one_voter else 1)
         tokens = workers * run.tokens(step)
     return min(math.ceil(run.question.total_tokens / tokens), _MOST_STEPS)
 
