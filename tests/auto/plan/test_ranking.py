@@ -67,6 +67,11 @@ def test_offload_is_for_a_model_that_fits_in_no_other_way():
     assert run.fits and run.layout.offloads and run.steps[0].host_memory == pytest.approx(16 * 7e9)
 
 
+def test_streaming_sends_during_an_offloaded_step():
+    run = by_name("--params 7B --workers 4 --memory 24GB --link 50mbit")["streaming"]
+    assert run.computing_share < 0.1 and run.budget == pytest.approx(50e6 * run.step_seconds / 7e9)
+
+
 def test_under_a_vote_a_slow_machine_takes_fewer_tokens_and_under_streaming_fewer_steps():
     runs = by_name(f"--params 1M {UNEQUAL} --link 10gbit --tokens 8192")
     vote, streaming = runs["vote"], runs["streaming"]

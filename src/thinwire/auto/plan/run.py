@@ -139,8 +139,10 @@ class Run:
             return math.inf
         senders = 1 if question.machine_count == 1 else self.cluster.per_host
         values = senders * question.model.trained.parameters / self.layout.shard
-        pace = min if self.has_own_pace else max
-        return 8 * question.slowest_link * pace(step.computing for step in self.steps) / values
+        # Streaming's flights go on while a GPU waits for its shards, or for an offloaded step.
+        streams = self.method.name == STREAMING
+        seconds = self.step_seconds if streams else max(step.computing for step in self.steps)
+        return 8 * question.slowest_link * seconds / values
 
     @property
     def hours(self) -> float:

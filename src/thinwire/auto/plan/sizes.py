@@ -161,7 +161,10 @@ def _share_of_tokens(parameter: str, config: Any) -> float:
 
 
 def _orthogonalizing(matrices: Matrices) -> float:
-    """Each iteration has two products of the matrix's size, and one of its Gram matrix with itself."""
+    """Each iteration has two products of the matrix's size, and one of its Gram matrix with itself.
+
+    It is an upper bound, since `orthogonalize` saves some of that work.
+    """
     return _ITERATIONS * sum(
         n * min(sides) ** 2 * (4 * max(sides) + 2 * min(sides)) for n, *sides in matrices
     )
