@@ -223,7 +223,7 @@ class OwnPace:
 
     def _copies(self, courier: Courier, due: list[tuple[int, int]]) -> dict[int, tuple[Tensor, Count]]:
         """Those that look equally far ahead go together, since Muon works on them in batches."""
-        worker, copies = self._worker, {}
+        worker, copies = self._worker, dict[Tensor, Tensor]()
         ahead = {courier.params[index]: stream.steps_ahead(interval) for index, interval in due}
         worker.take_back_unsent(list(ahead))
         worker.edits.settle(ahead)
