@@ -54,7 +54,7 @@ def deferred(
     device: torch.device | str | None = None,
 ) -> Tensor:
     """Stands for `make()`, a new tensor with the shape and shards of `like`, and by default its type."""
-    dtype, device = dtype or like.dtype, device or local(like).device
+    dtype, device = dtype or like.dtype, torch.device(device or local(like).device)
     if local(like).numel() * dtype.itemsize < LEAST_BYTES:
         return make()
     result: Any = Tensor._make_wrapper_subclass(Deferred, like.shape, dtype=dtype, device=device)
