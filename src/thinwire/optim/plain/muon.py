@@ -27,7 +27,7 @@ _COUNTS = "matrices"  # in a group: how many each parameter holds, or 0. By plac
 
 
 class _Hidden(NamedTuple):
-    count: int  # of the matrices that a parameter holds
+    matrices: int  # that a parameter holds
     group: int
     scale: float  # brings an orthogonal matrix to the size of AdamW's steps
 
@@ -101,7 +101,7 @@ class LocalMuon(Optimizer):
         def fill(batch: Batch) -> None:
             torch._foreach_copy_(list(batch.values()), self._held(list(batch), "exp_avg"))
 
-        for batch in orthogonalized({param: hidden[param].count for param in moving}, fill):
+        for batch in orthogonalized({param: hidden[param].matrices for param in moving}, fill):
             for param, direction in batch.items():
                 if param.grad is not None:
                     yield param, direction.mul_(-distances[hidden[param].group] * hidden[param].scale)
@@ -147,10 +147,10 @@ class LocalMuon(Optimizer):
                 self._blend({param: batch[param] for param in params}, kind.group)
             for param in batch:
                 if param.grad is None:  # another shard has one, and needs the whole matrix
-                    batch[param].copy_(*self._held([param], "exp_avg"))
+                    batch[param].copy_(self._held([param], "exp_avg")[0])
 
         moving = on_any_shard({param: param.grad is not None for param in hidden})
-        for batch in orthogonalized({param: hidden[param].count for param in moving}, fill):
+        for batch in orthogonalized({param: hidden[param].matrices for param in moving}, fill):
             for kind, params in _moving_by_kind(batch, hidden).items():
                 group, weights = self.param_groups[kind.group], list(map(local, params))
                 lr, decay = float(group["lr"]), group["weight_decay"]
