@@ -10,7 +10,7 @@ import thinwire
 from tests.support.fleet import run_all
 from tests.support.machines import Net, kill, machines, on_all, set_gradients
 from tests.support.ranks import clones, noise, run_ranks, same_bits
-from thinwire.comm.machine import MachineError
+from thinwire.comm.machine import Machine, MachineError
 from thinwire.errors import CheckpointError, InputError, MismatchError, ThinwireWarning
 from thinwire.exchange import Activity
 
@@ -92,6 +92,33 @@ def test_unequal_machines_train_to_the_bits_of_a_fixed_group(run, kind, dtype):
     assert same_bits(fixed_run((3, 1, 2), 7, kind, dtype), *results)
     assert not same_bits(results[0], list(Net(dtype=dtype).parameters()))
     assert [bool(worker.optimizer.state) for worker in workers] == [True, False, False, True, True, False]
+
+
+class OnGpu(torch.Tensor):
+    """It stays there until it is sent to the host."""
+
+    is_cpu = False
+
+    def to(self, *arguments):
+        result = super().to(*arguments)
+        return result.as_subclass(torch.Tensor) if "cpu" in arguments else result
+
+
+def test_anchors_on_a_gpu_reach_the_other_workers_through_the_host(run, monkeypatch):
+    """As under offload=False. The first would else broadcast on NCCL, while the others wait on Gloo."""
+    first, second = workers = workers_of(run.found(2), "bits")
+    on_all(workers, lambda worker: worker.train(1))
+    are_on_host, broadcast = [], Machine.broadcast
+
+    def spy(machine, data):
+        are_on_host.append(data.is_cpu)
+        return broadcast(machine, data.as_subclass(torch.Tensor))
+
+    monkeypatch.setattr(Machine, "broadcast", spy)
+    anchor, copies = noise(70, seed=0), {}
+    given = {first: ({first.model.vector: anchor.as_subclass(OnGpu)}, {}), second: ({}, copies)}
+    on_all(workers, lambda worker: worker.optimizer.machine_step.copy_from_first(*given[worker]))
+    assert are_on_host == [True, True] and torch.equal(copies[second.model.vector], anchor)
 
 
 @pytest.mark.parametrize("kind", ["lion", "local"])

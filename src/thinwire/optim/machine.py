@@ -104,7 +104,7 @@ class MachineStep:
     def copy_from_first(
         self, held: Mapping[Tensor, Tensor], copies: dict[Tensor, Tensor], *, anew: bool = False
     ) -> None:
-        """Keeps the others' `copies` equal to the host tensors that the first has `held`, by parameter.
+        """Keeps the others' `copies`, on the host, equal to what the first has `held`, by parameter.
 
         Args:
             anew: sends all of them, and the weights of their parameters too.
@@ -118,9 +118,10 @@ class MachineStep:
             for param in copies.keys() - set(kept):
                 del copies[param]
             for param in changed:
-                values = (
-                    held[param].to(param.dtype) if self.is_first else torch.empty_like(param, device="cpu")
-                )
+                if self.is_first:  # from a GPU they would go by NCCL, where the others do not wait
+                    values = held[param].to("cpu", param.dtype)
+                else:
+                    values = torch.empty_like(param, device="cpu")
                 data = self._machine.broadcast(bytes_of(values)).view(param.dtype).view(param.shape)
                 if not self.is_first:
                     copies[param] = data.cpu()
