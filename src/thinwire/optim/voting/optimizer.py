@@ -178,9 +178,9 @@ class VotingOptimizer(BaseOptimizer, ReplicatedOptimizer):
     def overlap(self) -> Iterator[None]:
         """Put it around a step's last backward pass, and ballots leave as soon as their gradients are final.
 
-        The result is bit-identical to the plain step. The gradients must not change between the pass and
-        `step()`, as by clipping or a GradScaler: `step()` then raises on all workers. Start no collective
-        of your own on the voters' process group inside the block.
+        The result is bit-identical to the plain step, but for signs near zero under Muon. The gradients must
+        not change between the pass and `step()`, as by clipping or a GradScaler: `step()` then raises on all
+        workers. Start no collective of your own on the voters' process group inside the block.
         """
         if self.machine_step is not None:
             warn(
