@@ -85,6 +85,40 @@ def test_a_module_that_keeps_what_it_loads_gets_a_real_tensor(tmp_path):
     assert type(model.weight) is nn.Parameter and model.weight.equal(saved.weight)
 
 
+@pytest.mark.parametrize("way", ["hook", "parent", "load_state_dict"])
+def test_the_users_code_may_change_what_is_loaded_in_place(tmp_path, way):
+    def double(saved):
+        saved["0.weight"].mul_(2)
+
+    class Parent(nn.Sequential):
+        def _load_from_state_dict(self, saved, *_):
+            double(saved)
+
+    class Loading(nn.Sequential):
+        def load_state_dict(self, saved):
+            double(saved)
+            return super().load_state_dict(saved)
+
+    def halve(_, saved):
+        saved["state"][0]["momentum_buffer"].div_(2)
+
+    def make(kind):
+        model = kind(nn.Linear(WIDTH, WIDTH, bias=False))
+        return model, torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+
+    saved, optimizer = make(nn.Sequential)
+    train(saved, optimizer, 0, range(1))
+    thinwire.save(tmp_path, saved, optimizer)
+    model, optimizer = make({"parent": Parent, "load_state_dict": Loading}.get(way, nn.Sequential))
+    if way == "hook":
+        model.register_load_state_dict_pre_hook(lambda _, saved, *rest: double(saved))
+        optimizer.register_load_state_dict_pre_hook(halve)
+    thinwire.load(tmp_path, model, optimizer)
+    assert model[0].weight.equal(2 * saved[0].weight)
+    momentum = optimizer.state[model[0].weight]["momentum_buffer"]
+    assert momentum.equal(saved[0].weight.grad / (2 if way == "hook" else 1))
+
+
 def test_a_snapshot_that_is_removed_in_mid_load_still_loads_whole(tmp_path, monkeypatch):
     """As when an evaluation loads from the folder of a run that saves."""
     thinwire.save(tmp_path / "checkpoint", saved := build("torch", None)[0], None)

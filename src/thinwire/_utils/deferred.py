@@ -76,9 +76,13 @@ def resolved(value: Any) -> Any:
 
 
 def loadable_by(optimizer: Any, state_dict: dict[str, Any]) -> Any:
-    """torch's optimizers and ours convert or copy each tensor that they load. Others might keep it."""
-    module = type(optimizer).load_state_dict.__module__
-    return state_dict if module.startswith(("torch.optim.optimizer", "thinwire.")) else resolved(state_dict)
+    """torch's optimizers and ours convert or copy each tensor that they load. Others might keep it.
+
+    A user's hook might change it in place.
+    """
+    is_known = type(optimizer).load_state_dict.__module__.startswith(("torch.optim.optimizer", "thinwire."))
+    has_hooks = bool(getattr(optimizer, "_optimizer_load_state_dict_pre_hooks", None))
+    return state_dict if is_known and not has_hooks else resolved(state_dict)
 
 
 @contextlib.contextmanager

@@ -108,15 +108,29 @@ def weights_of(model: nn.Module) -> dict[str, Any]:
 
 
 def copied_on_load(model: nn.Module) -> set[str]:
-    """The tensors that torch itself loads, by a copy. A module's own code might keep what it is given."""
+    """The tensors that torch itself loads, by a copy.
+
+    A module's own code might keep or change what it is given, which includes its children's tensors.
+    """
+    model = unwrap(model)
+    if type(model).load_state_dict is not nn.Module.load_state_dict:
+        return set()
+    modules = dict(model.named_modules(remove_duplicate=False))
+    own = tuple(f"{prefix}." if prefix else "" for prefix, module in modules.items() if _loads_itself(module))
     return {
         _unwrapped_name(name)
-        for prefix, module in unwrap(model).named_modules(remove_duplicate=False)
-        if type(module)._load_from_state_dict is nn.Module._load_from_state_dict
+        for prefix, module in modules.items()
         for members in (module.named_parameters, module.named_buffers)
         for name, tensor in members(prefix, recurse=False, remove_duplicate=False)
-        if type(tensor) in (Tensor, nn.Parameter) or is_sharded(tensor)
+        if (type(tensor) in (Tensor, nn.Parameter) or is_sharded(tensor)) and not name.startswith(own)
     }
+
+
+def _loads_itself(module: nn.Module) -> bool:
+    """The hooks of sharding and of streaming only read."""
+    origins = (getattr(hook, "__module__", None) or "" for hook in module._load_state_dict_pre_hooks.values())
+    has_own_hook = not all(origin.startswith(("torch.distributed.", "thinwire.")) for origin in origins)
+    return has_own_hook or type(module)._load_from_state_dict is not nn.Module._load_from_state_dict
 
 
 def device_of(model: nn.Module, optimizer: Optimizer | None) -> torch.device | None:
