@@ -80,6 +80,7 @@ def test_a_step_at_their_own_pace_is_of_machines_like_the_first(name, batches_a_
     ("address", "listen", "announce", "join"),
     [
         ("192.168.1.5", "192.168.1.5:29501", None, "192.168.1.5:29501"),
+        ("100.101.102.103", "100.101.102.103:29501", None, "100.101.102.103:29501"),
         ("[fd00::1]:4000", "[fd00::1]:4000", None, "[fd00::1]:4000"),
         ("home.example.org", "0.0.0.0:29501", "home.example.org:29501", "home.example.org:29501"),
     ],

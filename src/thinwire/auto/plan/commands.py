@@ -96,7 +96,7 @@ def _launcher(run: Run, machine: Machine, rank: int | str, host: str, port: int)
 def _listening(host: str, port: int) -> Words:
     """A private address is the machine's own. A name or a public one may be that of its router."""
     with contextlib.suppress(ValueError):
-        if ipaddress.ip_address(host).is_private:
+        if not ipaddress.ip_address(host).is_global:  # unlike is_private, also a VPN's 100.64.0.0/10
             return ["--listen", format_address(host, port)]
     everywhere = "::" if ":" in host else "0.0.0.0"
     return ["--listen", format_address(everywhere, port), "--announce", format_address(host, port)]
