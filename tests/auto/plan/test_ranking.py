@@ -55,7 +55,7 @@ def test_shards_stay_in_a_machine_unless_the_link_is_fast_and_nothing_else_fits(
 
     slow = ranked("--params 7B --workers 16 --memory 24GB --link 5gbit")
     assert [run.name for run in slow if run.layout.shard > 1] == []
-    assert (across := best("--link 100gbit")).fits and across.layout.spans_machines
+    assert (across := best("--link 400gbit")).fits and across.layout.spans_machines
     for link in ("50mbit", "100gbit"):
         within = best(f"--per-host 8 --link {link}")
         assert within.fits and within.layout.shard == 8 and not within.layout.spans_machines
@@ -67,9 +67,19 @@ def test_offload_is_for_a_model_that_fits_in_no_other_way():
     assert run.fits and run.layout.offloads and run.steps[0].host_memory == pytest.approx(16 * 7e9)
 
 
+def test_offloaded_matrices_are_orthogonalised_on_the_gpu():
+    runs = by_name("--params 7B --workers 1 --memory 24GB --speed 50TFLOP/s")
+    muon, lion = runs["muon"], runs["vote"]
+    arithmetic, travel = muon.question.model.orthogonalizing / 50e12, 8 * 0.95 * 7e9 / 12e9
+    assert muon.layout.offloads and muon.step_seconds - lion.step_seconds == pytest.approx(
+        arithmetic + travel
+    )
+    assert muon.steps[0].computing - lion.steps[0].computing == pytest.approx(arithmetic)
+
+
 def test_streaming_sends_during_an_offloaded_step():
     run = by_name("--params 7B --workers 4 --memory 24GB --link 50mbit")["streaming"]
-    assert run.computing_share < 0.1 and run.budget == pytest.approx(50e6 * run.step_seconds / 7e9)
+    assert run.computing_share < 0.25 and run.budget == pytest.approx(50e6 * run.step_seconds / 7e9)
 
 
 def test_under_a_vote_a_slow_machine_takes_fewer_tokens_and_under_streaming_fewer_steps():

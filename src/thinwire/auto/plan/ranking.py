@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from thinwire.auto.cost.model import predict
+from thinwire.auto.cost.model import BUS_RATE, predict
 from thinwire.auto.cost.workload import Workload
 from thinwire.auto.plan.question import Machine, Question
 from thinwire.auto.plan.run import LOCAL, Layout, Run, Step
@@ -20,7 +20,6 @@ _NF4_BYTES = 0.5 + 4 / 64  # with a scale for each 64 values
 _OPTIMIZER_COPIES = 3.5  # AdamW reads four tensors, and writes three
 _MOST_TOKENS_A_PASS = 8192  # a larger pass takes more memory, and is hardly quicker
 _BATCH_TOLERANCE = 0.05
-_HOST_SPEED = 1e12  # assumed of a machine's processor, which orthogonalises under offload
 _WORTH_A_CHANGE = 1.1  # times as quick as a plainer layout
 FAST_LINK = 10e9 / 8  # no replica is sharded across a slower one
 
@@ -76,8 +75,7 @@ def _step(run: Run, strategy: Strategy, machine: Machine) -> Step:
     question = run.question
     tokens: float = question.tokens
     if not run.has_own_pace:  # a slower worker takes fewer, so that all end the step together
-        on_device = 0.0 if run.layout.offloads else _direction_operations(run) / run.layout.shard
-        fixed = on_device / question.model.operations(question.context)
+        fixed = _direction_operations(run) / run.layout.shard / question.model.operations(question.context)
         tokens = (tokens + fixed) * machine.speed / question.fastest - fixed
     sequences = max(1, round(tokens / question.context))
     for batch_size in range(max(1, min(sequences, _MOST_TOKENS_A_PASS // question.context)), 0, -1):
@@ -99,7 +97,7 @@ def _predicted_step(
     workload = _workload(run, machine, batch_size, accumulation)
     cost = predict(strategy, workload, run.cluster)
     computing = accumulation * (workload.forward + workload.backward)
-    computing += 0.0 if run.layout.offloads else workload.direction / shard
+    computing += _direction_operations(run) / machine.speed / shard
     seconds, host_memory = cost.seconds, cost.offloaded * machine.workers
     if run.is_one_voter:  # a ring all-reduce of the gradients
         averaged = 2 * (1 - 1 / machine.workers) * workload.parameters * workload.weight_size
@@ -135,7 +133,9 @@ def _workload(run: Run, machine: Machine, batch_size: int, accumulation: int) ->
     if run.layout.recomputes:
         backward += forward
         activations *= model.share_kept_by_checkpoints(value_bytes)
-    stepping_speed = _HOST_SPEED / machine.workers if run.layout.offloads else machine.speed
+    direction = _direction_operations(run) / machine.speed
+    if direction and run.layout.offloads:  # the matrices go to the GPU and back, in fp32
+        direction += 2 * 4 * model.trained.parameters * model.trained.hidden_share / BUS_RATE
     return replace(
         model.trained,
         weight_size=run.weight_bytes,
@@ -144,7 +144,7 @@ def _workload(run: Run, machine: Machine, batch_size: int, accumulation: int) ->
         backward=backward,
         passes=accumulation,
         optimizer=_OPTIMIZER_COPIES * 4 * model.trained.parameters / question.hardware.copy_rate,
-        direction=_direction_operations(run) / stepping_speed,
+        direction=direction,
         activations=activations,
     )
 

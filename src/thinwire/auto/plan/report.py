@@ -193,8 +193,8 @@ def _notes(run: Run) -> Iterator[str]:
         yield f"Add a learning rate that suits the model, with {'--lr' if is_train else '--learning_rate'}."
     if run.layout.offloads:
         yield (
-            "The model fits only with --offload, so check the host memory. The speeds of the bus and of the "
-            "processor are assumed. With --lora, steps would be far quicker."
+            "In one machine the model fits only with --offload, so check the host memory. The speeds of the "
+            "bus and of the host's step are assumed. With --lora, steps would be far quicker."
         )
     if question.machine_count > 1 and not run.is_elastic:
         yield (
