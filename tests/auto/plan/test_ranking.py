@@ -80,6 +80,8 @@ def test_offloaded_matrices_are_orthogonalised_on_the_gpu():
 def test_streaming_sends_during_an_offloaded_step():
     run = by_name("--params 7B --workers 4 --memory 24GB --link 50mbit")["streaming"]
     assert run.computing_share < 0.25 and run.budget == pytest.approx(50e6 * run.step_seconds / 7e9)
+    carried = 50e6 / 8 * run.step_seconds
+    assert 0.7 * carried < run.steps[0].sent_bytes < 0.8 * carried  # the link idles between flights
 
 
 def test_under_a_vote_a_slow_machine_takes_fewer_tokens_and_under_streaming_fewer_steps():

@@ -96,10 +96,9 @@ class _Collectives:
 def predict(strategy: Strategy, workload: Workload, cluster: Cluster) -> Prediction:
     """`workload` was measured with the strategy's precision and module replacements."""
     step = _StepCost(strategy, workload, cluster)
-    seconds, dimensions = step.seconds(), (step.data, step.zero, step.tensor)
-    sent, sent_by_host = sum(d.sent for d in dimensions), sum(d.sent_by_host for d in dimensions)
     offloaded = step.shard_bytes() if "offload" in strategy and cluster.host_memory else 0.0
-    seconds += step.offload_seconds() if offloaded else 0.0
+    seconds, dimensions = step.seconds(offloads=bool(offloaded)), (step.data, step.zero, step.tensor)
+    sent, sent_by_host = sum(d.sent for d in dimensions), sum(d.sent_by_host for d in dimensions)
     return Prediction(seconds, sent, sent_by_host, step.memory() - offloaded, offloaded)
 
 
@@ -128,12 +127,12 @@ class _StepCost:
         self.root = max(0.0, workload.parameters * self.kept - sum(self.blocks))
         self.gathered_size = 2.0 if "amp_native" in strategy else workload.weight_size
 
-    def seconds(self) -> float:
+    def seconds(self, *, offloads: bool) -> float:
         workload, recomputes = self.workload, "checkpoint" in self.strategy
         forward = workload.forward * self.work
         backward = workload.backward * self.work + forward * recomputes
         seconds = self._sharded(forward + backward) if self.stage else workload.passes * (forward + backward)
-        seconds += workload.direction / self.layout.zero
+        seconds += workload.direction / self.layout.zero + (self._offload_seconds() if offloads else 0.0)
         for message in self.split.messages:
             seconds += self.tensor.all_reduce(message * self.layout.tensor)
             seconds += self._calls(CALLS_FOR_A_SPLIT_LAYER)
@@ -208,7 +207,7 @@ class _StepCost:
         self.data.spread(share := min(share, 1.0))
         return max(0.0, share * whole - step)
 
-    def offload_seconds(self) -> float:
+    def _offload_seconds(self) -> float:
         """Each gather uploads a shard, and each reduction downloads one. No overlap is counted on."""
         moved = (
             self.weights + sum(self.blocks) * self.workload.weight_size * (self.stage == 3) + self.gradients
