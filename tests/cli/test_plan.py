@@ -50,7 +50,7 @@ def test_the_flags_of_the_first_release(capsys):
         ("--params 1B --workers 1", "Recommended: streaming, which on one replica is plain Muon"),
         ("--params 1e5 --workers 2 --per-host 2 --latency 3ms", "3 ms a hop"),
         ("--params 7B --workers 16 --memory 24GB --link 400gbit", "shards across machines.* not encrypted"),
-        ("--params 7B --lora 8 --workers 2 --link 1gbit", "MODEL by the model's name"),
+        ("--params 7B --lora 8 --workers 2 --link 1gbit", "MODEL by the model's name.* short fine-tunes"),
     ],
 )
 def test_what_it_tells_of_a_case(flags, told, capsys):

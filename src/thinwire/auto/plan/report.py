@@ -207,7 +207,7 @@ def _notes(run: Run) -> Iterator[str]:
             "The prediction takes every machine to be reachable. If some are not, the others send more: see "
             "--listen and --announce."
         )
-    if question.model.name and run.method.name != race.ADAMW:
+    if (question.model.name or not is_train) and run.method.name != race.ADAMW:
         yield (
             "Token costs are from training from scratch. On short fine-tunes, no method needed fewer "
             "than AdamW."
