@@ -45,7 +45,9 @@ def _overruling(
     severities, hashes, meetings = zip(*shards.gather(own), strict=True)
     if not any(severities):
         return None, list(hashes)
-    worst = list(filter(None, shards.share(Activity.STEP, outcome if severity == max(severities) else None)))
+    # Nobody is judged by an exchange that has no result, and JSON cannot hold the reports' bytes.
+    told = {part: value for part, value in outcome.items() if part != "conduct"}
+    worst = list(filter(None, shards.share(Activity.STEP, told if severity == max(severities) else None)))
     if "standings" in worst[0]:
         by_replica = zip(*(theirs["standings"] for theirs in worst), strict=True)
         worst[0]["standings"] = list(map(max, by_replica))
