@@ -10,6 +10,7 @@ from thinwire.auto.plan.commands import ADDRESS, DATA, MODEL, RANK, commands
 from thinwire.auto.plan.question import Question
 from thinwire.auto.plan.ranking import FAST_LINK
 from thinwire.auto.plan.run import Run
+from thinwire.comm.transport import gloo
 
 _WIDTH = 110
 _TITLES = {
@@ -199,8 +200,7 @@ def _notes(run: Run) -> Iterator[str]:
     if question.machine_count > 1 and not run.is_elastic:
         yield (
             "This is a fixed run, which is not encrypted and needs all ports open: keep it on a private "
-            "network. "
-            "Set GLOO_SOCKET_IFNAME to each machine's interface."
+            f"network. Set {gloo.INTERFACE_VARIABLE} to each machine's interface."
         )
     if run.is_elastic and run.replicas > 2:
         yield (
