@@ -17,9 +17,8 @@ from thinwire.kernels.types import Slot, TallyRule, address_of
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 ABSENT = 3
 LOCAL_STEP, CHECK_FINITE, PROPOSE, APPLY = range(4)
-SLOT = struct.Struct("<4Q2q2i7f4x")
 _SETTING = struct.Struct("<7f4x")  # the end of a slot, which is packed once for each parameter group
-_SLOT = struct.Struct(f"<4Q2q2i{_SETTING.size}s")
+SLOT = struct.Struct(f"<4Q2q2i{_SETTING.size}s")
 BLOCKS = struct.Struct("<Qq")
 PASS = struct.Struct("<Qq3Q3i4x")
 TALLY = struct.Struct("<2Q3q2Q3i4x")
@@ -105,7 +104,7 @@ def _pack_slots(batch: Batch, settings: list[bytes]) -> bytes:
     kind, addresses = batch.kind, (column or repeat(0) for column in batch.addresses[:4])
     dtypes = map(repeat, (DTYPE_CODES[kind.param], ABSENT if kind.grad is None else DTYPE_CODES[kind.grad]))
     ends = map(settings.__getitem__, batch.places)
-    return b"".join(map(_SLOT.pack, *addresses, batch.sizes, batch.words, *dtypes, ends))
+    return b"".join(map(SLOT.pack, *addresses, batch.sizes, batch.words, *dtypes, ends))
 
 
 def _pack_blocks(batch: Batch) -> bytes:
