@@ -14,7 +14,7 @@ TESTS ?= -n 2 --dist loadfile -m "not slow and not install"
 # Without cached bytecode, every process that a test starts compiles the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test-quick test test-slow test-install test-lowest test-newer-python lint format install install-peers
+.PHONY: demo test-quick test test-slow test-install test-lowest test-newer-python docs lint format install install-peers
 
 demo: $(BUILT)
 	rm -rf runs/demo
@@ -39,6 +39,10 @@ test-lowest: $(LOWEST)/.installed
 
 test-newer-python: $(NEWER)/.installed
 	$(NEWER)/bin/pytest $(TESTS)
+
+# The manual, in build/site. A broken link or a wrong docstring fails the build.
+docs: $(INSTALLED)
+	$(BIN)/mkdocs build
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

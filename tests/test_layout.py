@@ -9,7 +9,15 @@ from tests.support import ROOT
 
 TESTS, SOURCE = ROOT / "tests", ROOT / "src" / "thinwire"
 FILES = sorted(path.relative_to(TESTS) for path in TESTS.rglob("test_*.py"))
-WHOLE_PROJECT = {"docs", "released", "support", "test_benchmarks.py", "test_install.py", "test_layout.py"}
+WHOLE_PROJECT = {
+    "docs",
+    "examples",
+    "released",
+    "support",
+    "test_benchmarks.py",
+    "test_install.py",
+    "test_layout.py",
+}
 
 
 def mirrors_the_source(file):

@@ -1,4 +1,4 @@
-"""The fenced blocks of the README and docs/, and which of them the tests have taken."""
+"""The fenced blocks of the README, CONTRIBUTING.md and docs/, and which of them the tests have taken."""
 
 import re
 import shlex
@@ -10,7 +10,7 @@ import torch
 import thinwire
 from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 @dataclass(frozen=True)
@@ -23,11 +23,6 @@ class Block:
 
     def __str__(self):
         return f"{self.page}:{self.line}"
-
-    @property
-    def is_signature(self):
-        """Examples say `thinwire.Lion(`, and signatures `Lion(`."""
-        return self.language == "python" and re.match(r"\w*", self.text)[0] in thinwire.__all__
 
     def changed(self, changes):
         """Its text, with what only a cluster could run replaced."""
@@ -49,12 +44,12 @@ class Block:
 
 
 def _blocks_of(page):
-    text, heading = page.read_text(), ""
+    text, heading, name = page.read_text(), "", page.relative_to(ROOT).as_posix().removeprefix("docs/")
     for found in re.finditer(r"^#+ ([^\n]*)|^ *```(\w*)\n(.*?)^ *```$", text, re.M | re.S):
         if found[1]:
             heading = found[1]
         else:
-            yield Block(page.name, heading, found[2], found[3], text.count("\n", 0, found.start()) + 1)
+            yield Block(name, heading, found[2], found[3], text.count("\n", 0, found.start()) + 1)
 
 
 BLOCKS = [block for page in PAGES for block in _blocks_of(page)]
@@ -63,7 +58,7 @@ TAKEN = set()
 
 def under(page, heading, language):
     place = page, heading, language
-    return [b for b in BLOCKS if (b.page, b.heading, b.language) == place and not b.is_signature]
+    return [b for b in BLOCKS if (b.page, b.heading, b.language) == place]
 
 
 def example(page, heading, language="python"):

@@ -1,4 +1,4 @@
-"""The token costs against the race's tables, as docs/benchmarks.md prints them."""
+"""The token costs against the race's tables, as docs/reference/benchmarks.md prints them."""
 
 import math
 import re
@@ -8,7 +8,7 @@ import pytest
 from tests.support import ROOT
 from thinwire.auto.plan.token_cost import token_cost
 
-PAGE = (ROOT / "docs/benchmarks.md").read_text().replace("**", "")
+PAGE = (ROOT / "docs/reference/benchmarks.md").read_text().replace("**", "")
 
 
 def figure(pattern):
