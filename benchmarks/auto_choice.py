@@ -12,10 +12,10 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-import slowlink
 import torch
 import torch.distributed as dist
-from common import paired_ratio, print_table
+from harness import slowlink
+from harness.common import paired_ratio, print_table
 
 import thinwire
 from thinwire.auto.search.candidates import label

@@ -11,8 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.multiprocessing
-from common import print_table
-from memory import status_bytes
+from harness.common import print_table, status_bytes
 
 import thinwire
 from thinwire.auto.search.candidates import label

@@ -8,10 +8,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import slowlink
 import torch
 import torch.distributed as dist
-from common import print_table
+from harness import slowlink
+from harness.common import print_table
 
 import thinwire
 from thinwire.auto.batches import Batches

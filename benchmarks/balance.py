@@ -14,7 +14,7 @@ from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import torch
-from common import print_table
+from harness.common import print_table
 from transformers import PrinterCallback, TrainerCallback, TrainingArguments
 
 from thinwire.hf import AsyncTrainer

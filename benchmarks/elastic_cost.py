@@ -14,12 +14,12 @@ import statistics
 import time
 from collections.abc import Callable
 
-import slowlink
 import torch
 import torch.distributed as dist
-from common import paired_ratio, print_table, small_gpt2
-from host_network import open_places
-from host_workers import Log, Record, elastic_group, on_hosts, preload
+from harness import slowlink
+from harness.common import paired_ratio, print_table, small_gpt2
+from harness.host_network import open_places
+from harness.host_workers import Log, Record, elastic_group, on_hosts, preload
 
 import thinwire
 

@@ -13,10 +13,10 @@ import threading
 import time
 from pathlib import Path
 
-import slowlink
-from common import print_table
-from host_network import PORT, Network, Place, with_port
-from host_workers import Log, on_hosts, preload, serve_as_hub
+from harness import slowlink
+from harness.common import print_table
+from harness.host_network import PORT, Network, Place, with_port
+from harness.host_workers import Log, on_hosts, preload, serve_as_hub
 
 from thinwire.comm.transport.zeromq import listener
 

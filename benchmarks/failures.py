@@ -27,11 +27,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import slowlink
-from common import print_table
-from failure_workers import LIGHTHOUSE_HOST, serve_lighthouse, train_thinwire, train_torchft
-from host_network import homes_and_hub, open_places
-from host_workers import Controller, Record, Worker, comes_true, on_hosts, preload, start_hub
+from harness import slowlink
+from harness.common import print_table
+from harness.failure_workers import LIGHTHOUSE_HOST, serve_lighthouse, train_thinwire, train_torchft
+from harness.host_network import homes_and_hub, open_places
+from harness.host_workers import Controller, Record, Worker, comes_true, on_hosts, preload, start_hub
 
 HOSTS = 4
 DEFAULT_HEARTBEAT = 5.0  # of both systems

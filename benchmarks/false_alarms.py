@@ -10,8 +10,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from common import print_table
 from faulty import on_workers
+from harness.common import print_table
 from torch import Generator, Tensor, nn
 from torch.nn.functional import cross_entropy, mse_loss
 

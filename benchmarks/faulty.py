@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from common import print_table
-from race_task import CONTEXT, make_model, rate_share
+from harness.common import print_table
+from harness.race_task import CONTEXT, make_model, rate_share
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 

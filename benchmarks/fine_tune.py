@@ -14,7 +14,7 @@ import tempfile
 from pathlib import Path
 
 import torch
-from common import print_table
+from harness.common import print_table
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 MODELS = ["EleutherAI/pythia-70m", "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]

@@ -19,7 +19,7 @@ from unittest.mock import MagicMock
 
 import torch
 import triton
-from common import print_table
+from harness.common import print_table
 
 
 @contextmanager

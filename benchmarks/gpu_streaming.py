@@ -14,7 +14,7 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
-from common import paired_ratio, print_table
+from harness.common import paired_ratio, print_table
 from torch.nn.functional import cross_entropy
 
 import thinwire

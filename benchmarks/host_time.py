@@ -15,7 +15,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from common import paired_ratio, print_table
+from harness.common import paired_ratio, print_table
 from optimizer_step import BASELINE, DTYPES, SETTINGS, EchoGroup
 
 import thinwire

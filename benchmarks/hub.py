@@ -14,11 +14,11 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-import slowlink
 import torch
-from common import print_table
-from host_network import PORT, Place
-from host_workers import Log, elastic_group, on_hosts, preload, start_hub
+from harness import slowlink
+from harness.common import print_table
+from harness.host_network import PORT, Place
+from harness.host_workers import Log, elastic_group, on_hosts, preload, start_hub
 
 import thinwire
 

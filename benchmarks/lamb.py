@@ -10,10 +10,10 @@ import statistics
 import time
 from collections.abc import Callable
 
-import slowlink
 import torch
 import torch.distributed as dist
-from common import paired_ratio, print_table, small_gpt2
+from harness import slowlink
+from harness.common import paired_ratio, print_table, small_gpt2
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard

@@ -20,11 +20,11 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import slowlink
 import torch
-from common import print_table
-from host_network import Place
-from host_workers import Log, Record, elastic_group, fingerprint, on_hosts, preload
+from harness import slowlink
+from harness.common import print_table
+from harness.host_network import Place
+from harness.host_workers import Log, Record, elastic_group, fingerprint, on_hosts, preload
 from safetensors import safe_open
 from torch import Tensor, nn
 

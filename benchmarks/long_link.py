@@ -17,12 +17,12 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-import slowlink
 import torch
 import torch.distributed as dist
-from common import print_table
-from host_network import open_places
-from host_workers import Log, elastic_group, on_hosts, preload
+from harness import slowlink
+from harness.common import print_table
+from harness.host_network import open_places
+from harness.host_workers import Log, elastic_group, on_hosts, preload
 
 import thinwire
 from thinwire.comm.transport import congestion

@@ -6,14 +6,13 @@ step, less the momentum. Workers are processes on loopback. Needs Linux.
 
 import json
 import os
-import re
 import tempfile
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 import torch.multiprocessing
-from common import gpt2_parameters, print_table
+from harness.common import gpt2_parameters, print_table, status_bytes
 
 import thinwire
 
@@ -32,10 +31,6 @@ CASES = {
     "thinwire.FusedLion, 8-bit momentum": (1, lambda params: thinwire.FusedLion(params, momentum_bits=8)),
     "lion-pytorch": (1, lambda params: __import__("lion_pytorch").Lion(params)),
 }
-
-
-def status_bytes(field: str) -> int:
-    return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
 
 
 def work(rank: int, case: str, folder: str) -> None:

@@ -9,7 +9,7 @@ import statistics
 from pathlib import Path
 
 import torch
-from common import print_table
+from harness.common import print_table
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 

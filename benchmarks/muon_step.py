@@ -14,7 +14,7 @@ from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
-from common import paired_ratio, print_table
+from harness.common import paired_ratio, print_table
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.multiprocessing import start_processes

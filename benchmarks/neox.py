@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 import torch
-from common import print_table
+from harness.common import print_table
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import cached_file

@@ -17,9 +17,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import revisions
 import torch
-from common import gpt2_parameters, paired_ratio, print_table
+from harness import revisions
+from harness.common import gpt2_parameters, paired_ratio, print_table
 
 import thinwire
 from thinwire.kernels import Coefficients, Kernels, Slot, Voter, words_for

@@ -9,10 +9,10 @@ import statistics
 import time
 from collections.abc import Callable
 
-import slowlink
 import torch
 import torch.distributed as dist
-from common import paired_ratio, print_table, small_gpt2
+from harness import slowlink
+from harness.common import paired_ratio, print_table, small_gpt2
 
 import thinwire
 from thinwire._utils.hashing import hash_tensors

@@ -19,12 +19,12 @@ from datetime import timedelta
 from pathlib import Path
 
 import numpy as np
-import slowlink
 import torch
 import torch.distributed as dist
-from common import print_table
-from host_workers import Record, preload
-from pace_hosts import HOSTS, Case, Real, Sleep, run_at_once
+from harness import slowlink
+from harness.common import print_table
+from harness.host_workers import Record, preload
+from harness.pace_hosts import HOSTS, Case, Real, Sleep, run_at_once
 
 import thinwire
 
@@ -163,7 +163,7 @@ def main() -> None:
     if args.seconds <= SETTLING_SECONDS:
         parser.error(f"--seconds must be more than the {SETTLING_SECONDS} that are left out")
     slowlink.clean_up_on_sigterm()
-    preload("pace_hosts")
+    preload("harness.pace_hosts")
     for name in args.tables:
         print(f"\n{name}\n")
         tables[name](args)

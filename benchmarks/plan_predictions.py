@@ -15,13 +15,13 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import slowlink
 import torch
 import torch.distributed as dist
-from common import print_table
-from host_network import open_places
-from host_workers import Log, Record, elastic_group, on_hosts, preload
-from pace_hosts import set_rates_of
+from harness import slowlink
+from harness.common import print_table
+from harness.host_network import open_places
+from harness.host_workers import Log, Record, elastic_group, on_hosts, preload
+from harness.pace_hosts import set_rates_of
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -164,7 +164,7 @@ def main() -> None:
     parser.add_argument("--at-once", type=int, default=3, help="runs, besides those whose steps are long")
     args = parser.parse_args()
     slowlink.clean_up_on_sigterm()
-    preload("thinwire.cli.plan", "thinwire.train.lm", "pace_hosts")
+    preload("thinwire.cli.plan", "thinwire.train.lm", "harness.pace_hosts")
     chosen = [list(CASES)[number] for number in args.cases or range(len(CASES))]
     cases = {case: planned_runs(CASES[case]) for case in chosen}
     # A run with long steps only waits for its link, so all of those go on beside the others.

@@ -12,7 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from common import print_table
+from harness.common import print_table
 
 TUNING_SEED, SEEDS = 0, (1, 2, 3)
 MODEL = ["--layers", "2", "--width", "64", "--context", "48", "--batch-size", "8", "--workers", "4"]

@@ -6,8 +6,8 @@ import statistics
 from pathlib import Path
 from typing import Any
 
-from common import print_table
-from race_entrants import ADAMW, BUDGETS, ENTRANTS, MUON, OURS, POWER_SGD, VOTE
+from harness.common import print_table
+from harness.race_entrants import ADAMW, BUDGETS, ENTRANTS, MUON, OURS, POWER_SGD, VOTE
 from race_losses import Results
 
 COLORS = {

@@ -1,6 +1,6 @@
 """The race's first half: held-out loss by step, which no link changes. About five hours of one core in all.
 
-1. Tuning: each entrant gets seven trials at each budget, on a smaller model. See race_lab.py.
+1. Tuning: each entrant gets seven trials at each budget, on a smaller model. See harness/race_lab.py.
 2. "equal": the tuned setting runs for 1,200 steps of 1,024 tokens. AdamW's mean loss there is the target.
 3. "target": up to three runs look for the length of the schedule that ends at the target.
 
@@ -14,11 +14,11 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from race_entrants import ADAMW, BUDGETS, ENTRANTS, OURS, POWER_SGD, VOTE
-from race_lab import Lab, at_equal_tokens, retuned, tuned
-from race_methods import Trial
-from race_peers import use_checkouts
-from race_task import Text, prepare_process
+from harness.race_entrants import ADAMW, BUDGETS, ENTRANTS, OURS, POWER_SGD, VOTE
+from harness.race_lab import Lab, at_equal_tokens, retuned, tuned
+from harness.race_methods import Trial
+from harness.race_peers import use_checkouts
+from harness.race_task import Text, prepare_process
 
 # An entrant, the budget that it is tuned for, a batch, a first guess at its steps, and other settings.
 CHASES = [

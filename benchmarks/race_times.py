@@ -17,14 +17,14 @@ from multiprocessing.queues import SimpleQueue
 from multiprocessing.synchronize import Barrier
 from pathlib import Path
 
-import slowlink
 import torch
 import torch.distributed as dist
-from host_network import Network, open_places, run
-from race_entrants import BUDGETS, OURS, POWER_SGD, VOTE
+from harness import slowlink
+from harness.host_network import Network, open_places, run
+from harness.race_entrants import BUDGETS, OURS, POWER_SGD, VOTE
+from harness.race_methods import Trial, make_streaming, make_vote, power_sgd_state
+from harness.race_task import HOSTS, make_model, prepare_process
 from race_losses import Results
-from race_methods import Trial, make_streaming, make_vote, power_sgd_state
-from race_task import HOSTS, make_model, prepare_process
 from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel

@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from common import print_table
+from harness.common import print_table
 
 COMMON = "--lion --eval_on_start --save_strategy no --logging_steps 10 --disable_tqdm --overwrite_output_dir"
 PRETRAIN = """--model_name_or_path distilbert/distilgpt2 --do_train --do_eval --block_size 128 --max_steps 50

@@ -15,11 +15,11 @@ import socket
 import statistics
 import time
 
-import slowlink
 import torch
-from common import print_table
-from host_network import PORT, address, open_places
-from host_workers import Log, Worker, elastic_group, fingerprint, member_hosts, on_hosts, preload
+from harness import slowlink
+from harness.common import print_table
+from harness.host_network import PORT, address, open_places
+from harness.host_workers import Log, Worker, elastic_group, fingerprint, member_hosts, on_hosts, preload
 
 import thinwire
 

@@ -27,11 +27,11 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import revisions
 import torch
 import torch._dynamo  # which optimizers import: once here, and not in each worker
 import torch.distributed as dist
 import xxhash
+from harness import revisions
 from safetensors.torch import load_file
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh

@@ -13,10 +13,10 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-import slowlink
 import torch
 import torch.distributed as dist
-from memory import status_bytes
+from harness import slowlink
+from harness.common import status_bytes
 
 import thinwire
 from thinwire.comm import resolve_group

@@ -7,10 +7,10 @@ carries only what passes between replicas. Both shards' bytes are counted, over 
 import os
 import time
 
-import slowlink
 import torch
 import torch.distributed as dist
-from common import print_table, small_gpt2
+from harness import slowlink
+from harness.common import print_table, small_gpt2
 from torch.distributed.device_mesh import init_device_mesh
 
 import thinwire

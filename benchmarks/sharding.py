@@ -23,8 +23,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.multiprocessing
-from common import paired_ratio, print_table, small_gpt2
-from memory import status_bytes
+from harness.common import paired_ratio, print_table, small_gpt2, status_bytes
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from transformers import AutoConfig, GPTNeoXConfig, GPTNeoXForCausalLM

@@ -12,11 +12,10 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-import revisions
-import slowlink
 import torch
 import torch.distributed as dist
-from common import paired_ratio, print_table, small_gpt2
+from harness import revisions, slowlink
+from harness.common import paired_ratio, print_table, small_gpt2
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
 

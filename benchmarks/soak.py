@@ -32,12 +32,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import slowlink
-import soak_checks as checks
-from common import print_table
-from host_network import homes_and_hub, open_places
-from host_workers import Controller, Record, Worker, on_hosts, preload, start_hub
-from soak_worker import BATCH_SIZE, CONTEXT, LAYERS, Job, resources, train
+from harness import slowlink
+from harness import soak_checks as checks
+from harness.common import print_table
+from harness.host_network import homes_and_hub, open_places
+from harness.host_workers import Controller, Record, Worker, on_hosts, preload, start_hub
+from harness.soak_worker import BATCH_SIZE, CONTEXT, LAYERS, Job, resources, train
 
 from thinwire.data.corpus import write_tokens
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import torch.multiprocessing
-from common import print_table
+from harness.common import print_table
 from torch import Tensor
 
 import thinwire

@@ -13,10 +13,10 @@ import math
 from dataclasses import replace
 from pathlib import Path
 
-from common import print_table
-from race_task import prepare_process
-from task_suite import Task, add_options, make_tasks
-from task_trials import ADAMW, MUON, STREAMING, VOTE, Trial, Trials
+from harness.common import print_table
+from harness.race_task import prepare_process
+from harness.task_suite import Task, add_options, make_tasks
+from harness.task_trials import ADAMW, MUON, STREAMING, VOTE, Trial, Trials
 
 RULE, MULTIPLES = 2, (0.5, 1, 2, 4)  # of AdamW's best rate
 BUDGETS = (0.2, 0.04)

@@ -7,10 +7,10 @@ busiest host, from before the first step to after the last. The Trainer logs eve
 import argparse
 import tempfile
 
-import slowlink
 import torch
 import torch.distributed as dist
-from common import print_table, small_gpt2
+from harness import slowlink
+from harness.common import print_table, small_gpt2
 
 import thinwire
 

@@ -18,14 +18,14 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-import slowlink
-from common import print_table
-from host_network import open_places
-from host_workers import Controller, Record, on_hosts, preload
+from harness import slowlink
+from harness.common import print_table
+from harness.host_network import open_places
+from harness.host_workers import Controller, Record, on_hosts, preload
+from harness.pace_hosts import DELAY_MS, HOSTS, Case, Sleep, all_step, set_rate, set_rates_of, work
+from harness.soak_checks import steps_of
+from harness.soak_worker import BATCH_SIZE, CONTEXT, Job, make_model, step_alone, train
 from pace import FOR_HEARTBEATS, SETTLING_SECONDS, rates
-from pace_hosts import DELAY_MS, HOSTS, Case, Sleep, all_step, set_rate, set_rates_of, work
-from soak_checks import steps_of
-from soak_worker import BATCH_SIZE, CONTEXT, Job, make_model, step_alone, train
 
 from thinwire.data.corpus import write_tokens
 from thinwire.elastic.settings import Limits
@@ -144,7 +144,7 @@ def main() -> None:
     if args.seconds <= ADAPTING_SECONDS:
         parser.error(f"--seconds must be more than the {ADAPTING_SECONDS} that are left out")
     slowlink.clean_up_on_sigterm()
-    preload("pace_hosts", "soak_worker")
+    preload("harness.pace_hosts", "harness.soak_worker")
     for name in args.tables:
         print(f"\n{name}\n")
         tables[name](args)

@@ -16,7 +16,7 @@ from tests.support import ROOT
 from thinwire.optim.plain.muon import LocalMuon
 
 
-@pytest.mark.parametrize("script", sorted(ROOT.glob("benchmarks/*.py")), ids=lambda path: path.name)
+@pytest.mark.parametrize("script", sorted(ROOT.glob("benchmarks/**/*.py")), ids=lambda path: path.name)
 def test_what_a_benchmark_imports_from_thinwire_exists(script):
     for node in ast.walk(ast.parse(script.read_text())):
         if isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] == "thinwire":
@@ -28,7 +28,7 @@ def test_what_a_benchmark_imports_from_thinwire_exists(script):
 def race(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     with torch.compiler.set_stance("force_eager"):
-        yield lambda name: importlib.import_module(f"race_{name}")
+        yield lambda name: importlib.import_module(f"harness.race_{name}")
 
 
 def test_each_worker_gets_the_built_in_models_clipped_gradient(race):
@@ -84,7 +84,7 @@ def test_streaming_diloco_sends_its_budget(race):
 
 def test_the_steps_to_a_loss_are_read_off_the_two_nearest_runs(race):
     seen = {steps: 3 - 0.2 * math.log2(steps) for steps in (100, 400)} | {10: 5.0}
-    assert race("losses").steps_to(3 - 0.2 * math.log2(200), seen) == 200
+    assert importlib.import_module("race_losses").steps_to(3 - 0.2 * math.log2(200), seen) == 200
 
 
 def test_the_faulty_worker_of_the_benchmark_is_the_one_that_is_named(monkeypatch):

@@ -73,7 +73,7 @@ def check(words):
             assert f"\n{target}:" in (ROOT / "Makefile").read_text()
         case [script, *rest] if script.startswith("benchmarks/"):
             # Its parser lies behind imports of the peers, and a script may borrow another's flags.
-            source = "".join(path.read_text() for path in (ROOT / "benchmarks").glob("*.py"))
+            source = "".join(path.read_text() for path in (ROOT / "benchmarks").rglob("*.py"))
             flags = [word for word in rest if re.fullmatch(r"--[\w-]+", word)]
             assert (ROOT / script).is_file() and [f for f in flags if f'"{f}"' not in source] == []
         case other:

@@ -14,9 +14,9 @@ from tests.support import ROOT
 from thinwire.errors import ThinwireError
 
 sys.path.append(str(ROOT / "benchmarks"))
-from host_network import PORT, Network, Place, address, open_places, sent_bytes
-from host_workers import elastic_group, fingerprint, member_hosts, on_hosts, preload, start_hub
-from packet_capture import captured_streams
+from harness.host_network import PORT, Network, Place, address, open_places, sent_bytes
+from harness.host_workers import elastic_group, fingerprint, member_hosts, on_hosts, preload, start_hub
+from harness.packet_capture import captured_streams
 
 __all__ = ["PORT", "address", "captured_streams", "on_hosts", "open_places", "sent_bytes", "start_hub"]
 

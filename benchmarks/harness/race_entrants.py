@@ -7,10 +7,19 @@ from functools import partial
 from typing import Any
 
 import torch
-from race_methods import ALL_REDUCE, DataParallel, Method, PowerSGD, Product, Trial, make_streaming, make_vote
-from race_peers import DeMo, MuLoCo, SparseLoCo, StreamingDiLoCo
-from race_task import Text, rate_share, set_gradients
 
+from harness.race_methods import (
+    ALL_REDUCE,
+    DataParallel,
+    Method,
+    PowerSGD,
+    Product,
+    Trial,
+    make_streaming,
+    make_vote,
+)
+from harness.race_peers import DeMo, MuLoCo, SparseLoCo, StreamingDiLoCo
+from harness.race_task import Text, rate_share, set_gradients
 from thinwire.errors import NonFiniteError
 
 BUDGETS = (0.2, 0.04, 2.0)

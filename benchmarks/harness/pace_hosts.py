@@ -7,15 +7,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-import slowlink
 import torch
 import torch.distributed as dist
-from host_network import Network, open_places, run
-from host_workers import Controller, Log, Record, comes_true, elastic_group, on_hosts
-from race_task import prepare_process
 from torch import nn
 
 import thinwire
+from harness import slowlink
+from harness.host_network import Network, open_places, run
+from harness.host_workers import Controller, Log, Record, comes_true, elastic_group, on_hosts
+from harness.race_task import prepare_process
 from thinwire.elastic.settings import Limits
 from thinwire.train.gpt import VOCABULARY, ByteGPT
 

@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from delay_line import enter_namespace
-from host_network import Network
+from harness.delay_line import enter_namespace
+from harness.host_network import Network
 
 ALL_PROTOCOLS, IPV4, TCP = 0x0003, b"\x08\x00", 6
 SO_RCVBUFFORCE, SOL_PACKET, PACKET_STATISTICS = 33, 263, 6

@@ -13,12 +13,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import slowlink
 import torch
 import xxhash
-from host_network import PORT, Network, Place, with_port
 
 import thinwire
+from harness import slowlink
+from harness.host_network import PORT, Network, Place, with_port
 from thinwire.elastic import Witness
 
 Record = dict[str, Any]

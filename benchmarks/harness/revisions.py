@@ -13,11 +13,10 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from unittest import mock
 
-from common import paired_ratio
-
 import thinwire
+from harness.common import paired_ratio
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 HEADER = ["what", "ms", "ms of the other", "time over the other's"]
 Timers = dict[str, Callable[[], float]]  # each takes a turn, and returns its seconds a step
 

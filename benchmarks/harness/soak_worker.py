@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from host_workers import Log, elastic_group, fingerprint, member_hosts
 from torch import Tensor
 
 import thinwire
+from harness.host_workers import Log, elastic_group, fingerprint, member_hosts
 from thinwire.train.gpt import ByteGPT
 
 CONTEXT, BATCH_SIZE, PEAK_RATE, WARMUP = 48, 8, 2e-3, 0.05

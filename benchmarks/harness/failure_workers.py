@@ -11,11 +11,11 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-from common import small_gpt2
-from host_network import address
-from host_workers import Log, elastic_group
 
 import thinwire
+from harness.common import small_gpt2
+from harness.host_network import address
+from harness.host_workers import Log, elastic_group
 from thinwire.train.gpt import ByteGPT
 
 LIGHTHOUSE_HOST, LIGHTHOUSE_PORT, STORE_PORT = 0, 29510, 29511

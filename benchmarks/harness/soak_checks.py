@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from host_workers import Record, Worker
+from harness.host_workers import Record, Worker
 
 # Growth from early to late that still counts as flat. A leak of one descriptor or thread in every
 # 30 events of a full soak exceeds it.

@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from race_task import HOSTS, Weights, decay_groups, is_vector, make_model, replicate
 from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 
 import thinwire
+from harness.race_task import HOSTS, Weights, decay_groups, is_vector, make_model, replicate
 from thinwire._utils.hashing import hash_tensors
 from thinwire.optim.newton_schulz import orthogonalize
 

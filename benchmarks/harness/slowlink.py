@@ -1,7 +1,6 @@
-#!/usr/bin/env python3
 """Run one command on N test hosts whose links are rate-limited, and count their bytes.
 
-    benchmarks/slowlink.py --hosts 4 --rate 100mbit -- python train.py
+    PYTHONPATH=benchmarks python -m harness.slowlink --hosts 4 --rate 100mbit -- python train.py
 
 Each host is a network namespace on a private bridge, limited to RATE in each direction
 (`--rate none` for no limit). --delay-ms is one way, so a round trip takes twice that. The command gets
@@ -26,8 +25,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from delay_line import enter_namespace
-from host_network import Network, limit, open_places, sent_bytes
+from harness.delay_line import enter_namespace
+from harness.host_network import Network, limit, open_places, sent_bytes
 
 CLONE_NEWUTS = 0x04000000
 

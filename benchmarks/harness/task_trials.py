@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
-from race_task import rate_share
-from task_suite import Task
 from torch import nn
 
 import thinwire
+from harness.race_task import rate_share
+from harness.task_suite import Task
 from thinwire._utils.hashing import hash_tensors
 from thinwire.optim.plain.muon import LocalMuon
 

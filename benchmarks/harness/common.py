@@ -1,9 +1,11 @@
-"""What the benchmarks share: two sizes of GPT-2, and ratios with an interval."""
+"""What the benchmarks share: two sizes of GPT-2, resident memory, and ratios with an interval."""
 
 import itertools
 import random
+import re
 import statistics
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 import torch
 
@@ -31,6 +33,10 @@ def small_gpt2() -> torch.nn.Module:
     torch.manual_seed(0)
     sizes = {"vocab_size": 8192, "n_embd": 320, "n_layer": 6, "n_head": 5, "n_positions": 64}
     return GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, use_cache=False))
+
+
+def status_bytes(field: str) -> int:
+    return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
 
 
 def paired_ratio(numerators: Sequence[float], denominators: Sequence[float], digits: int = 2) -> str:

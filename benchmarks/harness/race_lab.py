@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from race_entrants import ADAMW, ENTRANTS, MUON, VOTE, Settings, run_trial, vote_batch
-from race_methods import Trial
-from race_task import Text
+from harness.race_entrants import ADAMW, ENTRANTS, MUON, VOTE, Settings, run_trial, vote_batch
+from harness.race_methods import Trial
+from harness.race_task import Text
 
 STEPS = 1200
 

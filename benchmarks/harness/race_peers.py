@@ -12,9 +12,10 @@ from pathlib import Path
 from types import ModuleType
 
 import torch
-from race_methods import ALL_GATHER, ALL_REDUCE, Inner, Method, Threaded, Trial, set_rate
-from race_task import HOSTS, WEIGHT_DECAY, Weights, is_vector
 from torch import Tensor
+
+from harness.race_methods import ALL_GATHER, ALL_REDUCE, Inner, Method, Threaded, Trial, set_rate
+from harness.race_task import HOSTS, WEIGHT_DECAY, Weights, is_vector
 
 SOURCES = {
     "bloc97/DeMo": "demo.py",
