@@ -55,6 +55,7 @@ CHANGES = [
     lambda p, o: setattr(p[0], "data", p[0].data * 2),
     lambda p, o: o.state[p[1]].update(exp_avg=-o.state[p[1]]["exp_avg"]),
     lambda p, o: o.state.update({p[1]: {"exp_avg": torch.ones(9, 9)}}),
+    *[lambda p, o: p[1].t_()] * 2,
     lambda p, o: o.state.pop(p[0]),  # its new state comes last
     *[lambda p, o: p[0].grad.t_()] * 2,  # the same address, size and dtype
     *[lambda p, o: p[1].t_()] * 2,

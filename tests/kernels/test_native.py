@@ -1,6 +1,7 @@
 """Each compiled variant gives the reference's bits, so that workers on different CPUs stay equal."""
 
 import copy
+import struct
 
 import pytest
 import torch
@@ -128,3 +129,14 @@ def test_bits_outside_the_bucket_are_refused(compiled):
     slots, words = make_slots([65], [(torch.float32, torch.float32, False)])
     with pytest.raises(ValueError, match="outside a bucket"):
         compiled.propose(slots, random_words(words - 1), 0, Voter(0, 0, 2))
+
+
+def test_columns_fill_the_first_fields_of_each_row():
+    native = pytest.importorskip("thinwire.kernels._native")
+    row = struct.Struct("<3q4s")
+    blank = row.pack(0, 7, 0, b"ab") + row.pack(0, 8, 0, b"cd")
+    table = native.fill_rows(blank, row.size, ([2**47, -1], (), (5, 6)))
+    assert table == row.pack(2**47, 7, 5, b"ab") + row.pack(-1, 8, 6, b"cd")
+    for columns in (([1],), ([1, 2, 3],), ([1, 2],) * 4):
+        with pytest.raises(ValueError, match="columns"):
+            native.fill_rows(blank, row.size, columns)

@@ -1,6 +1,5 @@
 """Helpers for any torch optimizer."""
 
-from itertools import chain
 from typing import Any
 
 from torch import Tensor
@@ -15,8 +14,10 @@ def unwrap_optimizer(optimizer: Optimizer | None) -> Optimizer | None:
 
 def parameters_of(optimizer: Optimizer | None) -> list[Tensor]:
     """Those of all its groups, in order."""
-    groups = [] if optimizer is None else optimizer.param_groups
-    return list(chain.from_iterable(group["params"] for group in groups))
+    params: list[Tensor] = []
+    for group in [] if optimizer is None else optimizer.param_groups:
+        params += group["params"]
+    return params
 
 
 def parameters_by_key(state_dict: dict[str, Any], optimizer: Optimizer) -> dict[Any, Tensor]:

@@ -30,6 +30,11 @@ def local(tensor: Tensor) -> Tensor:
     return part
 
 
+def locals_of(tensors: Sequence[Any]) -> list[Any]:
+    """`local` for each, in a loop that runs in C."""
+    return list(map(getattr, tensors, repeat("_local_tensor"), tensors))
+
+
 def replicated(value: Tensor, mesh: Any) -> Tensor:
     """A DTensor around `value`. `from_local` would move an offloaded value to the mesh's device."""
     from torch.distributed.tensor import DTensor

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from thinwire._utils.guards import guard_of
+from thinwire._utils.guards import Guard, guard_of
 from thinwire.kernels.types import WORD_BITS, Coefficients, Slot, address_of, words_for
 
 KEPT_FORMS = 64
@@ -21,7 +21,10 @@ KEPT_FORMS = 64
 
 @dataclass(slots=True, eq=False)
 class Columns(Sequence[Slot]):
-    """Slots, as a list for each field. `grads`, `residuals` and `scales` may be empty if all are None."""
+    """Slots, as a list for each field. `grads`, `residuals` and `scales` may be empty if all are None.
+
+    `passed` is a guard that `params` have just passed, if any. They are then not checked a second time.
+    """
 
     params: list[Tensor]
     grads: list[Any]
@@ -32,6 +35,7 @@ class Columns(Sequence[Slot]):
     places: list[int]  # of each slot's coefficients in `settings`
     words: list[int]
     draws: list[int]
+    passed: Guard | None = None
 
     @staticmethod
     def of(slots: Sequence[Slot]) -> "Columns":
@@ -138,18 +142,18 @@ class Batch(NamedTuple):
 class Form:
     """It keeps no tensor and no address."""
 
-    def __init__(self, slots: Columns, lengths: list[int], tensors: list[Any]) -> None:
+    def __init__(self, slots: Columns, outline: list[Any], tensors: list[Any]) -> None:
         for grad in slots.grads:
             require_dense(grad)
-        self._lengths, self._present = lengths, [tensor is not None for tensor in tensors]
+        self._outline, self._present = outline, [tensor is not None for tensor in tensors]
         self._guard, self._has_all = guard_of(list(compress(tensors, self._present))), all(self._present)
         self.routes = set(map(route_of, slots))
         self.is_contiguous = all(map(is_contiguous, slots))
         self._kinds: dict[torch.device | None, list[tuple[Kind, Sequence[int], tuple[int, ...]]]] = {}
 
-    def fits(self, lengths: list[int], tensors: list[Any]) -> bool:
-        """Takes the lengths of the columns, and the columns end to end."""
-        if lengths != self._lengths or self._guard is None:
+    def fits(self, outline: list[Any], tensors: list[Any]) -> bool:
+        """Takes the columns' lengths and `passed`, and the columns that need a check, end to end."""
+        if outline != self._outline or self._guard is None:
             return False
         if self._has_all:
             return self._guard(*tensors)  # which refuses None too
@@ -181,15 +185,15 @@ class Checked(Sequence[Slot]):
     def __init__(self, slots: Sequence[Slot]) -> None:
         self.columns = columns = Columns.of(slots)
         tensors: list[Any] = []
-        for column in columns.tensors:
+        for column in columns.tensors[1:] if columns.passed else columns.tensors:
             tensors += column
-        lengths = list(map(len, columns.tensors))
+        outline = [*map(len, columns.tensors), columns.passed]
         for form in Checked._forms:
-            if form.fits(lengths, tensors):
+            if form.fits(outline, tensors):
                 break
         else:
-            form = Form(columns, lengths, tensors)
-            if form.fits(lengths, tensors):
+            form = Form(columns, outline, tensors)
+            if form.fits(outline, tensors):
                 Checked._forms = [form, *Checked._forms[: KEPT_FORMS - 1]]
         self.form = form
         self._batches: dict[torch.device | None, list[Batch]] = {}

@@ -2,7 +2,6 @@
 
 import struct
 from collections.abc import Sequence
-from itertools import repeat
 from typing import Protocol
 
 import torch
@@ -26,6 +25,8 @@ _LEVELS = struct.Struct("<3Qq2if4x")  # of csrc/streaming.h
 
 
 class Extension(Protocol):
+    def fill_rows(self, blank: bytes, stride: int, columns: tuple[Sequence[int], ...], /) -> bytes: ...
+
     def run(
         self, variant: str, packed_pass: bytes, packed_slots: bytes, threads: int, blocks: bytes = ..., /
     ) -> bool: ...
@@ -92,20 +93,20 @@ class NativeBackend:
                 _SETTING.pack(beta1, gain1, beta2, gain2, decay, lr / top_level, radius)
                 for beta1, gain1, beta2, gain2, decay, lr, radius in checked.columns.settings
             ]
-            table = checked.tables[top_level] = b"".join([_pack_slots(batch, settings) for batch in batches])
+            table = b"".join([self._pack_slots(batch, settings) for batch in batches])
+            checked.tables[top_level] = table
         packed_pass = PASS.pack(address, *coins, operation, planes, top_level)
         arguments = (self._variant, packed_pass, table, torch.get_num_threads())
         if all(batch.kind.scales is None for batch in batches):
             return self._extension.run(*arguments)
-        return self._extension.run(*arguments, b"".join(map(_pack_blocks, batches)))
+        return self._extension.run(*arguments, b"".join(map(self._pack_blocks, batches)))
 
+    def _pack_slots(self, batch: Batch, settings: list[bytes]) -> bytes:
+        kind, columns = batch.kind, (*batch.addresses[:4], batch.sizes, batch.words)
+        dtypes = DTYPE_CODES[kind.param], ABSENT if kind.grad is None else DTYPE_CODES[kind.grad]
+        blanks = [SLOT.pack(*[0] * len(columns), *dtypes, setting) for setting in settings]
+        return self._extension.fill_rows(b"".join(map(blanks.__getitem__, batch.places)), SLOT.size, columns)
 
-def _pack_slots(batch: Batch, settings: list[bytes]) -> bytes:
-    kind, addresses = batch.kind, (column or repeat(0) for column in batch.addresses[:4])
-    dtypes = map(repeat, (DTYPE_CODES[kind.param], ABSENT if kind.grad is None else DTYPE_CODES[kind.grad]))
-    ends = map(settings.__getitem__, batch.places)
-    return b"".join(map(SLOT.pack, *addresses, batch.sizes, batch.words, *dtypes, ends))
-
-
-def _pack_blocks(batch: Batch) -> bytes:
-    return b"".join(map(BLOCKS.pack, batch.addresses[4] or repeat(0), batch.draws))
+    def _pack_blocks(self, batch: Batch) -> bytes:
+        blank = bytes(len(batch.sizes) * BLOCKS.size)
+        return self._extension.fill_rows(blank, BLOCKS.size, (batch.addresses[4], batch.draws))

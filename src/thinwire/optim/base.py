@@ -13,7 +13,7 @@ from torch.optim.optimizer import ParamsT
 from thinwire._utils.optimizers import parameters_by_key, parameters_of
 from thinwire._utils.shards import any_sharded, is_sharded
 from thinwire.errors import InputError, warn
-from thinwire.optim.signature import Signature, matches
+from thinwire.optim.signature import Signature
 from thinwire.sync import is_trained
 from thinwire.sync.model.modules import ModelWatcher
 
@@ -179,10 +179,11 @@ class BaseOptimizer(Optimizer):
         """Whether another worker may have a gradient for its shard, although this one has none."""
         return False
 
-    def _fit_state(self) -> None:
+    def _fit_state(self) -> Signature:
         """State follows a parameter that was cast or moved, and starts anew for one that was resized."""
-        if matches(self._signature, params := parameters_of(self)):
-            return
+        params = parameters_of(self)
+        if self._signature is not None and self._signature.fits(params):
+            return self._signature
         entries = [(param, group) for group in self.param_groups for param in group["params"]]
         for key, (param, group) in enumerate(entries):
             state = self.state.get(param, {})
@@ -191,11 +192,14 @@ class BaseOptimizer(Optimizer):
             elif misfit and state and param.is_floating_point():
                 self.state[param] = self._format.load(state, param, group, key)
         self._signature = Signature(params)
+        return self._signature
 
 
 def evaluate(closure: Callable[[], Any] | None) -> Any:
+    if closure is None:
+        return None
     with torch.enable_grad():
-        return None if closure is None else closure()
+        return closure()
 
 
 def check_factor(name: str, value: float) -> None:

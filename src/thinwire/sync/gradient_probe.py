@@ -6,6 +6,7 @@ import zlib
 from collections import deque
 from collections.abc import Sequence
 from enum import IntEnum
+from operator import attrgetter
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -13,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from thinwire._utils.shards import local
+from thinwire._utils.shards import local, locals_of
 from thinwire._utils.tensors import Download, upload
 from thinwire.comm import Pending, has_arrived
 from thinwire.comm.site import Site
@@ -31,6 +32,7 @@ _ERRATIC = 6  # octaves. Sizes that vary so much are no measure for another work
 _NEARLY = 0.8  # the cosine between two samples
 _ROUNDING = 1e-6
 _FORMAT = struct.Struct(f"<feeb?BHB{SIGNS // 4}s?Bff")
+_shape_of = attrgetter("shape")
 
 Floats = NDArray[np.float64]
 
@@ -143,7 +145,7 @@ class GradientProbe:
         if self._on_its_way is not None and has_arrived(self._on_its_way):
             values, self._on_its_way = self._on_its_way(), None
             self._digest(values)
-        if (shapes := [local(param).shape for param in params]) != self._places.shapes:
+        if (shapes := list(map(_shape_of, locals_of(params)))) != self._places.shapes:
             self._places, self.report = _Places(shapes), Report(serial=self.report.serial)
             self._first = self._on_its_way = self._last = None
             self._earlier.clear()

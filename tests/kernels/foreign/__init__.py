@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from thinwire.kernels import native
+from thinwire.kernels import _native, native
 from thinwire.kernels.types import words_for
 
 HERE = Path(__file__).parent
@@ -83,6 +83,9 @@ class RemoteExtension:
 
     def __init__(self, call):
         self.call = call
+
+    def fill_rows(self, *arguments):
+        return _native.fill_rows(*arguments)
 
     def run(self, variant, packed_pass, packed_slots, threads, blocks=None):
         count = len(packed_slots) // native.SLOT.size

@@ -36,6 +36,38 @@ static PyObject *variants(PyObject *module, PyObject *unused) {
     return names;
 }
 
+/* Writes one field of `count` rows, unless `values` is empty. Returns nonzero after an error. */
+static int fill_column(PyObject *values, char *field, Py_ssize_t count, Py_ssize_t stride) {
+    const int is_list = PyList_Check(values);
+    const Py_ssize_t given = PySequence_Size(values);
+    if (given > 0 && given != count) PyErr_SetString(PyExc_ValueError, "the columns differ in length");
+    if (PyErr_Occurred()) return 1;
+    for (Py_ssize_t row = 0; row < given; row++) {
+        PyObject *item = is_list ? PyList_GetItem(values, row) : PyTuple_GetItem(values, row);
+        const int64_t value = item ? PyLong_AsLongLong(item) : -1;
+        if (value == -1 && PyErr_Occurred()) return 1;
+        memcpy(field + row * stride, &value, sizeof value);
+    }
+    return 0;
+}
+
+/* The struct module takes four times as long, which is a tenth of a step on small tensors. */
+static PyObject *fill_rows(PyObject *module, PyObject *arguments) {
+    const char *blank;
+    Py_ssize_t bytes, stride;
+    PyObject *columns;
+    if (!PyArg_ParseTuple(arguments, "y#nO!", &blank, &bytes, &stride, &PyTuple_Type, &columns)) return NULL;
+    const Py_ssize_t fields = PyTuple_Size(columns);
+    if (stride < 1 || stride < fields * 8 || bytes % stride)
+        return PyErr_Format(PyExc_ValueError, "the rows cannot hold these columns");
+    PyObject *table = PyBytes_FromStringAndSize(NULL, bytes);
+    if (!table) return NULL;
+    char *rows = memcpy(PyBytes_AsString(table), blank, bytes);
+    for (Py_ssize_t field = 0; table && field < fields; field++)
+        if (fill_column(PyTuple_GetItem(columns, field), rows + field * 8, bytes / stride, stride)) Py_CLEAR(table);
+    return table;
+}
+
 static PyObject *run(PyObject *module, PyObject *arguments) {
     const char *name, *pass, *slots, *blocks = NULL;
     Py_ssize_t pass_bytes, slot_bytes, block_bytes = 0;
@@ -119,6 +151,7 @@ static PyObject *sum_of_squares(PyObject *module, PyObject *arguments) {
 
 static PyMethodDef methods[] = {
     {"variants", variants, METH_NOARGS, "The variants that this CPU can run, fastest first."},
+    {"fill_rows", fill_rows, METH_VARARGS, "Copies rows, with each column's int64 values as their first fields."},
     {"run", run, METH_VARARGS, "Runs one pass over slots. Returns whether all it checked was finite."},
     {"tally", tally, METH_VARARGS, "Turns ballots into levels."},
     {"lamb", lamb, METH_VARARGS, "Measures or applies a step of LAMB."},

@@ -98,10 +98,11 @@ class FusedLion(BaseOptimizer):
             warn("grad_scaler= has no effect here: call scaler.step(optimizer) instead")
         loss = evaluate(closure)
         self._begin_step()
-        self._fit_state()
-        place_gradients(parameters_of(self))
-        slots = Slots(self, _LION, [_LION.coefficients(group, 1.0) for group in self.param_groups])
-        moving, states = slots.moving()
+        signature = self._fit_state()
+        if not signature.is_plain:
+            place_gradients(parameters_of(self))
+        coefficients = [_LION.coefficients(group, 1.0) for group in self.param_groups]
+        moving, states = Slots(self, _LION, coefficients, signature=signature).moving()
         self._kernels.local_step(moving)
         for state in states:
             state["step"] = state.get("step", 0) + 1

@@ -16,6 +16,7 @@ from thinwire.optim.base import BaseOptimizer, evaluate, place_gradients
 from thinwire.optim.loss_scale import report_skip, scaling_of
 from thinwire.optim.ownership import for_loading, for_saving
 from thinwire.optim.replicated import ReplicatedOptimizer
+from thinwire.optim.signature import Signature
 from thinwire.optim.voting.adapter import DirectionAdapter
 from thinwire.optim.voting.direction import Direction
 from thinwire.optim.voting.replica import VotingReplica
@@ -156,9 +157,10 @@ class VotingOptimizer(BaseOptimizer, ReplicatedOptimizer):
                     report_skip(self)
 
             def vote() -> bool:
-                replica = self._prepared_replica()
-                place_gradients(parameters_of(self))
-                replica.step(scaling, on_end, has_buffers=self._model.buffer_backup.has_buffers)
+                replica, signature = self._prepared_replica()
+                if not signature.is_plain:
+                    place_gradients(parameters_of(self))
+                replica.step(signature, scaling, on_end, has_buffers=self._model.buffer_backup.has_buffers)
                 return endings[-1]
 
             loss = evaluate(closure)
@@ -188,7 +190,8 @@ class VotingOptimizer(BaseOptimizer, ReplicatedOptimizer):
             )
             yield
             return
-        with self._prepared_replica().overlap():
+        replica, _ = self._prepared_replica()
+        with replica.overlap():
             yield
 
     def state_dict(self) -> dict[str, Any]:
@@ -202,14 +205,14 @@ class VotingOptimizer(BaseOptimizer, ReplicatedOptimizer):
             self.state.clear()
 
     @torch._disable_dynamo
-    def _prepared_replica(self) -> VotingReplica:
+    def _prepared_replica(self) -> tuple[VotingReplica, Signature]:
         """Catches up with whatever was done to the model since the last step."""
         self._begin_step()
-        self._fit_state()
+        signature = self._fit_state()
         replica = cast(VotingReplica, self._current_replica())
         if not self._untrained.is_agreed:
             replica.forget_agreement()
-        return replica
+        return replica, signature
 
     def _settle(self) -> None:
         if self._replica is not None:

@@ -16,6 +16,7 @@ from thinwire.exchange.header import require_one_activity
 from thinwire.kernels import Kernels, TallyRule
 from thinwire.optim.base import place_gradients
 from thinwire.optim.loss_scale import Scaling
+from thinwire.optim.signature import Signature
 from thinwire.optim.voting.ballots import Ballots
 from thinwire.optim.voting.overlap import Backward
 from thinwire.optim.voting.proposal import VoteProposal, shared_in
@@ -56,11 +57,15 @@ class VotingReplica(Replica):
     def params(self) -> list[Tensor]:
         return distinct_parameters(self.optimizer)
 
-    def step(self, scaling: Scaling, on_end: Callable[[bool], None], *, has_buffers: bool) -> None:
+    def step(
+        self, signature: Signature, scaling: Scaling, on_end: Callable[[bool], None], *, has_buffers: bool
+    ) -> None:
         """`on_end` hears whether the step was skipped. `has_buffers`: it would then restore the model's."""
         try:
             if self.replicas.is_alone:
-                self._step_alone(scaling, on_end, has_buffers=has_buffers)
+                self._step_alone(
+                    self.slots(scaling.factor, signature=signature), scaling, on_end, has_buffers=has_buffers
+                )
             else:
                 self.transaction.observe_gradients(self.optimizer.steps, scaling.factor)
                 propose = functools.partial(VoteProposal, self, scaling, on_end)
@@ -68,9 +73,11 @@ class VotingReplica(Replica):
         finally:
             self.backward, self.has_just_joined = None, False
 
-    def _step_alone(self, scaling: Scaling, on_end: Callable[[bool], None], *, has_buffers: bool) -> None:
+    def _step_alone(
+        self, slots: Slots, scaling: Scaling, on_end: Callable[[bool], None], *, has_buffers: bool
+    ) -> None:
         optimizer, site = self.optimizer, self.replicas.site
-        slots, name = self.slots(scaling.factor), f"step {optimizer.steps + 1}"
+        name = f"step {optimizer.steps + 1}"
         is_finite, take_step = self.fused.prepare_alone(self._kernels, slots)
         unread = None
         if isinstance(is_finite, Tensor) and site.size == 1 and not scaling.overflowed:
@@ -148,14 +155,18 @@ class VotingReplica(Replica):
             return lambda: ballots.continue_early(slots, backward, wait=may_wait and backward.is_over)
         return lambda: None
 
-    def slots(self, grad_scale: float = 1.0, *, with_gradients: bool = True) -> Slots:
+    def slots(
+        self, grad_scale: float = 1.0, *, with_gradients: bool = True, signature: Signature | None = None
+    ) -> Slots:
         # The weights must move by exactly the values that the workers compared.
         groups = (
             {**group, "lr": in_fp32(group["lr"]), "weight_decay": in_fp32(group["weight_decay"])}
             for group in self.optimizer.param_groups
         )
         coefficients = [self.fused.coefficients(group, grad_scale) for group in groups]
-        return Slots(self.optimizer, self.fused, coefficients, with_gradients=with_gradients)
+        return Slots(
+            self.optimizer, self.fused, coefficients, with_gradients=with_gradients, signature=signature
+        )
 
     def ballot_inputs(self, grad_scale: float) -> list[Any]:
         return [self.fused.ballot_inputs(group, grad_scale) for group in self.optimizer.param_groups]

@@ -13,18 +13,19 @@ from torch.nn import Parameter
 
 from thinwire._utils.memory import copy_like
 from thinwire._utils.optimizers import parameters_of
-from thinwire._utils.shards import local
+from thinwire._utils.shards import local, locals_of
 from thinwire.errors import warn
 from thinwire.kernels import Coefficients, Columns, Kernels, Slot
 from thinwire.kernels.codes import first_draw
 from thinwire.kernels.columns import require_dense
 from thinwire.optim.base import StateFormat, check_factor, check_parameter
+from thinwire.optim.signature import Signature, are_plain, dtypes_of
 from thinwire.optim.voting import momentum
 from thinwire.optim.voting.direction import Settings
 
 RESIDUAL = "residual"  # in a parameter's state: what rounding took from a 16-bit weight
 _16_BIT = {torch.bfloat16, torch.float16}
-_grad_of, _dtype_of = attrgetter("grad"), attrgetter("dtype")
+_grad_of = attrgetter("grad")
 
 
 class Slots:
@@ -33,6 +34,7 @@ class Slots:
     Args:
         coefficients: for each parameter group.
         with_gradients: False treats every gradient as missing.
+        signature: one that the parameters fit at this moment. It spares a look at each.
     """
 
     def __init__(
@@ -42,6 +44,7 @@ class Slots:
         coefficients: Sequence[Coefficients],
         *,
         with_gradients: bool = True,
+        signature: Signature | None = None,
     ) -> None:
         self.direction, self.step, self.state = direction, optimizer.steps, optimizer.state
         self._with_gradients, self._groups = with_gradients, list(optimizer.param_groups)
@@ -49,8 +52,12 @@ class Slots:
         self._places: list[int] = []  # each parameter's group
         for place, group in enumerate(self._groups):
             self._places += [place] * len(group["params"])
-        if not _are_same(self.params, self.state):  # else none is listed twice
+        self._is_in_order = _are_same(self.params, self.state)
+        if not self._is_in_order:  # else none is listed twice
             self.params, self._places = list(self._place_of), list(self._place_of.values())
+        self._passed = signature.guard if signature and self._is_in_order else None
+        self._dtypes = signature.dtypes if signature else dtypes_of(self.params)
+        self._is_plain = signature.is_plain if signature else are_plain(self.params)
 
     @cached_property
     def _place_of(self) -> dict[Tensor, int]:
@@ -99,8 +106,8 @@ class Slots:
 
     def _states_of(self, params: list[Tensor]) -> list[dict[str, Any]]:
         """Looking a tensor up calls Python for its hash, and as a rule the state is in their order."""
-        state = self.state
-        return list(state.values() if _are_same(params, state) else map(state.__getitem__, params))
+        is_all = self._is_in_order and _are_same(params, self.params)
+        return list(self.state.values() if is_all else map(self.state.__getitem__, params))
 
     def _columns(self, params: list[Tensor], grads: list[Any], states: list[dict[str, Any]]) -> Columns:
         names = [self.direction.momentum_names(group) for group in self._groups]
@@ -128,15 +135,16 @@ class Slots:
                 for each in zip(*names, strict=True)
             )
         residuals = self._residuals(params, states, places)
-        if set(map(type, params)) != {Parameter}:
-            params, grads, exp_avgs, residuals = (
-                list(map(local, each)) for each in (params, grads, exp_avgs, residuals)
-            )
+        if not self._is_plain:
+            params, grads, exp_avgs, residuals = map(locals_of, (params, grads, exp_avgs, residuals))
         words, draws = [0] * len(params), [first_draw(self.step) if scales else 0] * len(params)
-        return Columns(params, grads, exp_avgs, residuals, scales, self._coefficients, places, words, draws)
+        passed = self._passed if is_all and self._is_plain else None
+        return Columns(
+            params, grads, exp_avgs, residuals, scales, self._coefficients, places, words, draws, passed
+        )
 
     def _residuals(self, params: list[Tensor], states: list[dict[str, Any]], places: list[int]) -> list[Any]:
-        dtypes, compensates = set(map(_dtype_of, params)), [group["compensate"] for group in self._groups]
+        dtypes, compensates = self._dtypes, [group["compensate"] for group in self._groups]
         if dtypes.isdisjoint(_16_BIT):
             return []
         if dtypes <= _16_BIT and all(compensates):
