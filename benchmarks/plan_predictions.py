@@ -110,7 +110,7 @@ def planned_runs(flags: str) -> list[Run]:
     return [run for run in rank(question) if run.token_cost]
 
 
-def measure(run: Run, seconds: float, has_ended: threading.Event) -> float:
+def measure(run: Run, seconds: float, has_begun: threading.Event, has_ended: threading.Event) -> float:
     """The tokens that all hosts train on in a second. Two first steps are left out, unless they are long."""
     question = run.question
     hosts = [(machine, step) for machine, step in run.by_machine for _ in range(machine.count)]
@@ -129,6 +129,8 @@ def measure(run: Run, seconds: float, has_ended: threading.Event) -> float:
             controller.start(host, work, seconds=one_pass, direction=direction, **options)
         workers, deadline = controller.workers, time.monotonic() + MOST_SECONDS
         while not all(has_enough(worker.records) for worker in workers):
+            if all(worker.records for worker in workers):
+                has_begun.set()
             has_failed = time.monotonic() > deadline or any(worker.process.exitcode for worker in workers)
             if has_ended.wait(0.25) or has_failed:
                 raise RuntimeError(f"{run.name} did not finish\n{controller.report()}")
@@ -171,10 +173,15 @@ def main() -> None:
     waiting, busy = ThreadPoolExecutor(3 * len(cases)), ThreadPoolExecutor(args.at_once)
     futures, has_ended = {}, threading.Event()
     try:
-        for case, runs in cases.items():
-            for run in runs:
-                pool = waiting if run.step_seconds >= LONG_STEP else busy
-                futures[case, run.name] = pool.submit(measure, run, args.seconds, has_ended)
+        for pool in (waiting, busy):
+            for case, run in ((case, run) for case, runs in cases.items() for run in runs):
+                if (run.step_seconds >= LONG_STEP) == (pool is waiting):
+                    has_begun = threading.Event()
+                    future = pool.submit(measure, run, args.seconds, has_begun, has_ended)
+                    futures[case, run.name] = future
+                    # Starting hosts takes both cores, which would slow the first runs with short steps.
+                    while pool is waiting and not (has_begun.wait(0.1) or future.done()):
+                        pass
         report(cases, {key: future.result() for key, future in futures.items()})
     finally:
         has_ended.set()
