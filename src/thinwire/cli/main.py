@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from thinwire import __version__
 from thinwire._utils.console import printable, route_notices
 from thinwire._utils.processes import exit_status
-from thinwire.cli import plan, run, status, witness
+from thinwire.cli import chat, plan, run, status, witness
 from thinwire.cli.info import info
 from thinwire.cli.report import report
 from thinwire.train.flags import Parser, add_flag, flag, options_of
@@ -36,6 +36,7 @@ def _build_parser() -> argparse.ArgumentParser:
     sampling.add_argument("--length", type=int, default=300, help="tokens to generate (default: 300)")
     sampling.add_argument("--temperature", type=float, default=0.8, help="0 is greedy (default: 0.8)")
     sampling.add_argument("--seed", type=int, default=0, help="(default: 0)")
+    chat.add_flags(add("chat", "talk to a chat model, such as the result of a fine-tune"))
     run.add_flags(add("run", "run a script or a recipe on this machine, as one voter of an elastic run"))
     witness.add_flags(add("witness", "be the hub of an elastic run, or a third vote on its members"))
     status.add_flags(add("status", "show the step, the loss and the members of an elastic run"))
@@ -66,6 +67,8 @@ def _run(argv: Sequence[str]) -> int:
                 pieces = sample(args.folder, args.prompt, args.length, args.temperature, args.seed)
                 for text in itertools.chain([args.prompt], pieces, ["\n"]):
                     print(printable(text, keep="\n\t"), end="", flush=True)
+            case "chat":
+                chat.chat(args)
             case "status":
                 status.status(args)
             case "plan":

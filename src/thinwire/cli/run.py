@@ -8,7 +8,7 @@ from thinwire.train.launcher import LaunchOptions
 from thinwire.train.launcher.notices import Notices
 from thinwire.train.launcher.script import run_script
 
-_AS_FOR_TRAIN = ("join", "listen", "announce", "max_restarts")
+_AS_FOR_TRAIN = ("join", "listen", "announce", "min_workers", "max_restarts")
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

@@ -16,7 +16,7 @@ from thinwire.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-MACHINE_VARIABLE = "THINWIRE_MACHINE"
+MACHINE_VARIABLE, MIN_WORKERS_VARIABLE = "THINWIRE_MACHINE", "THINWIRE_MIN_WORKERS"
 MAX_SECONDS = 10**7
 POLL_SECONDS = 0.05  # between looks at a deadline, while waiting for the control thread
 
@@ -70,6 +70,13 @@ def arguments_from_environment(**options: Any) -> dict[str, Any]:
     has_machine = options.get("machine") is not None
     path = None if has_machine else os.environ.get(MACHINE_VARIABLE)
     arguments = _place_in_run(options.get("mesh"), counts_machines=has_machine or bool(path))
+    if os.environ.get(MIN_WORKERS_VARIABLE):
+        arguments["min_workers"] = least = _number(MIN_WORKERS_VARIABLE)
+        if (own := options.get("min_workers", least)) != least:
+            raise InputError(
+                f"the script sets min_workers={own}, and --min-workers or {MIN_WORKERS_VARIABLE} is {least}: "
+                "leave one out"
+            )
     if not path:
         return arguments
     for name in ("LOCAL_RANK", "LOCAL_WORLD_SIZE"):

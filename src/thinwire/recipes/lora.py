@@ -21,9 +21,10 @@ from thinwire.recipes.flags import RecipeFlags, flag
 from thinwire.recipes.trainer_run import TrainerRun
 from thinwire.train import pretrained as models
 from thinwire.train.adapters import lora_config
+from thinwire.train.run_record import MERGED_MODEL
 
 STACK_EXCHANGE = "lvwerra/stack-exchange-paired"
-RESULTS = ADAPTER, MERGED = "final_checkpoint", "final_merged_checkpoint"
+RESULTS = ADAPTER, MERGED = "final_checkpoint", MERGED_MODEL
 _PLAIN_CHAT = (
     "{% for m in messages %}{{ m['role'] }}: {{ m['content'] }}"
     "{{ eos_token if m['role'] == 'assistant' }}{{ '\\n' }}{% endfor %}"

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from thinwire._utils.console import complain, say
 from thinwire._utils.processes import FAILED, INTERRUPTED, REFUSED
+from thinwire.elastic.settings import MIN_WORKERS_VARIABLE
 from thinwire.errors import InputError
 from thinwire.train.launcher import script_worker
 from thinwire.train.launcher.contact import reach
@@ -26,6 +27,8 @@ def run_script(options: LaunchOptions, words: Sequence[str]) -> int:
     if words[0] != "-m" and not Path(words[0]).exists():
         raise InputError(f"{words[0]}: there is no such script. For a module, put -m before its name")
     options.check_machine()
+    least = str(options.min_workers or "")
+    variables = {MIN_WORKERS_VARIABLE: least} if least else None
     with (
         tempfile.TemporaryDirectory(prefix="thinwire-") as scratch,
         Supervisor(options, [script_worker.__file__, str(options.timeout), *words]) as supervisor,
@@ -36,12 +39,16 @@ def run_script(options: LaunchOptions, words: Sequence[str]) -> int:
         else:
             if meeting.join:
                 say(f"the hub {meeting.join} has no run yet, so the first machine that is ready begins one")
-            line = ["run", "--join", meeting.address, *_without_tokens(words)]
+            # At a hub, the machine that pastes the line may be the one that begins the run.
+            limit = ["--min-workers", least] if least and meeting.join else []
+            line = ["run", "--join", meeting.address, *limit, *_without_tokens(words)]
             invite([line], shows_secret=meeting.made_secret)
+            if options.limits.min_workers > 1:
+                say(f"the first step waits for {least} machines")
         reminder = threading.Timer(_SECONDS_TO_MAKE_A_GROUP, _say_if_alone, [Path(scratch)])
         reminder.start()
         try:
-            statuses = run_machine(supervisor, meeting, Path(scratch), _is_crash)
+            statuses = run_machine(supervisor, meeting, Path(scratch), _is_crash, variables)
         finally:
             reminder.cancel()
         if not any(statuses):
