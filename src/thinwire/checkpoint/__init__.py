@@ -1,4 +1,7 @@
-"""Checkpoints: what all workers share is stored once, and the rest for each. See docs/checkpoints.md."""
+"""Checkpoints: what all workers share is stored once, and the rest for each.
+
+docs/reference/files.md has the format.
+"""
 
 from thinwire._utils.weight_files import INDEX_FILE
 from thinwire.checkpoint import durable

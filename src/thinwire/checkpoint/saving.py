@@ -39,10 +39,12 @@ def save(
 ) -> bool:
     """Adds a snapshot to the checkpoint folder `path`, atomically. Every worker must call it.
 
-    It holds the model, and each worker's own optimizer state, buffers and random state. Hosts need
-    not share a disk: each then writes what it needs to resume. Of a sharded tensor, each worker
-    writes only its own block. In an `ElasticGroup`, a worker whose disk fails warns and keeps its last
-    snapshot, and the others save. Of a machine that is one voter, the first worker writes for all.
+    A snapshot holds the model, and each worker's own optimizer state, buffers and random state. Machines
+    need not share a disk, since each writes what it needs to resume. Each worker writes only its own part
+    of a sharded tensor. Tensors are written one at a time, so there is never a second model in memory.
+
+    In an `ElasticGroup`, a worker whose disk fails warns and keeps its last snapshot, and the others save.
+    Where a machine's workers share one vote, the first of them writes for all.
 
     Args:
         path: a folder, made if need be. Files in it that thinwire did not write are left alone.
@@ -57,7 +59,8 @@ def save(
         Whether this worker's state is in the snapshot. Only in an `ElasticGroup` can it be False.
 
     Raises:
-        ThinwireError: on all workers, if no snapshot was made. The earlier ones are intact.
+        ThinwireError: on all workers, if no snapshot was made. The earlier ones are intact. In an elastic
+            run it is a `thinwire.checkpoint.DiskError` if no disk could be written: catch that to train on.
 
     Example:
         >>> model = torch.nn.Linear(4, 1)

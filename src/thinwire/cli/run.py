@@ -16,7 +16,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     for entry in options_of(LaunchOptions):
         if entry.name in _AS_FOR_TRAIN:
             add_flag(parser, entry, flag)
-    parser.add_argument("--workers", type=int, help="local processes (default: one for each GPU, or 1)")
+    parser.add_argument(
+        "--workers", type=int, help="processes to start on this machine (default: one for each GPU, or 1)"
+    )
     parser.add_argument(
         "--timeout",
         type=float,
@@ -25,7 +27,11 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("-m", "--module", action="store_true", help="the script is a module, as a recipe is")
     parser.add_argument(
-        "words", nargs=argparse.REMAINDER, metavar="SCRIPT", help="it calls thinwire.ElasticGroup.from_env()"
+        "words",
+        nargs=argparse.REMAINDER,
+        metavar="SCRIPT",
+        help="the script and its arguments. It must give its optimizer "
+        "group=thinwire.ElasticGroup.from_env(), as the recipes do",
     )
 
 

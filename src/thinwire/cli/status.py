@@ -26,7 +26,7 @@ _COLUMNS = ("worker", "name", "device", "step", "samples/s", "link", "round trip
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("address", metavar="HOST:PORT", help="a member of the run, or its hub")
+    parser.add_argument("address", metavar="HOST:PORT", help="a reachable member of the run, or its hub")
     parser.add_argument(
         "--watch", action="store_true", help=f"ask again every {_INTERVAL_SECONDS:g} seconds, until Ctrl-C"
     )

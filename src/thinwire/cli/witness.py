@@ -17,17 +17,21 @@ from thinwire.train.launcher.notices import Notices
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "address", nargs="?", metavar="HOST:PORT", help="a reachable member. Without it, this is a hub"
+        "address",
+        nargs="?",
+        metavar="HOST:PORT",
+        help="a reachable member of the run to witness. Without it, this is a hub at which a run can begin",
     )
     parser.add_argument(
         "--listen",
         metavar="HOST[:PORT]",
-        help="0.0.0.0 or [::] is every interface (default: a free port on the one that leads to the run)",
+        help="where to accept connections; 0.0.0.0 or [::] is every interface (default: a free port on the "
+        "interface that leads to the run)",
     )
     add_flag(parser, next(entry for entry in options_of(LaunchOptions) if entry.name == "announce"), flag)
     parser.set_defaults(announce=None)
     for name, default, meaning in (
-        ("--heartbeat-timeout", Limits.heartbeat_timeout, "the same as the workers'"),
+        ("--heartbeat-timeout", Limits.heartbeat_timeout, "seconds of silence; give the workers' value"),
         ("--timeout", LaunchOptions.timeout, "seconds to wait for a run that is out of reach"),
     ):
         parser.add_argument(name, type=float, default=default, help=f"{meaning} (default: {default:g})")

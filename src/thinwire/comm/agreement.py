@@ -86,10 +86,13 @@ def equalize(
 
 
 def keep_local(part: nn.Module | nn.Parameter) -> None:
-    """Says that each worker has its own values in this part of the model, such as a personal head.
+    """Marks a part of the model in which each worker keeps its own values, such as a personal head.
 
     `sync_model` and the optimizers then neither compare nor overwrite it. Train it with an optimizer
     that does not communicate. Every worker must call it, before the first step.
+
+    Args:
+        part: a module, with all its parameters and buffers, or one parameter.
 
     Example:
         >>> keep_local(torch.nn.Linear(4, 1))
@@ -121,10 +124,10 @@ def sync_model(model: nn.Module, group: GroupLike = None, *, buffers_only: bool 
         model: a module with the same names, shapes and dtypes on every worker.
         group: a torch process group, or an `ElasticGroup`, which from then on sends the model to joiners
             too. None is the default group, or no other worker if there is none.
-        buffers_only: for use in mid-run, as before an evaluation. It leaves the weights alone, which under
-            `LocalSGD` are each worker's own, and syncs the buffers of the state dict. A skipped step may
-            have left inf or NaN in those, so they come from the first worker that has the fewest. It does
-            not change what joiners are sent.
+        buffers_only: syncs only the buffers of the state dict, such as BatchNorm's statistics. Use it during
+            a run, as before an evaluation, since under `LocalSGD` each worker has weights of its own. The
+            buffers come from the first worker that has the fewest inf or NaN values, which a skipped step
+            may have left in them. It does not change what joining workers are sent.
 
     Example:
         >>> sync_model(torch.nn.BatchNorm1d(4))

@@ -165,7 +165,13 @@ class Group(ABC):
 
 
 class SoloGroup(Group):
-    """A worker that talks to nobody, even inside a distributed job."""
+    """A group of this worker alone, which never communicates, even inside a distributed job.
+
+    Give it to an optimizer to train alone, or to `save` and `load` to involve no other worker.
+
+    Example:
+        >>> optimizer = thinwire.Lion(torch.nn.Linear(4, 1).parameters(), group=SoloGroup())
+    """
 
     def is_same(self, other: Group) -> bool:
         return isinstance(other, SoloGroup)

@@ -1,4 +1,4 @@
-"""A group whose members may die, freeze, leave and join. docs/failures.md has the failure model.
+"""A group whose members may die, freeze, leave and join. docs/explanation/failures.md has the model.
 
 `ElasticGroup`, in group.py, is what each worker sees. Only the first worker of a machine has a `MemberGroup`,
 and workers.py lets the others take part through it. That class, in member.py, is built from three parts,
@@ -9,6 +9,12 @@ each of which uses only those above it:
     join/         brings a worker that is not a member up to date, and has it admitted
 
 Beneath them, network/ carries messages and tensors, and runtime.py has the clock, the threads and the wire.
+The rest takes those only from there, so that tests/elastic/simulation can replace them. dealing/ decides who
+draws which examples.
+
+An epoch is the time for which one member list holds. A round is one exchange among its members, such as a
+step or a save. While all members are reachable, a round is an all-to-all. Otherwise the reachable members and
+witnesses own its slices: everyone sends each slice to its owner, and gets the result back.
 """
 
 from thinwire.elastic.group import ElasticGroup

@@ -32,42 +32,48 @@ _GATHER = "gather_with_step()"
 
 
 class ElasticGroup(Group):
-    """Workers that go on training when one dies, freezes or leaves, and that let new ones join.
+    """A group that goes on training when a worker dies, freezes or leaves, and that lets new workers join.
 
-    Pass it as an optimizer's `group=`. It needs no process group, and no worker is special once the run
-    has begun. A worker that is not a member, because it is new or was dropped, joins inside its next
-    `optimizer.step()`. It comes back with the run's weights, settings and `optimizer.steps`, so let
-    that count drive the loop. SIGTERM and the end of the program are a clean leave.
+    Pass it as an optimizer's `group=`, one optimizer for each group. It replaces `init_process_group`.
+    Under `thinwire run`, make it with `ElasticGroup.from_env()`.
+
+    A worker that is new, or was dropped, joins inside its next `optimizer.step()`. It then has the run's
+    weights, settings and `optimizer.steps`, so let that count or an `ElasticSampler` drive the loop. Build
+    all parameter groups, schedulers and samplers before the first step. A worker leaves cleanly on SIGTERM
+    and at the end of the program.
 
     Args:
-        address: HOST:PORT. Rank 0 listens there, and the others call it. A joiner may call any member
-            that it can reach, or several, with commas between them. It may also be that of a hub.
-        rank: from 0, for the `world_size` workers that begin the run together. If the run has begun
-            already, the worker joins it. None only joins.
+        address: HOST:PORT, where rank 0 listens and the others connect. It may be a hub's. A worker that
+            joins later may name any reachable member, or several with commas between them.
+        rank: counts from 0 among the `world_size` workers that begin the run together. If the run has
+            begun already, the worker joins it. With None it only ever joins.
         world_size: how many workers begin the run.
-        min_workers: with fewer, steps wait for others to join. Rank 0's value holds for all, as with
-            the next two.
-        heartbeat_timeout: seconds of silence after which a worker counts as frozen or cut off.
-        straggler_timeout: seconds for which a worker that is alive may keep the others waiting.
+        min_workers: with fewer members, steps wait for others to join. Rank 0's value holds for all.
+        heartbeat_timeout: seconds of silence after which a worker is dropped. Rank 0's value holds for all.
+        straggler_timeout: seconds for which a worker that is alive may keep the others waiting before it
+            is dropped. Rank 0's value holds for all.
         timeout: seconds to wait for the run to begin, for a quorum or for `min_workers`.
-        secret: needed off loopback. None reads THINWIRE_SECRET.
-        listen: this worker's own HOST or HOST:PORT. None is a free port on the interface that leads
-            to `address`. 0.0.0.0 and [::] are all interfaces.
-        announce: the HOST or HOST:PORT that others are to call, if that is not where it listens, as behind
-            a forwarded port.
-        mesh: the DeviceMesh of a sharded model. The workers on its axes other than "replica" then come
-            and go as one, and `rank`, `world_size` and `min_workers` count such replicas.
-        machine: a torch process group with Gloo, of workers on fast links. They average their gradients
-            and are one voter, which comes and goes as one, and only the first uses the network. All make
-            the same calls. `rank`, `world_size` and `min_workers` then count machines.
+        secret: the run's key, which is required off loopback. None reads THINWIRE_SECRET.
+        listen: the HOST or HOST:PORT at which this worker accepts connections. 0.0.0.0 and [::] are all
+            interfaces. None takes a free port on the interface that leads to `address`.
+        announce: the HOST or HOST:PORT that others connect to, if that differs from `listen`, as behind a
+            forwarded port.
+        mesh: the DeviceMesh of a sharded model. The workers that shard one replica then join and leave
+            together, and `rank`, `world_size` and `min_workers` count replicas. Every replica must have
+            the same number of shards.
+        machine: a Gloo process group of workers on fast links. They average their gradients, share one
+            vote, and join and leave together. Only the first uses the network, but all make the same
+            calls. `rank`, `world_size` and `min_workers` then count machines.
 
     Attributes:
-        members: one for each worker, oldest first. The workers of a machine have the same. It changes only
-            inside a step or another call that all make, and alike on all.
-        is_member: False on a worker that is new or was dropped, until its next step.
-        rank, size: its place in `members`, and their number. One that is not a member counts itself last.
+        members: one entry for each worker, oldest first. It changes only inside a step or another call
+            that all workers make, and in the same way on all.
+        is_member: False on a worker that is new or was dropped, until its next step. Until then `save`
+            writes nothing, and `load` and `sync_model` involve no other worker.
+        rank: this worker's place in `members`. Rank 0 is always a member, so let it write logs and results.
+        size: the number of workers. A worker that is not a member yet counts itself last.
         address: the HOST:PORT at which others can join through this worker.
-        machine: its `rank` and `size` are this worker's place among those that vote as one.
+        machine: its `rank` and `size` give this worker's place among those that share its vote.
 
     Example:
         >>> model = torch.nn.Linear(4, 1)
@@ -126,14 +132,14 @@ class ElasticGroup(Group):
 
     @classmethod
     def from_env(cls, **options: Any) -> Self:
-        """Reads torchrun's RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT, and uses the port above that one.
+        """Makes the group from the environment variables that `thinwire run` or torchrun has set.
 
-        THINWIRE_PORT gives another port, and THINWIRE_LISTEN gives `listen`. With THINWIRE_JOIN=HOST:PORT
-        the worker joins through that member, and needs none of the others. `options` go to the constructor.
-        With a `mesh`, its "replica" axis begins the run, or if it has none this one replica does.
+        From torchrun it reads RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT, and uses the port above that
+        one. With THINWIRE_JOIN=HOST:PORT the worker joins through that member, and needs none of those four.
 
-        `thinwire run` sets two more. THINWIRE_BEGIN=HOST:PORT begins a run there, as rank 0 of 1. With
-        THINWIRE_MACHINE, the path of a fresh file, the LOCAL_WORLD_SIZE workers that have it are a `machine`.
+        Args:
+            **options: further arguments of `ElasticGroup`. With a `mesh`, the replicas on its "replica"
+                axis begin the run together. If it has no such axis, this one replica begins the run.
         """
         return cls(**{**arguments_from_environment(**options), **options})
 
@@ -195,10 +201,10 @@ class ElasticGroup(Group):
         return dict(self._news.standing.lineage)
 
     def track(self, **objects: Any) -> None:
-        """Gives joiners more state: modules, or anything with `state_dict` and `load_state_dict`.
+        """Sends more state to workers that join: a module, or anything with the two state dict methods.
 
-        The optimizer's schedulers and GradScaler, an `ElasticSampler` and a model that went through
-        `sync_model` need no such call. Every worker must track the same names.
+        The optimizer's model, schedulers and GradScaler, an `ElasticSampler` and any model that went through
+        `sync_model` are sent without this call. Every worker must track the same names.
         """
         self.tracked.add(objects)
 
@@ -206,7 +212,7 @@ class ElasticGroup(Group):
         return self.tracked.add_numbered(kind, item)
 
     def require(self, facts: Mapping[str, Any]) -> None:
-        """Refuses joiners that do not require the same values under these names. They must be JSON."""
+        """Refuses a joining worker unless it requires the same JSON values, as in `{"data": checksum}`."""
         self.tracked.required.update(facts)
 
     def describe(self, description: Mapping[str, Any]) -> None:
@@ -231,7 +237,7 @@ class ElasticGroup(Group):
             self.member.reporter.note_step(**Work.combine(everyones))
 
     def take_events(self) -> list[Event]:
-        """The changes of members since the last call."""
+        """Returns the joins, leaves and losses since the last call."""
         if self.machine.size == 1:
             return self.member.take_events()
         events, self._news.events = self._news.events, []
@@ -256,7 +262,10 @@ class ElasticGroup(Group):
         self.close()
 
     def share(self, topic: str, value: Any) -> list[Any]:
-        """Every worker's JSON `value`. One that is not a member gets only those of its own machine."""
+        """Returns every worker's JSON `value`, by rank. All workers call it with the same `topic`.
+
+        A worker that is not a member gets only the values of its own machine.
+        """
         ours = self.machine.share(topic, value)
         everyones = self.machine.lead(topic, lambda: self.member.share(topic, ours))
         return [value for theirs in everyones for value in theirs]

@@ -14,7 +14,18 @@ _NO_ANSWER = (
 
 
 def inquire(address: str, *, secret: str | None = None, timeout: float = 6.0) -> dict[str, Any]:
-    """Returns what `Reporter.snapshot` gives on the first of these comma-separated addresses to answer.
+    """Asks a run how it is going, through the first of these comma-separated addresses to answer.
+
+    That is also what `thinwire status --json` prints. A figure that is not known is None.
+
+    Returns:
+        A dict with the `run`'s id, when it `began` in seconds since 1970, its highest `step`, its mean
+        `loss`, its `min_workers` and `description`, and whether the process that answered `is_hub`.
+        `members` lists the workers, oldest first, and then the witnesses. `joining` lists those that are not
+        members yet. Each entry has `number` (-1 for a witness), `name`, `address`, `device`, `workers`,
+        `step`, `loss`, `samples_per_second`, `bytes_per_second`, `round_trip` (seconds), `waiting` (0 to 1),
+        `is_reachable`, `is_lost`, `silent_for` and `fault`, and one that is joining has `is_receiving`.
+        `events` has the last 32 that this process heard of, each with `time`, `kind`, `number` and `text`.
 
     Raises:
         MismatchError: it has another secret or another version, so that waiting would not help.

@@ -1,4 +1,4 @@
-"""What a process tells `inquire` about its run. docs/status.md explains each field.
+"""What a process tells `inquire` about its run. docs/how-to/watch-a-run.md explains the columns.
 
 Each process measures its own figures, which ride in its heartbeats. So any one can answer for all.
 """

@@ -66,7 +66,12 @@ class Limits:
 
 
 def arguments_from_environment(**options: Any) -> dict[str, Any]:
-    """See `ElasticGroup.from_env`, whose `options` these are."""
+    """See `ElasticGroup.from_env`, whose `options` these are.
+
+    `thinwire run` sets two variables that users need not know. THINWIRE_BEGIN=HOST:PORT begins a run there,
+    as rank 0 of 1. With THINWIRE_MACHINE, the path of a fresh file, the LOCAL_WORLD_SIZE workers that have it
+    are a `machine`.
+    """
     has_machine = options.get("machine") is not None
     path = None if has_machine else os.environ.get(MACHINE_VARIABLE)
     arguments = _place_in_run(options.get("mesh"), counts_machines=has_machine or bool(path))

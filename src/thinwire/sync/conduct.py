@@ -1,11 +1,26 @@
-"""Finds a worker whose gradients are far out of line. docs/failures.md has the rules in words.
+"""Finds a worker whose gradients are far out of line.
 
 Each member judges only itself, against the reports in the others' headers, and puts what it finds in its own.
 So no two members need the same history or the same arithmetic, and a joiner needs no state. Who is left out
 then follows from the headers alone.
 
 Data that is merely different can give gradients that are unrelated to the others', or opposite to them. So
-neither is a fault by itself.
+neither is a fault by itself. These are:
+
+random    The others' gradients have a pattern: the rows of a matrix resemble each other, or a gradient
+          resembles the last one. Its own have none, though most of their values are not zero.
+flipped   For 20 steps the others' signs have agreed with each other, and its own have opposed them about as
+          strongly. Either that began suddenly, or the changes in its gradients mirror theirs too.
+huge      Its gradients point the others' way, and are over 50 times their recent peak. It counts again
+          under 25 times.
+stale     Its gradients stay the same, at any scale and but for a little noise, while the others' change.
+a move    Under local steps, its weights have moved over 4 times as far as those of all the others together.
+
+Huge gradients go unnoticed while the others' peak is over 64 times their usual size, since a sound worker's
+rare hard batch is then as far out of line. Flipped ones go unnoticed where the others hardly agree. With over
+4 steps between exchanges, a worker that is flipped from its start is found in its first 6 exchanges or never,
+since other data can look the same later. Checkpoints and joiners carry no verdicts, so a faulty worker counts
+in the first vote after the members change, and after a resume until it is found again.
 """
 
 import math

@@ -35,7 +35,9 @@ class Chat:
         self._model = pretrained.load_model(place, dtype=dtype).to(device)
         self._positions = pretrained.max_positions(self._model.config) or math.inf
         self._length = length
-        self._sampling = {"do_sample": temperature > 0} | ({"temperature": temperature} if temperature else {})
+        self._sampling = {"do_sample": temperature > 0} | (
+            {"temperature": temperature} if temperature else {}
+        )
         self._messages: list[dict[str, str]] = []
 
     def answer(self, question: str, show: Callable[[str], None]) -> None:

@@ -34,6 +34,7 @@ def export(
 
     Every rank of a sharded model's mesh must call it, and the first one writes. Other replicas need not
     call it, and a model that is not sharded involves no other worker. Nobody holds the whole model.
+    PEFT and quantized models are refused.
 
     Args:
         path: a folder, made if need be. An earlier export in it is replaced once this one is whole.
@@ -43,7 +44,8 @@ def export(
         max_file_bytes: the most tensor data in one file. A larger tensor gets a file to itself.
 
     Raises:
-        ThinwireError: on all ranks of the mesh, if the folder could not be written.
+        ThinwireError: on all ranks of the mesh, if the folder could not be written, or a weight would
+            overflow in float16.
 
     Example:
         >>> export(folder, torch.nn.Linear(4, 1), dtype=torch.bfloat16)

@@ -35,6 +35,10 @@ def load(
     its folder, and a warning says so. After an elastic run, a worker that lacks the newest snapshot is sent
     another's state.
 
+    Tensors are read one at a time, and checked against their hashes. An optimizer that has already stepped
+    holds its old state until the new one is whole. An optimizer or module with loading code or a load
+    pre-hook of its own is given all its saved tensors at once, on the host.
+
     Args:
         path: the folder given to `save`, or one snapshot inside it.
         model: bare, sharded, or wrapped by DDP or torch.compile.
@@ -47,6 +51,12 @@ def load(
     Raises:
         FileNotFoundError: no worker has a checkpoint there, nor a part of a copy of one.
         ThinwireError: a file is missing or damaged, or does not fit the model. Nothing was changed.
+
+    Example:
+        >>> model = torch.nn.Linear(4, 1)
+        >>> saved = thinwire.save(folder, model, None, extra={"epoch": 3})
+        >>> load(folder, model, None)
+        {'epoch': 3}
     """
     machine = machine_of(optimizer, group)
     saved: dict[str, Any] = {}

@@ -9,4 +9,10 @@
 
 `TrackedState` has the user's objects, and asks a `Joinable` for the optimizer's state. That is sync/'s
 `JoinState`, which in turn asks the optimizer's `Replica` for what depends on the method.
+
+Step 4 makes the joiner's first round a step, at the same line of the program as on the others. While
+streaming, the admission is a round of its own between two background exchanges. The steps to replay may add
+an eighth to the state's bytes for each replica, and half at most. Then the members wait, so a join takes at
+most 1.5 times as long as sending the state. Both sides keep their copies in temporary files, and the joiner
+loads its copy only once all has arrived, so a transfer that breaks off changes nothing.
 """

@@ -35,46 +35,59 @@ class LaunchOptions(Options):
 
     workers: int | None = option(
         None,
-        f"local processes (default: {DEFAULT_WORKERS}, or torchrun's; in an elastic run across machines, "
-        "one for each GPU, or 1)",
+        f"processes to start on this machine (default: {DEFAULT_WORKERS}, or torchrun's; in an elastic run "
+        "across machines, one for each GPU, or 1)",
         least=1,
     )
-    shard: int = option(1, "workers that split one replica of the model between them", least=1, metavar="K")
-    offload: bool = option(
-        False, "keep weights, gradients and optimizer state in host memory, and step there"
+    shard: int = option(
+        1, "split each copy of the model between K workers, which need fast links", least=1, metavar="K"
     )
-    device: str = option("auto", "auto is cuda if there is one", choices=["auto", "cpu", "cuda"])
+    offload: bool = option(
+        False, "keep weights, gradients and optimizer state in host memory, to save GPU memory"
+    )
+    device: str = option("auto", "auto takes GPUs if there are any", choices=["auto", "cpu", "cuda"])
     # A program may pass None, which takes NCCL wherever it can serve.
-    backend: str | None = option("gloo", "nccl needs a GPU for each worker", choices=["gloo", "nccl"])
-    timeout: float = option(600.0, "seconds to wait for another worker", least=1)
+    backend: str | None = option(
+        "gloo", "of a run that is not elastic; nccl needs a GPU for each worker", choices=["gloo", "nccl"]
+    )
+    timeout: float = option(600.0, "seconds to wait for other workers before giving up", least=1)
 
     elastic: bool = option(False, "go on when workers die, freeze or leave, and let others join")
     join: str | None = option(
-        None, "join the elastic run that has a reachable member or a hub there", metavar="HOST:PORT"
+        None,
+        "join the run through a reachable member or a hub; separate several addresses with commas",
+        metavar="HOST:PORT",
     )
     listen: str | None = option(
         None,
-        "this machine's address and port; 0.0.0.0 or [::] is every interface (default: loopback, or the "
-        "interface that leads to the run)",
+        "where this machine accepts connections; 0.0.0.0 or [::] is every interface (default: loopback, or "
+        "with --join the interface that leads to the run)",
         metavar="HOST[:PORT]",
     )
     announce: str | None = option(
-        None, "what the others dial, if not --listen, as behind a forwarded port", metavar="HOST[:PORT]"
+        None,
+        "the address that other machines connect to, such as your router's (default: that of --listen)",
+        metavar="HOST[:PORT]",
     )
     max_restarts: int | None = option(
-        None, f"of a machine's workers after a crash (default: {DEFAULT_RESTARTS})", metavar="N"
+        None,
+        f"how often this machine's workers start again after a crash (default: {DEFAULT_RESTARTS})",
+        metavar="N",
     )
     min_workers: int | None = option(
         None,
-        f"with fewer, steps wait for joiners; a machine that is one voter counts once (default: "
-        f"{Limits.min_workers})",
+        "train only while the run has this many members; a machine whose workers share one vote counts once "
+        f"(default: {Limits.min_workers})",
         least=1,
+        metavar="N",
     )
     heartbeat_timeout: float | None = option(
         None, f"seconds of silence after which a worker is dropped (default: {Limits.heartbeat_timeout:g})"
     )
     straggler_timeout: float | None = option(
-        None, f"seconds that a live worker may hold up the others (default: {Limits.straggler_timeout:g})"
+        None,
+        f"seconds after which a worker that holds up the others is dropped (default: "
+        f"{Limits.straggler_timeout:g})",
     )
 
     shards_itself: bool = False  # whether the program splits its model without `shard`

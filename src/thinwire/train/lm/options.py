@@ -49,12 +49,18 @@ class TrainOptions(LaunchOptions):
     )
 
     data: tuple[str, ...] = option(
-        (), "files, folders or globs of text or tables (default: Python's help)", nargs="+", metavar="PATH"
+        (),
+        "files, folders or globs of text or tables. The last tenth, up to 65,536 tokens, is held out for "
+        "validation (default: the help topics that ship with Python)",
+        nargs="+",
+        metavar="PATH",
     )
-    own_data: bool = option(False, "let each machine train on other --data; the first one's is validated on")
+    own_data: bool = option(
+        False, "let each machine train on different --data; the first machine's held-out part is sent to all"
+    )
     out: str = option("runs/train", "the folder for results; a run that is there resumes", metavar="DIR")
     steps: int = option(
-        600, "optimizer steps in all (default: 600; with --model, one pass over the data at most)", least=1
+        600, "optimizer steps (default: 600; with --model, one pass over the data if that is less)", least=1
     )
     batch_size: int = option(
         8,
@@ -62,66 +68,82 @@ class TrainOptions(LaunchOptions):
         "tokens)",
         least=1,
     )
-    accumulation: int = option(1, "forward passes in one step", least=1)
-    balance: bool = option(False, "under a vote, move passes from slow workers to fast ones")
-    seed: int = option(0, "for the weights and the batches")
+    accumulation: int = option(1, "forward passes whose gradients add up to one step", least=1)
+    balance: bool = option(
+        False, "under a vote with --accumulation, move forward passes from slow workers to fast ones"
+    )
+    seed: int = option(0, "for the initial weights and the batches")
 
-    text_column: str | None = option(None, "of a table (default: found by name)", metavar="NAME")
-    prompt_column: str | None = option(None, "likewise", metavar="NAME")
-    completion_column: str | None = option(None, "likewise", metavar="NAME")
-    messages_column: str | None = option(None, "likewise", metavar="NAME")
-    chosen_column: str | None = option(None, "likewise", metavar="NAME")
+    text_column: str | None = option(None, "the column of plain text", metavar="NAME")
+    prompt_column: str | None = option(None, "the column of prompts", metavar="NAME")
+    completion_column: str | None = option(None, "the column of answers", metavar="NAME")
+    messages_column: str | None = option(None, "the column of chats", metavar="NAME")
+    chosen_column: str | None = option(None, "the column of preferred answers", metavar="NAME")
 
-    model: str | None = option(None, "a Hugging Face model's name or folder (default: the built-in model)")
-    layers: int = option(2, "transformer blocks", least=1)
-    width: int = option(96, "the hidden size", least=1)
-    heads: int = option(4, "attention heads", least=1)
+    model: str | None = option(
+        None, "the name or folder of a Hugging Face causal model (default: a small byte-level GPT)"
+    )
+    layers: int = option(2, "transformer blocks of the default model", least=1)
+    width: int = option(96, "its hidden size", least=1)
+    heads: int = option(4, "its attention heads", least=1)
     context: int = option(
         32,
         f"tokens in a sequence (default: 32; with --model, at most {PRETRAINED_CONTEXT})",
         least=1,
     )
-    dtype: str = option("fp32", "of the weights with a vote, and else of autocast", choices=list(DTYPES))
+    dtype: str = option(
+        "fp32",
+        "under a vote, the dtype of the weights; other optimizers keep fp32 weights and compute in it",
+        choices=list(DTYPES),
+    )
     compute_dtype: str | None = option(
-        None, "of this machine's autocast, with fp32 weights (default: --dtype)", choices=list(DTYPES)
+        None,
+        "the dtype that this machine computes in, if the weights are fp32 (default: --dtype)",
+        choices=list(DTYPES),
     )
 
     optimizer: str = option(
         AUTO,
-        f"{_METHODS_HELP}; auto, the default, measures the link and takes muon or streaming",
+        f"{_METHODS_HELP}. The default, auto, takes streaming in an elastic run or with one replica. "
+        "Otherwise it times the link, and takes muon if a vote would add at most a fifth to a step",
         choices=ChainMap[str, Any]({AUTO: None}, METHODS),
     )
     bits: float | str | None = option(
         None,
-        "what a worker may send for each parameter and step, or auto for what the link carries (default: "
-        "auto for streaming; local goes by --sync-interval)",
+        "for streaming and local, the bits that a worker may send for each parameter and step. With auto it "
+        "sends what the link carries, so the run is not exactly repeatable (default: auto for streaming)",
         positive=True,
         type=_read_bits,
     )
     lr: float | None = option(
-        None, f"the peak rate (default: {_DEFAULT_RATES}; with --model, measured on it)", positive=True
+        None,
+        f"the peak learning rate (default: {_DEFAULT_RATES}; with --model, derived from the size of its "
+        "hidden states, and at most 0.0001)",
+        positive=True,
     )
     betas: tuple[float, float] | None = option(
         None,
-        f"the optimizer's (default: {_STREAMING_BETAS} for streaming, and {_BETAS} for the others)",
+        f"decay rates of the momenta (default: {_STREAMING_BETAS} for streaming, and otherwise {_BETAS})",
         type=float,
         nargs=2,
         metavar="BETA",
     )
-    weight_decay: float = option(0.1, "on matrices only (default: 0.1; with --model, 0)")
-    warmup: float = option(0.1, "the share of steps before the cosine decay")
+    weight_decay: float = option(0.1, "applies to matrices only (default: 0.1; with --model, 0)")
+    warmup: float = option(0.1, "the share of steps that warm up; a cosine then falls to a tenth of --lr")
     clip: float | None = option(None, "the largest gradient norm; 0 for none (default: 1, 0 with --overlap)")
-    overlap: bool = option(False, "send signs during the backward pass")
-    vote_rounds: int = option(2, "1 saves a round trip, and sends N - 1 bits a parameter", choices=[1, 2])
-    momentum_bits: int = option(32, "of Lion's and Muon's momentum", choices=[8, 32])
-    kernel: str = option("auto", "the CPU kernels", choices=["auto", *available_kernels()])
+    overlap: bool = option(False, "under a vote, send during the backward pass; excludes --clip and fp16")
+    vote_rounds: int = option(
+        2, "1 saves a round trip, but each of N workers sends N - 1 bits a parameter", choices=[1, 2]
+    )
+    momentum_bits: int = option(32, "8 saves memory under a vote or --optimizer lion", choices=[8, 32])
+    kernel: str = option("auto", "which CPU kernels to use", choices=["auto", *available_kernels()])
 
-    sync_interval: int = option(50, "the steps in a round of local SGD", least=1)
-    compress: str = option("none", "of what a round sends", choices=["none", "int8", "int4", "sparse"])
-    outer_lr: float = option(1.0, "the share of the workers' mean move that a round takes", positive=True)
-    outer_momentum: float = option(0.5, "Nesterov's, from round to round; 0 for none")
+    sync_interval: int = option(50, "steps between two syncs", least=1)
+    compress: str = option("none", "how a sync is encoded", choices=["none", "int8", "int4", "sparse"])
+    outer_lr: float = option(1.0, "the learning rate of the outer step at each sync", positive=True)
+    outer_momentum: float = option(0.5, "the Nesterov momentum of the outer step; 0 for none")
     fragments: int = option(1, "parts of the model that sync in turn", least=1)
-    delay: int = option(0, "steps to take while a fragment is in flight")
+    delay: int = option(0, "steps to take while a fragment is being sent")
 
     eval_every: int = option(100, "steps between validations", least=1)
     eval_tokens: int = option(2**16, "the most held-out tokens that a validation reads", least=1)
