@@ -1,4 +1,4 @@
-"""Each way to install the last commit gives a `thinwire train` that runs, outside the checkout."""
+"""Each way to install the last commit gives commands that run outside the checkout."""
 
 import json
 import os
@@ -8,6 +8,7 @@ import sysconfig
 
 import pytest
 
+from tests.docs.tutorials.chat_model import Reader
 from tests.support import ROOT
 from thinwire.kernels import available_kernels
 
@@ -29,19 +30,34 @@ def sources(tmp_path_factory):
     return {"wheel": wheel, "sdist": sdist, "git": f"git+{clone.as_uri()}"}
 
 
+def install(source, folder, **variables):
+    """Into a new virtual environment, `env`. Returns the variables to run it with."""
+    run(sys.executable, "-m", "venv", folder / "env")
+    [packages] = folder.glob("env/lib/*/site-packages")
+    environment = {**os.environ, **variables}
+    environment.pop("PYTHONPATH", None)
+    run("env/bin/pip", "install", "--no-deps", "--no-cache-dir", source, cwd=folder, env=environment)
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))  # spares a download of torch
+    assert (packages / "thinwire").is_dir()
+    return environment
+
+
+@pytest.mark.parametrize(
+    ("source", "route"), [("wheel", Reader.through_a_hub), ("git", Reader.on_one_computer)]
+)
+def test_an_installed_copy_runs_the_first_tutorial(sources, source, route, tmp_path):
+    url = sources["wheel"].as_uri() if source == "wheel" else sources["git"]
+    environment = install(f"thinwire[hf] @ {url}", tmp_path)
+    reader = Reader(tmp_path, [tmp_path / "env/bin/thinwire"], environment)
+    reader.follow(route)
+
+
 @pytest.mark.parametrize(
     ("source", "compiler"), [("wheel", "missing"), ("sdist", None), ("git", None), ("sdist", "missing")]
 )
 def test_an_installed_copy_trains(sources, source, compiler, tmp_path):
-    run(sys.executable, "-m", "venv", tmp_path / "env")
-    [packages] = tmp_path.glob("env/lib/*/site-packages")
-    environment = {**os.environ, **({"CC": compiler} if compiler else {})}
-    environment.pop("PYTHONPATH", None)
+    environment = install(sources[source], tmp_path, **({"CC": compiler} if compiler else {}))
     options = {"cwd": tmp_path, "env": environment}
-    run("env/bin/pip", "install", "--no-deps", "--no-cache-dir", sources[source], **options)
-    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))  # spares a download of torch
-    assert (packages / "thinwire").is_dir()
-
     done = run("env/bin/thinwire", "train", "--workers", "2", "--steps", "3", "--out", "run", **options)
     summary = json.loads((tmp_path / "run/summary.json").read_text())
     assert summary["finished"] and summary["replicas_identical"]

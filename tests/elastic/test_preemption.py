@@ -1,4 +1,4 @@
-"""Real processes, which run the example of docs/failures.md and meet real signals."""
+"""Real processes, which run the example of docs/how-to/machines.md and meet real signals."""
 
 import os
 import re
@@ -11,7 +11,7 @@ import pytest
 from tests.support import ROOT
 from tests.support.fleet import free_address, wait_until
 
-EXAMPLE = re.findall(r"```python\n(.*?)```", (ROOT / "docs/failures.md").read_text(), re.S)[0]
+EXAMPLE = re.findall(r"```python\n(.*?)```", (ROOT / "docs/how-to/machines.md").read_text(), re.S)[0]
 # The example runs as it stands, until the test asks for the end.
 PRELUDE = """
 import os, pathlib, sys, time, torch, thinwire

@@ -68,3 +68,11 @@ def test_from_env_says_what_is_missing(monkeypatch):
     monkeypatch.delenv("RANK", raising=False)
     with pytest.raises(InputError, match="RANK is not set. Launch with torchrun.* THINWIRE_JOIN"):
         ElasticGroup.from_env()
+
+
+def test_the_launchers_min_workers_is_never_overruled_in_silence(monkeypatch):
+    monkeypatch.setenv("THINWIRE_JOIN", "127.0.0.1:1")
+    monkeypatch.setenv("THINWIRE_MIN_WORKERS", "2")
+    assert settings.arguments_from_environment()["min_workers"] == 2
+    with pytest.raises(InputError, match="sets min_workers=3, and --min-workers"):
+        settings.arguments_from_environment(min_workers=3)

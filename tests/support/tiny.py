@@ -40,6 +40,19 @@ def save_model(kind, folder):
     return str(folder)
 
 
+def save_chat_model(folder):
+    """Its weights are large enough that an answer depends on the whole prompt."""
+    config = model("llama").config
+    config.max_position_embeddings, config.initializer_range = 128, 0.2
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    chatting = tokenizer()
+    chatting.chat_template = (
+        "{% for m in messages %}{{ m['role'] }}: {{ m['content'] }}<end>{% endfor %}"
+        "{{ 'assistant: ' if add_generation_prompt }}"
+    )
+    chatting.save_pretrained(folder)
+
+
 def save_jsonl(rows, path):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
