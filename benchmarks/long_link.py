@@ -25,7 +25,7 @@ from harness.host_network import open_places
 from harness.host_workers import Log, elastic_group, on_hosts, preload
 
 import thinwire
-from thinwire.comm.transport import congestion
+from thinwire._utils import system
 
 METHODS = ["the vote", "the vote, rounds=1", "LocalSGD, a sync", "all-reduce, fp32"]
 SIDES = ["fixed", "elastic"]
@@ -64,7 +64,7 @@ def work(
     except (PermissionError, FileNotFoundError):
         return
     if tcp == "reno-only":
-        congestion._ALGORITHM = b"unknown"
+        system._ALGORITHM = b"unknown"
     dist.init_process_group("gloo")
     for method in methods:
         for side in SIDES[: 1 if "all-reduce" in method else 2]:

@@ -1,7 +1,6 @@
 """Copies of tensors that wait in a temporary file, since a second model may not fit in memory."""
 
 import logging
-import os
 import shutil
 import tempfile
 import threading
@@ -12,14 +11,13 @@ from io import FileIO
 import torch
 from torch import Tensor
 
-from thinwire._utils import deferred
+from thinwire._utils import deferred, system
 from thinwire._utils.hashing import bytes_of
 
 logger = logging.getLogger(__name__)
 
 _MEMORY_BYTES = 2**24  # so a small state never touches the disk
 _SPARE_BYTES = 2**30  # of the disk, which the run's logs and checkpoints need too
-_ON_DISK = "/var/tmp"  # unlike /tmp, which many systems keep in memory
 
 
 class Spool:
@@ -50,7 +48,7 @@ class Spool:
         return tensor.detach().to("cpu", copy=True)
 
     def _write(self, tensor: Tensor) -> int:
-        folder, data = _folder(), bytes_of(tensor).cpu().numpy().data
+        folder, data = system.temporary_folder_on_disk(), bytes_of(tensor).cpu().numpy().data
         if (free := shutil.disk_usage(folder).free) < len(data) + _SPARE_BYTES:
             raise OSError(f"{folder} has only {free / 1e9:.1f} GB free")
         with self._lock:
@@ -73,7 +71,3 @@ class Spool:
                     raise OSError("the temporary file with a copy of the run's state was cut short")
                 data = data[count:]
         return tensor
-
-
-def _folder() -> str:
-    return os.environ.get("TMPDIR") or (_ON_DISK if os.access(_ON_DISK, os.W_OK) else tempfile.gettempdir())

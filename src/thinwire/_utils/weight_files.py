@@ -24,7 +24,7 @@ def find_files(source: str | os.PathLike[str]) -> list[Path]:
     if (path := _first_file(source)).suffix != ".json":
         return [path]
     try:
-        parts = sorted(set(json.loads(path.read_text())["weight_map"].values()))
+        parts = sorted(set(json.loads(path.read_bytes())["weight_map"].values()))
     except (ValueError, KeyError, TypeError) as error:
         raise CheckpointError(f"{path} is not an index of weights: {error!r}") from error
     paths = {part: fetch(source, part) for part in parts}

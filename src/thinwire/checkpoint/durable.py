@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import json
-import os
 import re
 import shutil
 import uuid
@@ -13,6 +12,7 @@ from typing import TypedDict
 
 from filelock import FileLock
 
+from thinwire._utils import system
 from thinwire._utils.hashing import hash_file
 
 CHECKSUMS = "checksums.json"
@@ -33,11 +33,7 @@ class Checksum(TypedDict):
 def flush(path: Path) -> None:
     """Returns when a file's bytes, or a folder's list of names, are on the disk."""
     with _ignoring(_REFUSED if path.is_dir() else _UNSUPPORTED):
-        descriptor = os.open(path, os.O_RDONLY if os.name == "posix" else os.O_RDWR)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        system.flush_to_disk(path)
 
 
 def flush_tree(folder: Path) -> None:
@@ -56,7 +52,7 @@ def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
         with _ignoring(_REFUSED):
             temporary.chmod(mode)  # safetensors ignores the umask
         flush(temporary)
-        temporary.replace(path)
+        system.despite_readers(temporary.replace, path)
     finally:
         with contextlib.suppress(OSError):  # it would hide the cause
             temporary.unlink()
@@ -100,11 +96,11 @@ def replace_folder(draft: Path, target: Path) -> None:
     aside = target.with_name(f".{target.name}.replaced")
     if target.exists():
         shutil.rmtree(aside, ignore_errors=True)
-        target.rename(aside)
-    draft.rename(target)
+        system.despite_readers(target.rename, aside)
+    system.despite_readers(draft.rename, target)
     flush(target.parent)
     with contextlib.suppress(FileNotFoundError):
-        aside.rename(draft)  # so that half a removal is never restored
+        system.despite_readers(aside.rename, draft)  # so that half a removal is never restored
     shutil.rmtree(draft, ignore_errors=True)
 
 

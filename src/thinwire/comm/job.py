@@ -2,7 +2,8 @@
 
 import contextlib
 import os
-import sys
+import tempfile
+import uuid
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -13,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
+from thinwire._utils import system
 from thinwire.comm.groups import Group, resolve_group
 from thinwire.comm.transport import gloo
 from thinwire.errors import InputError, ThinwireError, first_line, warn
@@ -21,7 +23,7 @@ WITH_NCCL = "cpu:gloo,cuda:nccl"  # small tensors stay on the host
 _ABORTED = "this worker has aborted the process group"
 # They keep the backends of workers on one machine off the network.
 LOOPBACK_VARIABLES = dict.fromkeys(
-    (gloo.INTERFACE_VARIABLE, "NCCL_SOCKET_IFNAME"), "lo0" if sys.platform == "darwin" else "lo"
+    (gloo.INTERFACE_VARIABLE, "NCCL_SOCKET_IFNAME"), system.loopback_interface()
 )
 
 
@@ -182,7 +184,14 @@ def start_group_of_one() -> None:
     """A default process group of this worker alone, for a library that would look for torchrun's others."""
     os.environ.setdefault("MASTER_ADDR", "127.0.0.1")  # Accelerate wants one, and nothing calls it
     with on_loopback():
-        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        dist.init_process_group("gloo", store=lone_store(), rank=0, world_size=1)
+
+
+def lone_store() -> dist.Store:
+    """For a process that is alone. torch for Windows has no store in memory. A store removes its file."""
+    if hasattr(dist, "HashStore"):
+        return dist.HashStore()
+    return dist.FileStore(str(Path(tempfile.gettempdir(), f"thinwire-{uuid.uuid4().hex}")), 1)
 
 
 def local_store(scratch: Path) -> dist.Store:

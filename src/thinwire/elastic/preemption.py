@@ -1,12 +1,13 @@
 """Turns SIGTERM, whose default is a sudden death, into an exit during which open groups leave cleanly."""
 
 import contextlib
-import os
 import signal
 import sys
 import threading
 from collections.abc import Iterator
 from typing import Any
+
+from thinwire._utils import system
 
 _EXIT_STATUS = 128 + signal.SIGTERM
 _users: set[object] = set()
@@ -70,5 +71,4 @@ def _on_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
-if hasattr(os, "register_at_fork"):  # a pool ends its workers with SIGTERM
-    os.register_at_fork(after_in_child=_restore_default)
+system.after_fork(_restore_default)  # a pool ends its workers with SIGTERM

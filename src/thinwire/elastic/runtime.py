@@ -1,21 +1,19 @@
 """The protocol's only source of time, threads, chance and sockets, so that a test can replace them all."""
 
 import contextlib
-import ctypes
 import math
 import random
-import sys
 import threading
 import time
 from collections.abc import Callable
 
+from thinwire._utils import system
 from thinwire.comm.transport.addresses import Endpoint
 from thinwire.comm.transport.wire import Receiver, Wire
 from thinwire.comm.transport.zeromq import ZeroMQWire
 
 _POLL_SECONDS = 0.05
 _LONGEST_GAP_SECONDS = 0.25  # the wire looks at the clock far more often
-_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
 class Runtime:
@@ -63,9 +61,7 @@ class Runtime:
 
         def run() -> None:
             work()
-            # glibc gives each thread an arena that keeps what was freed, so the state's copies would stay.
-            if _malloc_trim is not None:
-                _malloc_trim(0)
+            system.return_freed_memory()  # or the state's copies would stay
 
         thread = threading.Thread(target=run, name="thinwire-connection", daemon=True)
         with self.changed, contextlib.suppress(RuntimeError):  # some Pythons start none while they exit

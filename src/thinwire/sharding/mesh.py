@@ -19,6 +19,7 @@ from thinwire.comm import FixedGroup, equalize
 from thinwire.comm.job import (
     backend_on,
     backends_for,
+    lone_store,
     on_loopback,
     own_device,
     start_default_group,
@@ -42,7 +43,7 @@ def default_mesh(device: torch.device | None, *, offload: bool = False) -> Devic
         if not offload:  # which is of use to a worker alone
             warn("there is no process group, so this process holds the only shard. Start it with torchrun")
         with on_loopback():
-            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+            dist.init_process_group("gloo", store=lone_store(), rank=0, world_size=1)
             return default_mesh(device, offload=offload)
     if not dist.is_initialized():
         start_default_group(None, dist.default_pg_timeout.total_seconds(), None, device_id=device)

@@ -7,7 +7,6 @@ never meet these, so their order among each other need not be the same on all wo
 
 import atexit
 import contextlib
-import os
 import sys
 import threading
 import time
@@ -19,6 +18,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from thinwire._utils import system
 from thinwire.comm import Group
 from thinwire.comm.site import Site
 from thinwire.elastic import DroppedError, MemberGroup
@@ -147,6 +147,5 @@ def _finish_at_exit() -> None:
         time.sleep(0.005)
 
 
-if hasattr(os, "register_at_fork"):  # a child has none of these threads
-    os.register_at_fork(after_in_child=_unfinished.clear)
-    os.register_at_fork(after_in_child=_at_work.clear)
+system.after_fork(_unfinished.clear)  # a child has none of these threads
+system.after_fork(_at_work.clear)

@@ -1,7 +1,6 @@
 """A run's folder: whether to start, resume or refuse, so that no run overwrites another."""
 
 import contextlib
-import fcntl
 import json
 import math
 import os
@@ -11,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from thinwire._utils import system
 from thinwire.checkpoint import folder as snapshots
 from thinwire.checkpoint.durable import write_atomically
 from thinwire.data.files import expand_user
@@ -65,7 +65,7 @@ class RunFolder:
         self.metrics, self.summary = self.path / METRICS, self.path / SUMMARY
         self.flag = program.spell(program.folder_option)
         self._results = [self.path / name for name in program.results]
-        self._lock: int | None = None
+        self._lock: system.FolderLock | None = None
         if not path:
             raise InputError(f"{self.flag} is empty: name a folder")
 
@@ -177,25 +177,25 @@ class RunFolder:
         """Checks the folder, and locks it until `release` or the end of this process."""
         if self._lock is None:
             self.check(record)
-            self._hold(fcntl.LOCK_EX)
+            self._hold(shared=False)
             for debris in self.checkpoint.glob(f"{RESCUE_PREFIX}*"):
                 shutil.rmtree(debris, ignore_errors=True)
 
     def share(self) -> None:
         """Every member of an elastic run holds the folder: any keeps a new run out, and none a member."""
-        self._hold(fcntl.LOCK_SH)
+        self._hold(shared=True)
 
     def release(self) -> None:
         if self._lock is not None:
-            os.close(self._lock)
+            self._lock.close()
             self._lock = None
 
-    def _hold(self, mode: int) -> None:
+    def _hold(self, *, shared: bool) -> None:
         if self._lock is None:
             self.path.mkdir(parents=True, exist_ok=True)
-            self._lock = os.open(self.path, os.O_RDONLY)
+            self._lock = system.FolderLock(self.path)
         try:
-            fcntl.flock(self._lock, mode | fcntl.LOCK_NB)
+            self._lock.hold(shared=shared)
         except BlockingIOError:
             self.release()
             raise InputError(f"another run is writing to {self.path}") from None

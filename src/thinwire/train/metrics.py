@@ -44,6 +44,7 @@ class MetricsLog:
                 if is_new_term:
                     # Into a new file: a leader that was frozen wakes with the old one open.
                     write_atomically(self._folder.metrics, lambda draft: self._rewrite(draft, step))
+                    self._file = self._folder.metrics.open("a")
                 else:
                     self._append([row for row in self.recent if row["step"] > self._last_row.get("step", 0)])
         except OSError:
@@ -77,6 +78,7 @@ class MetricsLog:
         self.close()
         self._file, self._last_row = draft.open("a"), {}
         self._append([rows[number] for number in sorted(rows) if number <= step])
+        self.close()  # Windows cannot rename an open file
 
     def _append(self, rows: list[dict[str, Any]]) -> None:
         assert self._file is not None

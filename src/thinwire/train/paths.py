@@ -37,10 +37,15 @@ def relocated(options: dict[str, Any], locations: dict[str, str]) -> dict[str, A
     }
 
 
+def looks_like_a_path(text: str) -> bool:
+    """Whether its start rules out a name on the hub."""
+    return text.startswith((".", "~")) or bool(Path(text).anchor)
+
+
 def missing_paths(name: str, value: Any) -> list[str]:
     """Those of an option that lead nowhere, and cannot be names on the hub."""
     texts = _listed(value) if name in PATH_OPTIONS else []
-    return [t for t in texts if (name in _FILE_OPTIONS or t.startswith((".", "/", "~"))) and not _exists(t)]
+    return [t for t in texts if (name in _FILE_OPTIONS or looks_like_a_path(t)) and not _exists(t)]
 
 
 def is_same_input(name: str, recorded: Any, given: Any) -> bool:

@@ -13,6 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from thinwire.data.files import expand_user
 from thinwire.errors import InputError, first_line, warn
+from thinwire.train.paths import looks_like_a_path
 
 _HUB_SECONDS = 10
 # transformers goes on without these, also when it is the hub that has failed.
@@ -32,7 +33,7 @@ def locate(name: str) -> str:
     path = expand_user(name)
     if path.is_dir():
         return str(path.resolve())
-    if path.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
+    if path.exists() or looks_like_a_path(name) or name.count("/") > 1:
         raise InputError(f"{name} is neither a model's folder nor a name on the hub")
     return name
 

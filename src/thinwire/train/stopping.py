@@ -1,6 +1,5 @@
 """Turns Ctrl-C and SIGTERM into a request to stop, and lets all workers act on it after the same step."""
 
-import os
 import signal
 import threading
 from collections.abc import Callable, Collection, Sequence
@@ -11,7 +10,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from thinwire._utils.processes import STOP_SIGNALS
+from thinwire._utils import system
 from thinwire.comm import Group
 from thinwire.elastic import ElasticGroup
 
@@ -44,7 +43,9 @@ class StopSignal:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():  # no other gets signals
-            heeded = [n for n in STOP_SIGNALS if n in self._always or signal.getsignal(n) != signal.SIG_IGN]
+            heeded = [
+                n for n in system.STOP_SIGNALS if n in self._always or signal.getsignal(n) != signal.SIG_IGN
+            ]
             self._handlers_before = {number: signal.signal(number, self._handle) for number in heeded}
         return self
 
@@ -140,8 +141,8 @@ class StopPoll:
 def _spare_forked_child() -> None:
     """torchrun signals a worker's whole process group, and a loader that lost its processes ends the run."""
     if isinstance(getattr(signal.getsignal(signal.SIGTERM), "__self__", None), StopSignal):
-        os.setpgrp()
+        system.leave_process_group()
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # which is how a pool ends its processes
 
 
-os.register_at_fork(after_in_child=_spare_forked_child)
+system.after_fork(_spare_forked_child)

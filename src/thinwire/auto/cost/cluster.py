@@ -1,17 +1,16 @@
 """The machines as the cost model sees them, and how they are measured."""
 
-import contextlib
 import math
 import os
 import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
+from thinwire._utils import system
 from thinwire._utils.console import quantity
 from thinwire.comm import Group
 from thinwire.comm.job import backend_on
@@ -19,7 +18,6 @@ from thinwire.comm.job import backend_on
 LONGEST_PROBE_SECONDS = 0.25
 SMALLEST_PROBE_BYTES, LARGEST_PROBE_BYTES = 2**16, 2**26
 USABLE_SHARE = 0.9  # the rest is for the allocator's gaps, the libraries and the data
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 @dataclass(frozen=True)
@@ -115,10 +113,7 @@ def _capacity(device: torch.device, per_host: int) -> float:
     if device.type == "cuda":
         free, _ = torch.cuda.mem_get_info(device)
         return USABLE_SHARE * (free + torch.cuda.memory_reserved(device))
-    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    with contextlib.suppress(OSError, ValueError):  # there is no container, or it has no limit
-        total = min(total, int(_CONTAINER_LIMIT.read_text()))
-    return USABLE_SHARE * total / per_host
+    return USABLE_SHARE * system.memory_bytes() / per_host
 
 
 def _measure_link(

@@ -20,6 +20,7 @@ from thinwire.auto.search.sandbox import TrialModel, describe, sandbox
 from thinwire.auto.strategy import Strategy
 from thinwire.auto.task import Task
 from thinwire.comm import Group
+from thinwire.comm.job import lone_store
 from thinwire.optim import ReplicatedOptimizer
 
 FEWEST_STEPS = 3  # two in which memory is watched, and one that is timed
@@ -78,7 +79,7 @@ class _DryRun:
     ) -> None:
         self._strategy, self._task, self._world, self._groups = copy.deepcopy(strategy), task, world, groups
         self._deadline = time.monotonic() + limit
-        self._store = dist.distributed_c10d._get_default_store() if world.size > 1 else dist.HashStore()
+        self._store = dist.distributed_c10d._get_default_store() if world.size > 1 else lone_store()
         self._key = f"thinwire/dry run {world.share('a dry run', next(_numbers))[0]}"
         rounds = self._strategy["local_sgd"] if "local_sgd" in strategy else {}
         self._interval: int | None = rounds.get("sync_interval")

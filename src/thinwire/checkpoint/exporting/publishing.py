@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from thinwire._utils import system
 from thinwire._utils.weight_files import INDEX_FILE, SINGLE_FILE
 from thinwire.checkpoint.durable import draft_in, flush, flush_tree, write_atomically
 from thinwire.checkpoint.exporting.writer import NUMBERED_FILE
@@ -99,7 +100,7 @@ def _write_json(path: Path, value: Any) -> None:
 
 def _move(draft: Path, root: Path, name: str) -> None:
     (root / name).parent.mkdir(parents=True, exist_ok=True)
-    (draft / name).replace(root / name)
+    system.despite_readers((draft / name).replace, root / name)
     flush((root / name).parent)  # so that a power cut keeps this order
 
 

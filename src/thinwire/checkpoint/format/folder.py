@@ -14,6 +14,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, TypedDict
 
+from thinwire._utils import system
 from thinwire.checkpoint import durable
 from thinwire.checkpoint.durable import Checksum
 from thinwire.errors import warn
@@ -146,7 +147,7 @@ def begin(snapshot: Path) -> None:
 
 
 def commit(snapshot: Path) -> None:
-    (snapshot / UNFINISHED).replace(snapshot / MANIFEST)
+    system.despite_readers((snapshot / UNFINISHED).replace, snapshot / MANIFEST)
     durable.flush(snapshot)
     durable.flush(snapshot.parent)
 

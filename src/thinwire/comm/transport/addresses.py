@@ -4,10 +4,10 @@ import contextlib
 import ipaddress
 import os
 import socket
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from thinwire._utils import system
 from thinwire.errors import InputError
 
 SECRET_VARIABLE = "THINWIRE_SECRET"
@@ -166,7 +166,7 @@ def listen_on(host: str, port: int) -> socket.socket:
             (host, port), family=family_of(host), backlog=512, dualstack_ipv6=host == "::"
         )
     except OSError as error:
-        reason = os.strerror(error.errno) if error.errno else error
+        reason = system.describe_error(error.errno) if error.errno else error
         raise CannotListenError(f"cannot listen on {format_address(host, port)}: {reason}") from None
     listener.setblocking(False)
     return listener
@@ -183,19 +183,11 @@ def interface_towards(host: str) -> str:
 
 @contextlib.contextmanager
 def reserve_address(host: str, port: int) -> Iterator[str]:
-    """Holds a port, or any free one for 0, for another process that is yet to listen there.
-
-    Linux gives a bound port to no socket that asks for any, such as Gloo's, but lets a server take it by its
-    number. Other systems refuse that too, so there the port is only checked.
-    """
+    """Holds a port, or any free one for 0, for a process that is yet to listen there, where a system can."""
     with socket.socket(family_of(host)) as holder:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
-            holder.bind((host, port))
+            port = system.reserve_port(holder, host, port)
         except OSError as error:
             where = format_address(host, port) if port else host
             raise CannotListenError(f"cannot listen on {where}: {error.strerror}") from None
-        address = format_address(host, holder.getsockname()[1])
-        if sys.platform != "linux":
-            holder.close()
-        yield address
+        yield format_address(host, port)

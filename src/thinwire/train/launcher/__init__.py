@@ -42,7 +42,7 @@ def launch(
         return worker.run(work, lambda _: None)
     if under_thinwire_run():
         raise InputError("this program has a launcher of its own: start it without `thinwire run`")
-    with tempfile.TemporaryDirectory(prefix="thinwire-") as scratch:
+    with tempfile.TemporaryDirectory(prefix="thinwire-", ignore_cleanup_errors=True) as scratch:
         if command is None or under_torchrun():
             return Worker(options, Path(scratch)).run(work, prepare)
         return run_local_workers(options, command, Path(scratch), prepare)

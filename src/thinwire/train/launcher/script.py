@@ -30,7 +30,7 @@ def run_script(options: LaunchOptions, words: Sequence[str]) -> int:
     least = str(options.min_workers or "")
     variables = {MIN_WORKERS_VARIABLE: least} if least else None
     with (
-        tempfile.TemporaryDirectory(prefix="thinwire-") as scratch,
+        tempfile.TemporaryDirectory(prefix="thinwire-", ignore_cleanup_errors=True) as scratch,
         Supervisor(options, [script_worker.__file__, str(options.timeout), *words]) as supervisor,
         open_meeting(options.join, options.listen, options.announce) as meeting,
     ):

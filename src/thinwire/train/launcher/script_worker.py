@@ -1,15 +1,14 @@
 """One worker of `thinwire run`: python script_worker.py SECONDS (SCRIPT | -m MODULE) ARGUMENTS...
 
-It runs the script as Python would. It is started by its path and imports nothing but the standard library,
-because a script may set variables that torch reads when it is imported.
+It runs the script as Python would. It is started by its path and does not import the package, because a
+script may set variables that torch reads when it is imported.
 """
 
-import os
+import importlib.util
 import runpy
-import signal
 import sys
-import threading
 import time
+from pathlib import Path
 from types import TracebackType
 
 _REFUSED, _INTERRUPTED = 2, 130  # exit statuses
@@ -17,18 +16,15 @@ _REFUSED, _INTERRUPTED = 2, 130  # exit statuses
 
 def main() -> None:
     _, seconds, *words = sys.argv
-    from_launcher = os.dup(0)
-    with open(os.devnull) as nothing:  # noqa: PTH123
-        os.dup2(nothing.fileno(), 0)
-    threading.Thread(target=_stop_at_end_of, args=(from_launcher, float(seconds)), daemon=True).start()
+    _follow_launcher(float(seconds))
     is_module = words[0] == "-m"
     sys.argv = words[is_module:]
     try:
         if is_module:
-            sys.path.insert(0, os.getcwd())  # noqa: PTH109
+            sys.path.insert(0, str(Path.cwd()))
             runpy.run_module(words[1], run_name="__main__", alter_sys=True)
         else:
-            sys.path.insert(0, os.path.dirname(os.path.realpath(words[0])))  # noqa: PTH120
+            sys.path.insert(0, str(Path(words[0]).resolve().parent))
             runpy.run_path(words[0], run_name="__main__")
     except SystemExit as stop:
         if stop.code and stop.code != _INTERRUPTED:
@@ -40,12 +36,20 @@ def main() -> None:
         sys.exit(_REFUSED if _would_recur(error) else 1)
 
 
-def _stop_at_end_of(pipe: int, seconds: float) -> None:
-    """The launcher asks for a stop by closing the pipe, which also happens if it is killed."""
-    os.read(pipe, 1)
-    os.kill(os.getpid(), signal.SIGTERM)
-    time.sleep(seconds)
-    os.killpg(0, signal.SIGKILL)
+def _follow_launcher(seconds: float) -> None:
+    """When the launcher asks for a stop, or is killed, the script gets SIGTERM and so long to end."""
+
+    def stop() -> None:
+        system.raise_sigterm()
+        time.sleep(seconds)
+        system.kill_with_descendants()
+
+    spec = importlib.util.spec_from_file_location(
+        "system", Path(__file__).parents[2] / "_utils" / "system.py"
+    )
+    assert spec is not None and spec.loader is not None
+    spec.loader.exec_module(system := importlib.util.module_from_spec(spec))
+    system.follow_launcher(stop)
 
 
 def _note_failure() -> None:

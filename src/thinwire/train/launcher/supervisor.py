@@ -1,9 +1,7 @@
 """Starts workers on this machine, watches over them, and leaves none behind."""
 
-import contextlib
 import os
 import signal
-import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -11,8 +9,10 @@ from typing import Self
 
 import torch
 
+from thinwire._utils import system
 from thinwire._utils.console import complain
-from thinwire._utils.processes import FAILED, INTERRUPTED, MMAP_BYTES, MMAP_VARIABLE
+from thinwire._utils.processes import FAILED, INTERRUPTED
+from thinwire._utils.system import Process
 from thinwire.comm.job import LOOPBACK_VARIABLES
 from thinwire.train.launcher.options import LaunchOptions
 from thinwire.train.launcher.worker import Ending
@@ -20,8 +20,6 @@ from thinwire.train.stopping import StopSignal
 
 _SECONDS_TO_REPORT = 10.0  # for workers that depend on each other, once one has failed
 _SECONDS_TO_LEAVE = 3.0  # for the other members of an elastic run, once it is over
-
-Process = subprocess.Popen[bytes]
 
 
 class Supervisor:
@@ -61,7 +59,7 @@ class Supervisor:
         options, count = self.options, self.options.local_workers
         shared = {  # the user's variables hold, but none takes torch's own groups off loopback
             "OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // count)),
-            **({MMAP_VARIABLE: str(MMAP_BYTES)} if options.shards_on_cpu else {}),
+            **({system.MMAP_VARIABLE: str(system.MMAP_BYTES)} if options.shards_on_cpu else {}),
             **os.environ,
             **LOOPBACK_VARIABLES,
         }
@@ -70,13 +68,9 @@ class Supervisor:
         try:
             for rank in range(count):
                 environment = {**shared, "LOCAL_RANK": str(rank), **variables(rank)}
-                # -P keeps files in the current folder from shadowing modules. In its own session, a worker
-                # does not get the terminal's Ctrl-C halfway through starting.
-                running[rank] = subprocess.Popen(
-                    [sys.executable, "-P", *self._command],
-                    env={name: value for name, value in environment.items() if value is not None},
-                    stdin=subprocess.PIPE,
-                    start_new_session=True,
+                running[rank] = system.start_worker(
+                    [sys.executable, "-P", *self._command],  # -P: no file in this folder shadows a module
+                    {name: value for name, value in environment.items() if value is not None},
                 )
             return self._watch(running, has_group)
         finally:
@@ -95,8 +89,8 @@ class Supervisor:
             time.sleep(0.05)
             for rank in [rank for rank, worker in running.items() if worker.poll() is not None]:
                 _end([worker := running.pop(rank)])
-                statuses.append(worker.returncode)
-                if worker.returncode < 0 and not (has_asked and worker.returncode == -signal.SIGTERM):
+                statuses.append(status := system.status_of(worker))
+                if status < 0 and not (has_asked and status == -signal.SIGTERM):
                     self._report_kill(rank, worker)
             if not has_group():
                 if self.is_stopping:
@@ -112,7 +106,7 @@ class Supervisor:
                     assert worker.stdin is not None
                     worker.stdin.close()
 
-            patience = self._patience(set(statuses), are_frozen=all(map(_is_frozen, running.values())))
+            patience = self._patience(set(statuses), are_frozen=all(map(system.is_frozen, running.values())))
             if patience is None:
                 last_needed = time.monotonic()
             elif running and time.monotonic() - last_needed > patience:
@@ -135,7 +129,7 @@ class Supervisor:
         return options.timeout if are_frozen else None
 
     def _report_kill(self, rank: int, worker: Process) -> None:
-        killed = f"was killed ({signal.strsignal(-worker.returncode)})"
+        killed = f"was killed ({system.describe_kill(system.status_of(worker))})"
         if self.options.is_elastic:  # whose members have numbers of their own
             complain(f"process {worker.pid} {killed}")
         else:
@@ -145,16 +139,8 @@ class Supervisor:
 def _end(workers: Sequence[Process]) -> None:
     """Kills them, and the processes that they have started."""
     for worker in workers:
-        with contextlib.suppress(ProcessLookupError, PermissionError):  # macOS refuses a group of zombies
-            os.killpg(worker.pid, signal.SIGKILL)
+        system.kill_with_descendants(worker)
     for worker in workers:
         worker.wait()
         assert worker.stdin is not None
         worker.stdin.close()
-
-
-def _is_frozen(worker: Process) -> bool:
-    if hasattr(os, "waitid"):  # macOS has it from Python 3.13
-        with contextlib.suppress(ChildProcessError):
-            return os.waitid(os.P_PID, worker.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None
-    return False

@@ -2,8 +2,6 @@
 
 import os
 import signal
-import sys
-import threading
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
@@ -15,9 +13,10 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from thinwire._utils import system
 from thinwire._utils.console import say
 from thinwire._utils.hashing import hash_json
-from thinwire._utils.processes import FAILED, INTERRUPTED, exit_status, tune_allocator
+from thinwire._utils.processes import FAILED, INTERRUPTED, exit_status
 from thinwire._utils.shards import SHARD
 from thinwire.comm import FixedGroup, Group, SoloGroup, resolve_group, run_on_all
 from thinwire.comm.job import job_scope, local_store, start_default_group, take_gpu
@@ -161,7 +160,7 @@ class Worker:
         if not self._has_launcher:  # what the launcher does for its own workers
             options.check_shards(size, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
             if options.shards_on_cpu:
-                tune_allocator()
+                system.tune_allocator()
             if options.workers not in (None, size):
                 warn(f"--workers {options.workers} has no effect: torchrun started {size}")
         if options.uses_cuda:
@@ -190,7 +189,7 @@ class Worker:
     def _join(self, prepare: Callable[[Path], None]) -> None:
         options = self.options
         if self._has_launcher:
-            threading.Thread(target=self._stop_at_end_of_input, daemon=True).start()
+            system.follow_launcher(self._stop_for_launcher)
         if options.is_elastic:
             prepare(self.scratch)
             self.group = self._find_elastic_run()
@@ -233,11 +232,9 @@ class Worker:
             self._is_leaving = True
             raise StopRequest(Ending.LEFT)
 
-    def _stop_at_end_of_input(self) -> None:
-        """The launcher asks for a stop by closing our input, which also happens if it is killed."""
-        os.read(sys.stdin.fileno(), 1)
+    def _stop_for_launcher(self) -> None:
         self.stop.ask(Request.LAUNCHER)
-        os.kill(os.getpid(), signal.SIGTERM)  # for the main thread, which may be waiting to join
+        system.raise_sigterm()  # for the main thread, which may be waiting to join
 
 
 def _without_port(address: str) -> str:

@@ -1,10 +1,10 @@
 """Checks and tokenizes the text before any worker starts, and chooses the defaults of a fine-tune."""
 
 import math
-import os
 from pathlib import Path
 from typing import Any
 
+from thinwire._utils import system
 from thinwire.data import Corpus, write_tokens
 from thinwire.errors import InputError
 from thinwire.train.launcher import under_torchrun
@@ -46,7 +46,7 @@ def _check_memory(options: TrainOptions) -> None:
     windows = 16 * options.batch_size * options.accumulation * options.context
     held = 10 * 12 * options.width**2 // options.shard
     needed = options.local_workers * (options.layers * (held + 2 * activations) + windows)
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    memory = system.memory_bytes()
     if needed > memory:
         raise InputError(
             f"that needs over {needed / 2**30:,.0f} GiB, and this machine has {memory / 2**30:,.0f}: "

@@ -4,7 +4,7 @@ from thinwire.comm.transport.collectives import describe_loss
 from thinwire.errors import first_line
 
 _AFTER_TIMEOUT = "Application timeout caused"  # from every wait on the group but the one that expired
-_ANY = ("gloo/transport/", "Gloo connectFullMesh", _AFTER_TIMEOUT)
+_ANY = ("gloo/transport/", "gloo\\transport\\", "Gloo connectFullMesh", _AFTER_TIMEOUT)
 _TIMEOUT = ("Timed out waiting", _AFTER_TIMEOUT)
 
 

@@ -3,15 +3,14 @@
 import asyncio
 import contextlib
 import json
-import os
 import socket
 from collections.abc import AsyncIterator
 from typing import Any
 
 import zmq
 
+from thinwire._utils import system
 from thinwire.comm.transport.addresses import format_address, split_address
-from thinwire.comm.transport.congestion import keep_window
 from thinwire.comm.transport.wire import (
     CONTROL,
     PROTOCOL_VERSION,
@@ -34,7 +33,7 @@ from thinwire.comm.transport.zeromq.sockets import (
     set_heartbeats,
 )
 
-_CONNECT_SECONDS = 2.0  # TCP asks a second time after one second
+_CONNECT_SECONDS = 2.0 + system.SECONDS_TO_BE_REFUSED  # TCP asks a second time after one second
 _RAREST_SECONDS = 10.0
 _TRIES = 3  # of a handshake that is broken off, before the secret is blamed. An exit breaks one off too
 _PATIENCE, _PATIENCE_UNDER_LOAD = 0.8, 4.0  # shares of the timeout, on the control lane and on the others
@@ -184,7 +183,7 @@ class Dialler:
             elif reply is None:
                 reply = json.loads(frames[0].bytes)
                 descriptors.add(descriptor := int(frames[0].get(zmq.SRCFD)))
-                descriptors.apply(descriptor, keep_window)
+                descriptors.apply(descriptor, system.keep_window)
                 if reply["version"] == PROTOCOL_VERSION:
                     link = Link(str(reply["id"]), lane, True, send)
                     if link.peer != self._id:
@@ -241,7 +240,7 @@ def _describe(error: Exception) -> str:
     if isinstance(error, socket.gaierror | UnicodeError):
         return "has a name that cannot be looked up: check its spelling, and this machine's connection"
     number = getattr(error, "errno", None)
-    detail = f" ({os.strerror(number)})" if number else ""
+    detail = f" ({system.describe_error(number)})" if number else ""
     return (
         f"gives no answer{detail}: check the address, and that its firewall and router let that TCP port in"
     )

@@ -4,7 +4,6 @@ import contextlib
 import json
 import logging
 import math
-import os
 import socket
 import time
 from dataclasses import dataclass
@@ -88,7 +87,7 @@ class Listener:
         router = new_socket(context, zmq.ROUTER)
         router.curve_secretkey, router.curve_server = keys.listener.private, True
         router.router_mandatory, router.ipv6 = True, port.family == socket.AF_INET6
-        router.use_fd = copy = os.dup(port.fileno())  # libzmq closes it
+        router.use_fd = copy = port.dup().detach()  # libzmq closes it
         set_heartbeats(router, timeout, _PATIENCE)
         for descriptor in (port.fileno(), copy):
             self._port_descriptors.add(descriptor)

@@ -9,12 +9,13 @@ import os
 import socket as tcp
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import zmq
 from zmq.utils.monitor import parse_monitor_message
 
+from thinwire._utils import system
 from thinwire.comm.transport.wire import MAX_FRAME_BYTES, Bytes, Link, Receiver
 
 logger = logging.getLogger(__name__)
@@ -143,32 +144,31 @@ class Monitor(Watched):
 
 
 class Descriptors:
-    """The TCP sockets of a wire. libzmq may close one at any time, so each is known by its inode too."""
+    """The TCP sockets of a wire. libzmq may close one at any time, so a number alone names none of them."""
 
     def __init__(self, is_ours: Callable[[tcp.socket], bool]) -> None:
         self._is_ours = is_ours
-        self._inodes: dict[int, int] = {}
+        self._identities: dict[int, list[object]] = {}
         _all_descriptors.add(self)
 
     def add(self, descriptor: int) -> None:
         """The number may have been reused by now, so it counts only if it is a socket that `is_ours`."""
-        with contextlib.suppress(OSError), _borrow(descriptor) as connection:
+        with contextlib.suppress(OSError), system.borrow_socket(descriptor) as connection:
             if self._is_ours(connection):
-                self._inodes[descriptor] = os.fstat(connection.fileno()).st_ino
+                self._identities[descriptor] = system.identify_socket(connection.fileno())
 
     def discard(self, descriptor: int) -> None:
-        self._inodes.pop(descriptor, None)
+        self._identities.pop(descriptor, None)
 
     def holds(self, descriptor: int) -> bool:
-        try:
-            return self._inodes.get(descriptor) == os.fstat(descriptor).st_ino
-        except OSError:
-            return False
+        identity = self._identities.get(descriptor)
+        return identity is not None and system.is_same_socket(descriptor, identity)
 
     def apply(self, descriptor: int, action: Callable[[tcp.socket], object]) -> None:
         """Unless the connection has ended."""
-        with contextlib.suppress(OSError), _borrow(descriptor) as connection:
-            if os.fstat(connection.fileno()).st_ino == self._inodes.get(descriptor):
+        with contextlib.suppress(OSError), system.borrow_socket(descriptor) as connection:
+            identity = self._identities.get(descriptor)
+            if identity is not None and system.is_same_socket(connection.fileno(), identity):
                 action(connection)
 
     def shut_down(self, descriptor: int) -> None:
@@ -181,29 +181,17 @@ class Descriptors:
         libzmq 4.3.5 aborts the process if a connection whose socket is closing gets a message, then an error,
         and then is due to send a heartbeat.
         """
-        for descriptor in self._inodes:
+        for descriptor in self._identities:
             self.shut_down(descriptor)
         deadline = time.monotonic() + _HANG_UP_SECONDS
-        while any(map(self.holds, self._inodes)) and time.monotonic() < deadline:
+        while any(map(self.holds, self._identities)) and time.monotonic() < deadline:
             time.sleep(0.0002)
-        self._inodes.clear()
+        self._identities.clear()
 
     def release(self) -> None:
         with open(os.devnull) as nothing:  # noqa: PTH123
-            for descriptor in filter(self.holds, self._inodes):
+            for descriptor in filter(self.holds, self._identities):
                 os.dup2(nothing.fileno(), descriptor, inheritable=False)
-
-
-@contextlib.contextmanager
-def _borrow(descriptor: int) -> Iterator[tcp.socket]:
-    copy = os.dup(descriptor)
-    try:
-        connection = tcp.socket(fileno=copy)
-    except OSError:
-        os.close(copy)
-        raise
-    with connection:
-        yield connection
 
 
 _all_descriptors: "weakref.WeakSet[Descriptors]" = weakref.WeakSet()
@@ -215,4 +203,4 @@ def _release_in_child() -> None:
         descriptors.release()
 
 
-os.register_at_fork(after_in_child=_release_in_child)
+system.after_fork(_release_in_child)

@@ -8,8 +8,8 @@ from typing import Any
 
 import zmq
 
+from thinwire._utils import system
 from thinwire.comm.transport.addresses import Endpoint, format_address, listen_on
-from thinwire.comm.transport.congestion import keep_window
 from thinwire.comm.transport.wire import TICK_SECONDS, Dial, DialPlan, Receiver
 from thinwire.comm.transport.zeromq.dialler import Dialler
 from thinwire.comm.transport.zeromq.keys import derive_keys
@@ -24,18 +24,20 @@ class ZeroMQWire:
 
     def __init__(self, endpoint: Endpoint, id: str, timeout: float, receiver: Receiver) -> None:
         self._id, self.timeout, self._receiver = id, timeout, receiver
+        system.allow_many_sockets()
         self._keys = derive_keys(endpoint.secret)
         self._port = listen_on(endpoint.host, endpoint.port) if endpoint.host else None
         self.address = self._bound = ""
         if self._port is not None:
             port = self._port.getsockname()[1]
             self.address, self._bound = endpoint.address_with(port), format_address(endpoint.host, port)
-        self.keeps_window = self._port is not None and keep_window(self._port)
+        self.keeps_window = self._port is not None and system.keep_window(self._port)
         self.dials: dict[str, Dial] = {}
         self._plans: Mapping[str, DialPlan] = {}
         self._diallers: dict[str, Dialler] = {}
         self._listener: Listener | None = None
-        self._loop, self._closing = asyncio.new_event_loop(), asyncio.Event()
+        # The default loop of Windows cannot watch a socket that is not its own.
+        self._loop, self._closing = asyncio.SelectorEventLoop(), asyncio.Event()
         self._thread = threading.Thread(target=self._run, name="thinwire-network", daemon=True)
 
     def start(self) -> None:

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from thinwire.comm.transport import congestion
+from thinwire._utils import system
 
 
 def algorithm_of(connection):
@@ -21,10 +21,10 @@ def test_a_socket_changes_its_algorithm_if_it_must_and_may(
     tmp_path, monkeypatch, restarts, wanted, keeps, changes
 ):
     (sysctl := tmp_path / "sysctl").write_text(restarts + "\n")
-    monkeypatch.setattr(congestion, "_RESTARTS", sysctl)
-    monkeypatch.setattr(congestion, "_ALGORITHM", wanted)  # all kernels allow Reno
+    monkeypatch.setattr(system, "_RESTARTS", sysctl)
+    monkeypatch.setattr(system, "_ALGORITHM", wanted)  # all kernels allow Reno
     with socket.create_server(("127.0.0.1", 0)) as server:
         default = algorithm_of(server)
-        assert congestion.keep_window(server) is keeps
+        assert system.keep_window(server) is keeps
         with socket.create_connection(server.getsockname()), server.accept()[0] as accepted:
             assert algorithm_of(accepted) == (wanted if changes else default)
