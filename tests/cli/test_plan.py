@@ -9,6 +9,8 @@ import pytest
 from tests.support.pool import on_ranks
 from thinwire.cli import main as cli
 
+AT_HOME = "--params 1B --workers 4 --memory 24GB --link 50mbit"
+
 
 @pytest.fixture(autouse=True)
 def _leave_warnings_alone(monkeypatch):
@@ -22,7 +24,7 @@ def answer(flags, capsys):
 
 
 def test_a_billion_parameters_on_four_cards_at_home(capsys):
-    output = answer("--params 1B --workers 4 --memory 24GB --link 50mbit --address 10.0.0.1", capsys)
+    output = answer(f"{AT_HOME} --address 10.0.0.1", capsys)
     assert "100 TFLOP/s is assumed" in output and "Budget: 0.1" in output
     assert "Predictions, not measurements, for 1,000,000,000 tokens" in output
     assert re.search(r"muon [\d.]+ GB 188 MB", output) and "shard" not in output
@@ -45,6 +47,15 @@ def test_the_flags_of_the_first_release(capsys):
     [
         ("--params 70B --workers 4 --memory 8GB --link 50mbit", "Nothing is predicted to fit.* Try --lora"),
         ("--params 7B --workers 4 --memory 24GB --link 50mbit", "of host memory.*fits only with --offload"),
+        # Streaming keeps 17 bytes a parameter on the host, and a vote none.
+        (f"{AT_HOME} --host-memory 16GB", r"Recommended: the Muon vote"),
+        (f"{AT_HOME} --host-memory 16GB", r"streaming [\d.]+ GB \(too much on the host\)"),
+        (f"{AT_HOME} --host-memory 32GB", "Recommended: streaming"),
+        (AT_HOME, "in one room.*pass --host-memory"),
+        (
+            "--params 7B --machine count=4,memory=24GB,host-memory=32GB --link 50mbit",
+            "Nothing is predicted to fit.* on a host that has 28.8 GB",
+        ),
         ("--params 1B --workers 4 --link 1mbit", "token cost is extrapolated.* only about 10 times"),
         ("--params 1B --workers 16 --link 50mbit", "Token costs are from 4 workers"),
         ("--params 1B --workers 1", "Recommended: streaming, which on one replica is plain Muon"),
@@ -79,6 +90,7 @@ def test_what_it_tells_of_a_case(flags, told, capsys):
         ("--params 1e9 --workers 1 --context 1024 --tokens 512", "at least one sequence"),
         ("--params 1e9 --workers 1 --data a\x1bb", "cannot be printed"),
         ("--params 1e9 --workers 1 --address 0.0.0.0", "that others can call"),
+        ("--params 1e9 --workers 1 --device cpu --host-memory 8GB", "share as --memory"),
         ("--params 1e9 --workers 1 --address a:b", "not HOST:PORT"),
     ],
 )

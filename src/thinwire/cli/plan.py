@@ -71,6 +71,7 @@ _MACHINE_KEYS: dict[str, Callable[[str], Any]] = {
     "memory": _size,
     "speed": _speed,
     "link": _rate,
+    "host-memory": _size,
 }
 
 
@@ -132,7 +133,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     meaning = f"one kind, as {example}; repeat it for others. The flags below give what it leaves out"
     add(which, "machine", _machine, meaning, action="append")
     add(machines, "per-host", _few, "workers that share a machine and its link (default: 1)")
-    add(machines, "memory", _size, "of a worker's device, such as 24GB")
+    add(machines, "memory", _size, "of a worker's device, such as 24GB. Tensors may take 90%% of it")
+    add(machines, "host-memory", _size, "of a machine with GPUs, for streaming and offload, such as 32GB")
     which = machines.add_mutually_exclusive_group()
     add(which, "speed", _speed, "what a worker sustains, such as 80TFLOP/s or 9000tokens/s")
     add(
@@ -178,8 +180,11 @@ def read_question(args: argparse.Namespace) -> tuple[Question, list[str], bool]:
         hardware, dtype, found, is_first = _measure(args)
     speed_flag = Speed(tokens / args.step_time, is_in_tokens=True) if args.step_time else args.speed
     given = {"gpus": args.per_host, "memory": args.memory, "speed": speed_flag, "link": args.link}
+    given["host-memory"] = args.host_memory
     given = {key: value for key, value in given.items() if value}
     kinds = [found | given | kind for kind in args.machine or [{}]]
+    if hardware.device == "cpu" and any("host-memory" in kind for kind in kinds):
+        raise InputError("workers on a CPU have no memory but the host's: give each one's share as --memory")
     machines = tuple(_read_machine(kind, model.operations(context)) for kind in kinds)
     activations = args.activations and args.activations / tokens
     run = context, tokens, args.total_tokens, args.sync_interval, activations
@@ -194,6 +199,8 @@ def read_question(args: argparse.Namespace) -> tuple[Question, list[str], bool]:
         remarks.append(f"A speed of {quantity(speed, 'FLOP/s')} is assumed: pass --speed or --step-time.")
     if any(machine.memory == math.inf for machine in machines):
         remarks.append("Memory is taken to have no limit: pass --memory.")
+    if (args.workers or args.machine) and question.machine_count > 1 and args.latency is None:
+        remarks.append("The machines are taken to be in one room. If they are not, pass --latency.")
     is_chosen = not (args.tokens or args.step_time or args.activations)
     tokens = question.enough_tokens() if is_chosen else tokens
     question = replace(question, tokens=context * max(1, round(tokens / context)))
@@ -236,9 +243,9 @@ def _read_machine(kind: dict[str, Any], operations_a_token: float) -> Machine:
     count, spare = divmod(kind["workers"], gpus) if kind["workers"] else (kind.get("count", 1), 0)
     if spare:
         raise InputError(f"--per-host {gpus} does not divide {kind['workers']} workers")
-    memory = USABLE_SHARE * kind.get("memory", math.inf)
+    memory, host_memory = (USABLE_SHARE * kind.get(key, math.inf) for key in ("memory", "host-memory"))
     operations = speed.value * (operations_a_token if speed.is_in_tokens else 1)
-    return Machine(count, gpus, memory, operations, kind.get("link", math.inf))
+    return Machine(count, gpus, memory, operations, kind.get("link", math.inf), host_memory)
 
 
 def _with_links(question: Question, args: argparse.Namespace) -> Question:

@@ -1,4 +1,17 @@
-"""Predicts a strategy's memory, traffic and step time. The formulas are listed in docs/auto.md."""
+"""Predicts a strategy's memory, traffic and step time.
+
+A transfer takes its hops times the latency, plus its bytes over the rate. The ranks of a host share its link.
+For N ranks and a message of B bytes:
+
+    collective                              bytes that a rank sends    hops
+    all-gather, NCCL's reduce-scatter       B (N-1)/N                  N-1
+    all-reduce, Gloo's reduce-scatter       2B (N-1)/N                 2(N-1), or 2 log2(hosts) under NCCL
+    a vote, with a bit for each parameter   2B (N-1)/N                 2, or 1 for a pair
+    a round of local SGD                    the same, or B (N-1)       one more than a vote
+
+It leaves out what streaming keeps on the host. A user's direction is taken to hold as much state as Lion. The
+terms for NCCL have not been checked against GPUs.
+"""
 
 import math
 from dataclasses import dataclass

@@ -25,6 +25,7 @@ class Machine:
         memory: the bytes that each worker's tensors may take.
         speed: the operations that each worker sustains in a second.
         link: the bytes that the machine sends in a second.
+        host_memory: the bytes of its own memory, beside its GPUs'.
     """
 
     count: int
@@ -32,6 +33,7 @@ class Machine:
     memory: float
     speed: float
     link: float
+    host_memory: float = math.inf
 
 
 @dataclass(frozen=True)

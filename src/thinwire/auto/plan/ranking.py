@@ -13,7 +13,7 @@ from thinwire.auto.search.candidates import divisors
 from thinwire.auto.strategy import Strategy
 from thinwire.optim.methods import METHODS, Method, outer_sgd_settings, voting_methods
 
-# These three are from docs/benchmarks.md: "Unequal workers", and "Streaming's memory" by a weight's bytes.
+# These three are measured: by benchmarks/unequal.py, and by streaming_memory.py for each size of a weight.
 STREAMING_PACE = 0.97
 _HOST_BYTES = {4: 17, 2: 21}
 _NF4_BYTES = 0.5 + 4 / 64  # with a scale for each 64 values

@@ -95,7 +95,7 @@ def _methods(runs: list[Run]) -> list[str]:
     rows = [
         [
             run.name,
-            quantity(max(step.memory for step in run.steps), "B") + " (too much)" * (not run.fits),
+            quantity(max(step.memory for step in run.steps), "B") + _excess(run),
             quantity(max(step.sent_bytes for step in run.steps), "B"),
             quantity(run.step_seconds, "s"),
             _percent(run.computing_share),
@@ -113,6 +113,12 @@ def _methods(runs: list[Run]) -> list[str]:
             "AdamW's. It was measured on a model of 1M parameters, and yours may differ."
         ),
     ]
+
+
+def _excess(run: Run) -> str:
+    return (
+        "" if run.fits else " (too much on the host)" if run.host_fullness == run.fullness else " (too much)"
+    )
 
 
 def _layout(run: Run) -> str:
@@ -166,7 +172,12 @@ def _outlook(run: Run) -> str:
 
 def _why_nothing_fits(nearest: Run) -> str:
     question = nearest.question
-    machine, step = max(nearest.by_machine, key=lambda each: each[1].memory / each[0].memory)
+    if nearest.host_fullness == nearest.fullness:
+        machine, step = max(nearest.by_machine, key=lambda each: each[1].host_memory / each[0].host_memory)
+        need = f"{quantity(step.host_memory, 'B')} on a host that has {quantity(machine.host_memory, 'B')}"
+    else:
+        machine, step = max(nearest.by_machine, key=lambda each: each[1].memory / each[0].memory)
+        need = f"{quantity(step.memory, 'B')} on a worker that has {quantity(machine.memory, 'B')}"
     remedies = ["a shorter --context", "a smaller model"]
     if question.dtype == "fp32":
         remedies.insert(0, "--dtype bf16")
@@ -179,10 +190,8 @@ def _why_nothing_fits(nearest: Run) -> str:
                 f" A model is sharded across machines only if they are alike, and have {fast} or more."
             )
     return (
-        f"Nothing is predicted to fit. The nearest is {_title(nearest)}, with "
-        f"{quantity(step.memory, 'B')} on a "
-        f"worker that has {quantity(machine.memory, 'B')}.{slow_link} Try {', '.join(remedies[:-1])} or "
-        f"{remedies[-1]}."
+        f"Nothing is predicted to fit. The nearest is {_title(nearest)}, with {need}.{slow_link} "
+        f"Try {', '.join(remedies[:-1])} or {remedies[-1]}."
     )
 
 
@@ -194,9 +203,11 @@ def _notes(run: Run) -> Iterator[str]:
         yield f"Add a learning rate that suits the model, with {'--lr' if is_train else '--learning_rate'}."
     if run.layout.offloads:
         yield (
-            "In one machine the model fits only with --offload, so check the host memory. The speeds of the "
-            "bus and of the host's step are assumed. With --lora, steps would be far quicker."
+            "In one machine the model fits only with --offload. The speeds of the bus and of the host's step "
+            "are assumed. With --lora, steps would be far quicker."
         )
+    if any(step.host_memory and machine.host_memory == math.inf for machine, step in run.by_machine):
+        yield "Check that each machine has that much host memory, or pass --host-memory."
     if question.machine_count > 1 and not run.is_elastic:
         yield (
             "This is a fixed run, which is not encrypted and needs all ports open: keep it on a private "

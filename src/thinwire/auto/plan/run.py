@@ -103,8 +103,12 @@ class Run:
 
     @property
     def fullness(self) -> float:
-        """Of the fullest worker's memory."""
-        return max(step.memory / machine.memory for machine, step in self.by_machine)
+        """Of the fullest memory, a worker's or a host's."""
+        return max(self.host_fullness, *(step.memory / machine.memory for machine, step in self.by_machine))
+
+    @property
+    def host_fullness(self) -> float:
+        return max(step.host_memory / machine.host_memory for machine, step in self.by_machine)
 
     @property
     def fits(self) -> bool:

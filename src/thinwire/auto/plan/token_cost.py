@@ -1,7 +1,7 @@
 """The tokens that each method needs for a given loss, over AdamW's under DDP.
 
-All follow from the tables of the race in docs/benchmarks.md: a GPT of 1M parameters, from scratch, on four
-workers.
+All follow from the tables of the race in docs/reference/benchmarks.md: a GPT of 1M parameters,
+from scratch, on four workers.
 """
 
 import math
