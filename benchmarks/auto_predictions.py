@@ -1,6 +1,9 @@
 """The cost model's predictions against real steps on test hosts. Needs root.
 
 A prediction uses only what a search measures before any dry run. Bytes are the busiest interface's.
+
+Two errors at 20 Mbit/s are expected. A pair's whole vote fits in the rate limiter's burst, and so is faster
+than the link. In a dense round of 8 hosts, 7 send to each at once, and extra bytes point to lost packets.
 """
 
 import argparse

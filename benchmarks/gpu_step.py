@@ -1,6 +1,9 @@
 """One optimizer step on a GPU, beside the peers. Each of ours must first give the reference's bits.
 
 It needs only torch and Triton, and runs from a checkout with nothing installed.
+
+A step's time is from steps run back to back. For the GPU's time alone, the host gets a head start, so that
+the card never waits for it.
 """
 
 import argparse

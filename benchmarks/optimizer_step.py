@@ -2,6 +2,10 @@
 
 torch's fused SGD with momentum moves the same memory as fp32 Lion, so it is the practical limit.
 With --against, thinwire's optimizers take turns with those of another revision instead.
+
+A vote reads gradient and momentum twice. In bf16 the times follow the bytes that move for each parameter: 10
+for SGD, 14 for DeepSpeed, and 18 for thinwire's default, whose momentum stays fp32 and whose weights have a
+residual. 8-bit momentum moves 12. DeepSpeed's bf16 state cannot follow a beta of 0.999.
 """
 
 import argparse

@@ -1,6 +1,9 @@
 """The vote inside `overlap()` against the same loop with no communication, on test hosts. Needs root.
 
 The 10M GPT-2, batch 2 x 64 a host. Methods take turns in one run.
+
+Expect little gain on few cores. The tied embedding's gradient is final only at the end of the backward pass,
+and the hooks, the checks and the sockets compete with every host's backward pass.
 """
 
 import argparse

@@ -7,6 +7,13 @@
 
 A link's rate is its budget times the parameters, over the time of a step alone. Hosts mostly sleep, so
 several cases run at once, beside a worker alone. Bits are those of the busiest interface.
+
+Hosts have 30 ms of delay each way. An elastic group's heartbeats take about 60 kbit/s from each, on top of
+`bits`: 0.3% of a real link of 20 Mbit/s, but an eighth of the slowest one here. "With room" adds that.
+
+The link idles during the host's work. For a GPU at 100 TFLOP/s with 32,768 tokens a step, a parameter's turn
+takes 17 ns on a link of 0.2 bits. If "host" finds T ns, one core can keep it busy for 17 / (17 + T) of the
+time. The kernels spread that work over torch's threads, which this does not time.
 """
 
 import argparse

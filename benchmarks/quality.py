@@ -2,6 +2,8 @@
 
 Every method sees the same tokens from the same initial weights. Each tries the same learning rates
 on one seed, and then runs its best on three others.
+
+The model is a byte-level GPT of 2 layers, width 64 and context 48. Four workers take 8 sequences a step each.
 """
 
 import argparse

@@ -5,6 +5,36 @@
 3. "target": up to three runs look for the length of the schedule that ends at the target.
 
 Trials are kept in --out, so a race that was stopped goes on, and the options below can run it in parts.
+
+Four workers train the built-in GPT, with 1.06M parameters and a context of 64, and every twentieth block of
+the text is held out. The rate warms up for a tenth of the run, and then falls linearly to zero. Weight decay
+is 0.1, and gradients are clipped to 1. StreamingMuon's defaults were tuned on other text.
+
+Tuning uses the first seed, and a model of 2 layers and width 64, with half the tokens and twice the bits. Its
+trials are three rates and four changes of other settings, and for StreamingMuon only the rates. AdamW and
+Muon under DDP also try three rates on the full model, and the others' rates are scaled as those of their
+kind. For the published tables it chose these rates, at budgets of 2, 0.2 and 0.04 bits:
+
+    StreamingMuon      0.019, 0.0075, 0.0063    the defaults
+    Muon vote          0.0052, 0.0069, 0.0060   1, 8 and 40 steps' batches in a vote. Betas (0.7, 0.9) at 2
+                                                bits, and else (0.5, 0.8)
+    MuLoCo             0.012, 0.012, 0.0076     2 bits every 2, 15 and 75 steps. Outer rate and momentum
+                                                (1.0, 0.3), and (0.9, 0.6) at 0.04 bits
+    Streaming DiLoCo   0.0038, 0.0021, 0.0018   4 bits every 3, 30 and 150 steps. Outer (1.0, 0.3) at 2 bits,
+                                                and else (0.9, 0.6)
+    SparseLoCo         0.0016, 0.0017, 0.0019   the top 1,024, 128 and 128 of 4,096, every 2, 4 and 20 steps
+    DeMo               0.0031, 0.0034, 0.0026   decay 0.99
+    Muon, DDP          0.012                    momentum 0.8, betas (0.8, 0.95)
+    AdamW, DDP         0.0032                   betas (0.7, 0.99)
+    PowerSGD           0.0027                   rank 4, around the same AdamW
+
+thinwire's optimizers run on threads with Gloo groups. The baselines are one worker with all four batches,
+which is DDP's mathematics. DeMo is its authors' code at 0e48145, and SparseLoCo theirs at c01a785 of CCLoco.
+MuLoCo follows its paper, with its authors' quantiser at 475bbf4, and Streaming DiLoCo follows its paper. See
+harness/race_peers.py. MuLoCo, SparseLoCo and DeMo get each exchange's result at once, at no charge.
+
+The published methods spend the whole budget on payload. StreamingMuon's payload, which includes its final
+sync(), is less: `bits` also pays for packet headers, and each exchange gets a whole number of steps.
 """
 
 import argparse

@@ -2,6 +2,16 @@
 
 A sleep stands for a GPU's forward and backward pass, in proportion to the batch. The optimizers and their
 exchanges are real. Hosts mostly wait, so all measurements run at once, each on four hosts of its own.
+
+The links are slowed until the small model has the budget: 2,100, 212 and 42 kbit/s. The default sleep is that
+of a model of 500M parameters at 100 TFLOP/s. At the two lower budgets DDP's step would take minutes, so its
+sleep, link and delay run 2 and 10 times as fast, and the time is scaled back. Each entrant has one batch, and
+PowerSGD rank 8, which were chosen by estimate for 0.2 bits.
+
+race.py multiplies a step's time by the steps to the target. Those are interpolated between two whole
+schedules, one that ended above the target and one below, or else extrapolated. From a single run that assumes
+0.1 of loss for each doubling of the steps. Measured slopes were 0.14 to 0.27, so it probably favours
+PowerSGD, and counts against StreamingMuon.
 """
 
 import argparse

@@ -1,4 +1,13 @@
-"""The recipes on pretrained models, with 2 workers on CPU. It downloads distilgpt2 and SmolLM2-135M."""
+"""The recipes on pretrained models, with 2 workers on CPU. It downloads distilgpt2 and SmolLM2-135M.
+
+distilgpt2 takes 50 steps of 1,024 tokens, under the vote and under Lion with DDP, at each rate. SmolLM2, in 4
+bits, takes 30 steps of SFT, and then 30 of DPO.
+
+For the published figures, --questions is the test split of GSM8K (Cobbe et al., 2021), with the fields
+`question` and `answer`. Each row of --pairs has a `question`, its reference solution as `response_j`, and as
+`response_k` the first published model solution that the data set marks wrong. The two also differ in style,
+so the accuracy shows that DPO works, and not that the model has learnt arithmetic.
+"""
 
 import argparse
 import itertools

@@ -1,6 +1,9 @@
 """Step time and traffic of a 10M-parameter GPT-2 on rate-limited test hosts. Needs root.
 
 Methods take turns in one run. Traffic is what the busiest host's interface sent, by the kernel's count.
+That count includes headers and acknowledgements, but one header for each offloaded segment, where Ethernet
+would add about 4% to every method. The hosts share the cores, so a step's compute is that of all of them.
+
 With --against, the vote takes turns with that of another revision instead.
 """
 

@@ -6,6 +6,18 @@ checked against its neighbours. Finished runs are kept, so the script resumes.
 
 The default lengths suit one CPU core, and are short: on a GPU, try --device cuda --length 10 --batch 8. The
 fine-tunes download their model.
+
+Workers are threads, four unless the task says 16. The rate warms up for a tenth of the run and then falls to
+zero. Gradients are clipped to 1, betas are (0.9, 0.95), and there is no weight decay. The GPTs read bytes.
+
+    digits       a convolutional classifier of 88k parameters on scikit-learn's digits, 300 steps of 64
+    prose        a GPT of 388k on --prose, 600 steps of 1,024 tokens
+    16 workers   the same, so that each worker has one sequence of 64 tokens a step
+    four kinds   a GPT of 136k with one kind of text for each worker, 600 steps of 1,024 tokens
+    long         a GPT of 136k on --prose, 1,330 steps of 2,048 tokens, at one rate
+    large        a GPT of 10.4M on --prose, 60 steps of 512 tokens, at one rate
+    fine-tune    --pretrained on --maths, 60 steps of 256 tokens
+    LoRA         the same with rank 16 on its blocks' linear layers, 100 steps
 """
 
 import argparse

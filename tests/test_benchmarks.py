@@ -5,13 +5,17 @@ The race's figures also rest on its quick model and its simulated entrants, so t
 
 import ast
 import importlib
+import json
 import math
 import pkgutil
+import re
+import sys
 
 import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
+from tests.docs.blocks import BLOCKS
 from tests.support import ROOT
 from thinwire.optim.plain.muon import LocalMuon
 
@@ -22,6 +26,79 @@ def test_what_a_benchmark_imports_from_thinwire_exists(script):
         if isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] == "thinwire":
             for alias in node.names:
                 pkgutil.resolve_name(f"{node.module}.{alias.name}")
+
+
+@pytest.fixture
+def measure(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    return importlib.import_module("measure")
+
+
+def test_the_page_gives_the_commands_that_are_measured_and_dates_the_long_ones(measure):
+    pattern = r"^(?:OMP_NUM_THREADS=(\d+) )?python benchmarks/(.*?)(  # [0-9a-f]{7}.*)?$"
+    on_page = [
+        (block.heading, command, int(threads or 0), bool(commit))
+        for block in BLOCKS
+        if block.page == "reference/benchmarks.md" and block.heading not in ("Benchmarks", "A step on a GPU")
+        for threads, command, commit in re.findall(pattern, block.text, re.M)
+    ]
+    runs = measure.SHORT + measure.LONG
+    listed = [(run.section, run.command, run.threads or 0, run in measure.LONG) for run in runs]
+    assert sorted(on_page) == sorted(listed)
+    assert len({run.name for run in runs}) == len(runs)
+
+
+def test_the_page_names_every_script():
+    page = (ROOT / "docs/reference/benchmarks.md").read_text()
+    assert set(re.findall(r"\w+\.py", page)) == {path.name for path in ROOT.glob("benchmarks/*.py")}
+
+
+@pytest.fixture
+def measure_scripts(measure, monkeypatch, tmp_path):
+    """Runs measure.py on a short list of the given sources, with tmp_path as the project and the data."""
+    if sys.platform != "linux":
+        pytest.skip("the benchmarks need Linux")
+    (tmp_path / "benchmarks").mkdir()
+    monkeypatch.setattr(measure, "ROOT", tmp_path)
+
+    def run(*flags, arguments="", **sources):
+        for name, source in sources.items():
+            (tmp_path / f"benchmarks/{name}.py").write_text(source)
+        runs = [measure.Run(name, "", f"{name}.py {arguments}", 60) for name in sources]
+        monkeypatch.setattr(measure, "SHORT", runs)
+        measure.main(["--out", str(tmp_path / "out"), "--data", str(tmp_path), *flags])
+
+    return run
+
+
+def test_measuring_goes_on_past_a_failure_and_resumes_with_it(measure_scripts, tmp_path):
+    out = tmp_path / "out"
+    with pytest.raises(SystemExit, match=r"These failed: first\."):
+        measure_scripts(first="raise SystemExit('no link')", second="print(1)")
+    assert (out / "first.log").read_text() == "no link\n"
+    record = json.loads((out / "second.json").read_text())
+    assert (record["exit"], record["versions"]["numpy"]) == (0, importlib.import_module("numpy").__version__)
+    measure_scripts(first="print(2)", second="print(2)")
+    assert [(out / f"{name}.md").read_text() for name in ("first", "second")] == ["2\n", "1\n"]
+    measure_scripts("--only", "second", arguments="--changed", first="print(3)", second="print(3)")
+    assert [(out / f"{name}.md").read_text() for name in ("first", "second")] == ["2\n", "3\n"]
+
+
+def test_a_script_that_hangs_is_ended(measure_scripts, tmp_path):
+    with pytest.raises(SystemExit, match="These failed: hangs"):
+        measure_scripts("--patience", "0.005", hangs="import time; time.sleep(3600)")
+    assert json.loads((tmp_path / "out/hangs.json").read_text())["exit"] == "timed out"
+
+
+def test_a_missing_text_is_named_before_anything_runs(measure_scripts, tmp_path, capsys):
+    script = {"arguments": "data/plays.txt", "reads": "import sys; print(open(sys.argv[1]).read())"}
+    with pytest.raises(SystemExit):
+        measure_scripts(**script)
+    assert f"cannot find {tmp_path / 'plays.txt'}" in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
+    (tmp_path / "plays.txt").write_text("Exeunt")
+    measure_scripts(**script)
+    assert (tmp_path / "out/reads.md").read_text() == "Exeunt\n"
 
 
 @pytest.fixture

@@ -71,7 +71,7 @@ def check(words):
                 check_module(job.training_script, job.training_script_args, workers)
         case ["make", target]:
             assert f"\n{target}:" in (ROOT / "Makefile").read_text()
-        case [script, *rest] if script.startswith("benchmarks/"):
+        case ["python", script, *rest] | [script, *rest] if script.startswith("benchmarks/"):
             # Its parser lies behind imports of the peers, and a script may borrow another's flags.
             source = "".join(path.read_text() for path in (ROOT / "benchmarks").rglob("*.py"))
             flags = [word for word in rest if re.fullmatch(r"--[\w-]+", word)]
