@@ -83,7 +83,7 @@ class TrainOptions(LaunchOptions):
     model: str | None = option(
         None, "the name or folder of a Hugging Face causal model (default: a small byte-level GPT)"
     )
-    layers: int = option(2, "transformer blocks of the default model", least=1)
+    layers: int = option(2, "transformer blocks of that GPT", least=1)
     width: int = option(96, "its hidden size", least=1)
     heads: int = option(4, "its attention heads", least=1)
     context: int = option(
