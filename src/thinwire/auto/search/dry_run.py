@@ -1,4 +1,7 @@
-"""A dry run: a strategy trains a copy of the model for a few steps, on process groups of its own."""
+"""A dry run: a strategy trains a copy of the model for a few steps, on process groups of its own.
+
+Aborting those ends a candidate that fails or hangs, and leaves the default group unharmed.
+"""
 
 import copy
 import itertools

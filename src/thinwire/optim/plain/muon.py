@@ -92,7 +92,10 @@ class LocalMuon(Optimizer):
 
     @torch.no_grad()
     def coasting(self, params: Collection[Tensor], steps: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """For each hidden matrix among `params`, how far its momentum will carry it in so many steps."""
+        """For each hidden matrix among `params`, how far its momentum will carry it in so many steps.
+
+        It orthogonalises anew: the step takes another blend, and keeping a result would cost device memory.
+        """
         rates = [(float(group["lr"]), group["betas"][0]) for group in self.param_groups]
         distances = [lr * beta * (1 - beta**steps) / (1 - beta) for lr, beta in rates]
         hidden = {p: each for p, each in self._hidden().items() if p in params and distances[each.group]}

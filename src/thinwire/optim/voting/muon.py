@@ -46,6 +46,7 @@ class MuonDirection(LionDirection):
         return orthogonalize(c.reshape(-1, *matrix_shape(c.shape, self._matrices[param]))).view(c.shape)
 
     def ballots(self, slots: Slots, params: list[Tensor], columns: Sequence[Slot]) -> Sequence[Slot]:
+        """Batches stay within a bucket, or `overlap()` would wait. So bits may vary with the buckets."""
         ballots = dict(zip(params, columns, strict=True))
         for batch in self._orthogonalized({p: slot for p, slot in ballots.items() if p in self.hidden}):
             # They are kept until they are packed, and bf16 keeps their signs.

@@ -48,7 +48,8 @@ class LanguageModelJob(Job):
     _forward: nn.Module  # the model, or DDP around it
     _dealer: WindowDealer
     _balancer: AccumulationBalancer | None = None
-    _held_out: Tensor | None = None  # with --own-data, the tokens that the run began with
+    # With --own-data, the tokens that the run began with. A mean over all members' would move with each join.
+    _held_out: Tensor | None = None
 
     def __init__(self, options: TrainOptions, worker: Worker) -> None:
         super().__init__(worker)
