@@ -9,12 +9,15 @@ LOWEST ?= .venv-lowest
 NEWER ?= .venv-newer
 NEWER_PYTHON ?= >=3.13
 UV := .venv-uv/bin/uv
-# The tests of a file share finished runs, so each file stays on one worker.
-TESTS ?= -n 2 --dist loadfile -m "not slow and not install"
+ISOLATED := .venv-isolated
+# One more than a small machine's two cores, since many tests wait for timeouts.
+WORKERS ?= 3
+TESTS ?= -n $(WORKERS) -m "not exhaustive and not install"
 # Without cached bytecode, every process that a test starts compiles the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test-quick test test-slow test-install test-lowest test-newer-python docs lint format install install-peers
+.PHONY: demo test-quick test test-all test-install test-lowest test-newer-python docs lint format
+.PHONY: install install-isolated install-peers benchmarks
 
 demo: $(BUILT)
 	rm -rf runs/demo
@@ -22,14 +25,14 @@ demo: $(BUILT)
 	$(BIN)/thinwire sample runs/demo --prompt "The class"
 
 test-quick: $(INSTALLED)
-	$(BIN)/pytest $(TESTS) --quick
+	$(BIN)/pytest -n 2 -m "not slow and not exhaustive and not install" --quick
 
-test: $(INSTALLED)
+test: $(INSTALLED) $(ISOLATED)/.installed
 	$(BIN)/pytest $(TESTS)
 
-# One at a time: each keeps all cores busy, and a starved worker would be taken for a frozen one.
-test-slow: $(INSTALLED)
-	$(BIN)/pytest -m slow
+# Also the remaining points of large matrices, and a new interpreter for every program that a test starts.
+test-all: $(INSTALLED) $(ISOLATED)/.installed
+	$(BIN)/pytest -n 2 -m "not install" --new-interpreters
 
 test-install: $(INSTALLED)
 	$(BIN)/pytest -m install
@@ -56,8 +59,14 @@ format: $(INSTALLED)
 
 install: $(INSTALLED)
 
+install-isolated: $(ISOLATED)/.installed
+
 install-peers: $(INSTALLED)
 	DS_BUILD_OPS=0 $(BIN)/pip install --quiet -r benchmarks/requirements.txt
+
+# The figures of docs/reference/benchmarks.md, in runs/benchmarks. It needs root and a quiet machine.
+benchmarks: install-peers
+	$(BIN)/python benchmarks/measure.py
 
 # The package alone.
 $(BUILT): $(RECIPE)
@@ -67,6 +76,12 @@ $(BUILT): $(RECIPE)
 
 $(INSTALLED): $(BUILT)
 	$(BIN)/pip install --quiet --requirement requirements-dev.txt
+	touch $@
+
+# DeepSpeed and ColossalAI. Only their own tests put this folder on the path: see requirements-isolated.txt.
+$(ISOLATED)/.installed: requirements-isolated.txt | $(INSTALLED)
+	rm -rf $(ISOLATED)
+	DS_BUILD_OPS=0 $(BIN)/pip install --quiet --no-deps --target $(ISOLATED) --requirement $<
 	touch $@
 
 $(UV):

@@ -3,12 +3,14 @@ import tempfile
 
 from hypothesis import HealthCheck, settings
 
-pytest_plugins = ["tests.support.fixtures", "tests.support.isolation", "tests.support.quick"]
+pytest_plugins = ["tests.support.fixtures", "tests.support.isolation", "tests.support.selection"]
 
 # The suite needs no network, and leaves the user's caches alone. TRL would also send telemetry.
 _cache = tempfile.TemporaryDirectory(prefix="thinwire-tests-")
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", HF_HOME=_cache.name)
 os.environ.update(XDG_STATE_HOME=_cache.name)
+# Other tests keep the other cores busy, and idle threads would spin. Tests of threads ask for more.
+os.environ.update(OMP_NUM_THREADS="1", OMP_WAIT_POLICY="PASSIVE")
 
 settings.register_profile(
     "seeded",

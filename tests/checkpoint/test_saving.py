@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 import thinwire
 from tests.checkpoint.runs import assert_load_fails, build, everything, load_run, save_run, train
 from tests.support import RELEASED
+from tests.support.interpreters import forked
 from tests.support.ranks import clones, momenta, noise, run_ranks, same_bits
 from thinwire.checkpoint import saving
 from thinwire.errors import CheckpointError, ThinwireWarning
@@ -174,6 +175,7 @@ for countdown in itertools.count(1):
 """
 
 
+@forked()
 def test_a_kill_at_any_file_operation_leaves_a_whole_checkpoint(tmp_path):
     subprocess.run([sys.executable, "-c", KILLED_SAVES, tmp_path], check=True)
     model, folders = torch.nn.Linear(2, 2), sorted(tmp_path.iterdir(), key=lambda path: int(path.name))

@@ -5,7 +5,10 @@ import os
 import subprocess
 import sys
 
+from tests.support.interpreters import forked
 
+
+@forked()
 def run_together(*jobs):
     """Each job is a folder, and a command to run in it. Returns what each printed."""
     modules = {"torchrun": "torch.distributed.run", "thinwire": "thinwire"}

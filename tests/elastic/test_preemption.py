@@ -10,6 +10,7 @@ import pytest
 
 from tests.support import ROOT
 from tests.support.fleet import free_address, wait_until
+from tests.support.interpreters import forked
 
 EXAMPLE = re.findall(r"```python\n(.*?)```", (ROOT / "docs/how-to/machines.md").read_text(), re.S)[0]
 # The example runs as it stands, until the test asks for the end.
@@ -34,6 +35,7 @@ class Job:
     def __init__(self, folder):
         self.folder, self.processes, self.address = folder, [], free_address()
 
+    @forked()
     def start(self, heartbeat_timeout, code=EXAMPLE, **variables):
         name = self.folder / str(len(self.processes))
         command = [sys.executable, "-c", PRELUDE + code, self.folder / "end", str(heartbeat_timeout)]

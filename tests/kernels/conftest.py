@@ -1,6 +1,7 @@
 import functools
 
 import pytest
+import torch
 
 from tests.kernels import foreign
 from thinwire.kernels import available_kernels, reference
@@ -40,6 +41,12 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--bochs", default=False):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("bochs")])
         items[:] = [item for item in items if not item.get_closest_marker("bochs")]
+
+
+@pytest.fixture(autouse=True)
+def _two_threads(_isolate):
+    """The C kernels split their work among torch's threads, of which other tests have one."""
+    torch.set_num_threads(2)
 
 
 @pytest.fixture(scope="session")

@@ -16,6 +16,7 @@ import pytest
 import torch
 
 from tests.auto.runs import fingerprint
+from tests.support.interpreters import forked
 from tests.support.pool import on_ranks
 from tests.train.commands import metrics_of, signal_in_step, summary_of
 from thinwire.auto.cost import cluster
@@ -96,16 +97,13 @@ def test_a_run_that_overwrites_another_replaces_its_checkpoint_at_once(tmp_path,
 
 
 @pytest.mark.slow
+@forked()
 def test_ctrl_c_saves_and_the_same_command_resumes(tmp_path):
     flags = ["--model_type", "toy", "--load_strategy", "--datasize", "400000", "--output_dir", tmp_path]
     command, step = [sys.executable, "-m", "thinwire.recipes.auto_train", *flags], 0
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     for opening in ("step", "resuming at step"):
-        with subprocess.Popen(
-            command,
-            stdout=subprocess.PIPE,
-            text=True,
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job ignores it
-        ) as process:
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
             first = next(line for line in process.stdout if "validation loss" in line)
             process.send_signal(signal.SIGINT)
             rest = process.stdout.read()
@@ -194,6 +192,7 @@ def test_bad_flags_get_one_line(flags, message, capsys, monkeypatch):
     assert message in capsys.readouterr().err
 
 
+@forked()
 def test_under_torchrun(tmp_path):
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone"]
     flags = ["--model_type", "toy", "--distributed", "--datasize", "80", "--load_strategy", "--use_fsdp"]

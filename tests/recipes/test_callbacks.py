@@ -18,6 +18,7 @@ import torch
 from transformers import AutoModelForCausalLM, DefaultFlowCallback
 
 from tests.support.fleet import wait_until
+from tests.support.interpreters import forked
 from tests.support.ranks import same_bits
 from tests.support.recipes import QUICK, blocks_of, on_pair, on_running, results, run_recipe
 from thinwire import ElasticGroup
@@ -205,6 +206,7 @@ def test_a_joiner_gets_the_initial_loss_from_the_run(crowd, flags, tmp_path):
 
 
 @pytest.mark.slow
+@forked()
 def test_a_signal_to_the_whole_process_group_spares_the_loaders_processes(flags, tmp_path):
     """That is how torchrun passes one on."""
     words = f"{flags} --max_steps 1000000 --save_strategy no --dataloader_num_workers 1 --output_dir out"

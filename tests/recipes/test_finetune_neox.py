@@ -17,7 +17,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPTNeoXConfig
 
 from tests.support import tiny
-from tests.train.commands import signal_in_step, summary_of
+from tests.support.interpreters import forked
+from tests.train.commands import signal_in_step, summary_of, workers_of
 from thinwire.cli.main import main
 from thinwire.data import Corpus, write_tokens
 from thinwire.errors import ThinwireWarning
@@ -330,6 +331,7 @@ def test_bad_input_is_refused_before_any_worker_starts(command, gpt2, tmp_path):
 
 
 @pytest.mark.slow
+@forked()
 def test_spawned_workers_stop_on_a_signal_with_a_checkpoint(pair, command, tmp_path):
     program = [sys.executable, "-m", "thinwire.recipes.finetune_neox", *command(max_steps=10**6, workers=2)]
     with subprocess.Popen(program, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as launcher:
@@ -338,7 +340,7 @@ def test_spawned_workers_stop_on_a_signal_with_a_checkpoint(pair, command, tmp_p
             while "tokens/s" not in printed:
                 printed += (line := launcher.stdout.readline())
                 assert line, printed
-            children = psutil.Process(launcher.pid).children()
+            children = list(map(psutil.Process, workers_of(launcher)))
             assert "devices: " in printed and "gloo" in printed and len(children) == 2
             for worker in children:
                 assert worker.environ()["MALLOC_MMAP_THRESHOLD_"] == "1048576"

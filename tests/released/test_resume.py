@@ -16,6 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 import thinwire
 from tests.released import library
 from tests.support import RELEASED
+from tests.support.interpreters import forked
 from tests.support.ranks import raw_bytes, run_ranks, same_bits
 
 STOPPED = RELEASED / "stopped-runs"
@@ -82,6 +83,7 @@ def test_the_same_command_finishes_a_stopped_run_from_its_stored_tensors(crowd, 
         assert found and all(len(tensors) >= 2 and stored.issuperset(tensors) for tensors in found)
 
 
+@forked()
 def test_a_resume_names_the_options_that_the_release_did_not_record(tmp_path):
     shutil.copytree(STOPPED, tmp_path, dirs_exist_ok=True)
     command = [sys.executable, "-m", *COMMANDS["neox"].split()]

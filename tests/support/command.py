@@ -4,6 +4,7 @@ import contextlib
 import io
 import os
 import resource
+import sys
 import warnings
 
 from thinwire.cli.main import main
@@ -22,6 +23,7 @@ def train(folder, words, file_limits=()):
     os.environ["LOCAL_RANK"] = "0"  # each is a machine
     warnings.simplefilter("default", ThinwireWarning)
     if rank < len(file_limits):
+        sys.dont_write_bytecode = True  # Python would cache a truncated file
         resource.setrlimit(resource.RLIMIT_FSIZE, (file_limits[rank],) * 2)
     with contextlib.redirect_stdout(text := io.StringIO()), contextlib.redirect_stderr(text):
         status = main(["train", "--device", "cpu", "--data", "text.txt", *words.format(rank=rank).split()])

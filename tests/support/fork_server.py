@@ -15,24 +15,38 @@ from tests.support import ROOT
 from thinwire.errors import ThinwireWarning
 
 PATIENCE = 180
+PADDING = "ROOM_FOR_VARIABLES"  # of a program that takes the place of a copy
 
 # The server starts in whichever test needs it first, and must not take on that test's variables.
-_ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "THINWIRE_SECRET"}
-_ENVIRONMENT |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "THINWIRE_SECRET"}
+ENVIRONMENT |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+ENVIRONMENT[PADDING] = " " * 8192
+
+_context = multiprocessing.get_context("forkserver")
+
+
+def ensure_running():
+    """A process has one fork server, so whatever else uses it must come after this call."""
+    _context.set_forkserver_preload(["tests.support.preload"])
+    with contextlib.chdir(ROOT), mock.patch.dict(os.environ, ENVIRONMENT, clear=True):
+        forkserver.ensure_running()
+
+
+def start(function, *arguments):
+    ensure_running()
+    process = _context.Process(target=function, args=arguments)
+    with contextlib.chdir(ROOT):
+        process.start()
+    return process
 
 
 class WorkerProcess:
     """Runs `serve(pipe, *arguments)` with these variables. `pipe` is our end."""
 
     def __init__(self, variables, serve, *arguments):
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["bitsandbytes", "tests.support.preload"])  # those that exist
-        self.pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_begin, args=(variables, serve, theirs, *arguments))
-        with contextlib.chdir(ROOT), theirs:
-            with mock.patch.dict(os.environ, _ENVIRONMENT, clear=True):
-                forkserver.ensure_running()
-            self._process.start()
+        self.pipe, theirs = _context.Pipe()
+        with theirs:
+            self._process = start(_begin, variables, serve, theirs, *arguments)
 
     def kill(self):
         self._process.kill()
@@ -40,6 +54,7 @@ class WorkerProcess:
 
 
 def _begin(variables, serve, *arguments):
+    del os.environ[PADDING]
     os.environ.update({name: str(value) for name, value in variables.items()})
     torch.set_num_threads(1)
     torch.manual_seed(0)

@@ -10,12 +10,12 @@ import pytest
 import torch
 
 import thinwire
-from tests.support import ROOT
+from tests.support import ROOT, fork_server
 from thinwire.errors import ThinwireError
 
 sys.path.append(str(ROOT / "benchmarks"))
 from harness.host_network import PORT, Network, Place, address, open_places, sent_bytes
-from harness.host_workers import elastic_group, fingerprint, member_hosts, on_hosts, preload, start_hub
+from harness.host_workers import elastic_group, fingerprint, member_hosts, on_hosts, start_hub
 from harness.packet_capture import captured_streams
 
 __all__ = ["PORT", "address", "captured_streams", "on_hosts", "open_places", "sent_bytes", "start_hub"]
@@ -42,7 +42,7 @@ def require_hosts(*places):
             network.cut([0])
     except (subprocess.CalledProcessError, OSError):
         pytest.skip("needs root, and a kernel with network namespaces, nftables and TAP devices")
-    preload()
+    fork_server.ensure_running()
 
 
 @contextlib.contextmanager

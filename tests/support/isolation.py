@@ -17,6 +17,16 @@ from tests.support import ROOT
 from tests.support.pool import close_pools
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """It imports the libraries, which makes many objects and little garbage."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.enable()
+
+
 @pytest.fixture(autouse=True, scope="module")
 def _freeze_old_objects():
     """The libraries have half a million, which every collection and every search for a model would visit."""

@@ -7,6 +7,8 @@ import textwrap
 
 import pytest
 
+from tests.support.interpreters import forked
+
 PRELUDE = """
 import os, sys, warnings, torch, thinwire, torch.distributed as dist
 from torch import nn
@@ -26,6 +28,7 @@ def train(model, optimizer, steps):
 """
 
 
+@forked()
 def run_workers(size, folder, script):
     environment = {**os.environ, "WORLD_SIZE": str(size), "OMP_NUM_THREADS": "1"}
     environment["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"

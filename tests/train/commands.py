@@ -16,6 +16,7 @@ import psutil
 import pytest
 
 from tests.support.command import train
+from tests.support.interpreters import forked, is_server
 from thinwire.train.lm.job import LanguageModelJob
 
 THINWIRE = [sys.executable, "-m", "thinwire"]
@@ -24,8 +25,9 @@ TINY = [*SIZES, "--lr", "0.003", "--optimizer", "vote"]  # a later --optimizer w
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
-def thinwire(*arguments, status=0):
-    done = subprocess.run([*THINWIRE, *map(str, arguments)], capture_output=True, text=True, timeout=120)
+def thinwire(*arguments, status=0, new_interpreters=False):
+    with contextlib.nullcontext() if new_interpreters else forked():
+        done = subprocess.run([*THINWIRE, *map(str, arguments)], capture_output=True, text=True, timeout=120)
     assert done.returncode == status, done.stderr
     assert "Traceback" not in done.stderr
     return done
@@ -36,7 +38,7 @@ class Command:
 
     def __init__(self, log, arguments, environment):
         self._log, self.seen = log, set()
-        with log.open("w") as file:
+        with log.open("w") as file, forked():
             self.process = subprocess.Popen(
                 [*THINWIRE, *map(str, arguments)],
                 stdout=file,
@@ -95,9 +97,11 @@ def running(arguments, out, **streams):
     """Yields a launcher that has taken some steps, and its workers' ids."""
     streams = streams or {"stdout": subprocess.DEVNULL}
     command = [*THINWIRE, *map(str, arguments), "--workers", "2", "--out", out]
-    with subprocess.Popen(
-        command, stderr=subprocess.PIPE, text=True, start_new_session=True, **streams
-    ) as launcher:
+    with forked():
+        launcher = subprocess.Popen(
+            command, stderr=subprocess.PIPE, text=True, start_new_session=True, **streams
+        )
+    with launcher:
         try:
             wait_until(
                 lambda: (out / "metrics.jsonl").exists() and (out / "metrics.jsonl").stat().st_size > 999
@@ -109,7 +113,7 @@ def running(arguments, out, **streams):
 
 def workers_of(launcher):
     """Their ids, by rank. The kernel lists children in no promised order."""
-    children = psutil.Process(launcher.pid).children()
+    children = [child for child in psutil.Process(launcher.pid).children() if not is_server(child)]
     return [child.pid for child in sorted(children, key=lambda child: int(child.environ()["LOCAL_RANK"]))]
 
 

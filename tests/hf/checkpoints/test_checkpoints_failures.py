@@ -4,6 +4,7 @@ import errno
 import os
 import resource
 import shutil
+import sys
 import warnings
 from pathlib import Path
 from unittest import mock
@@ -136,6 +137,7 @@ def on_a_recipe_that_can_write_nothing(words, folder):
         if rank == "0":
             for descriptor in (1, 2):  # they lead to files too
                 os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+            sys.dont_write_bytecode = True  # Python would cache a truncated file
             resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
         train(self, *arguments)
 

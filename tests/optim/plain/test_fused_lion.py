@@ -260,6 +260,7 @@ def test_fused_lion_keeps_deepspeeds_interface():
 
 COLD_STEP = """
 import sys, torch, thinwire
+torch.set_num_threads(2)
 assert not {"transformers", "datasets", "pyarrow"} & sys.modules.keys()
 param = torch.nn.Parameter(torch.zeros(2_000_000))
 param.grad = torch.ones_like(param)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.interpreters import forked
 from tests.train.commands import (
     is_alive,
     linux_only,
@@ -87,6 +88,7 @@ sys.exit(launch(LaunchOptions(workers=2, device="cpu"), sys.argv, work))
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("how", "status"), [("killed", 1), ("bad input", 2), ("bug", 1)])
+@forked()
 def test_a_failed_worker_ends_the_run(tmp_path, how, status):
     """A worker that was left behind would hold the pipes open."""
     (script := tmp_path / "script.py").write_text(ONE_WORKER_ENDS)
@@ -95,6 +97,7 @@ def test_a_failed_worker_ends_the_run(tmp_path, how, status):
 
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP", "SIGINT"])
+@forked()
 def test_a_signal_while_the_data_is_prepared_leaves_no_file(tmp_path, name):
     program = f"""
 import signal, sys

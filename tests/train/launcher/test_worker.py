@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.support.fleet import free_port
+from tests.support.interpreters import forked
 from tests.train.commands import linux_only, summary_of
 from thinwire.errors import ThinwireError
 from thinwire.train.launcher import LaunchOptions, launch
@@ -14,6 +15,7 @@ from thinwire.train.launcher import LaunchOptions, launch
 
 @pytest.mark.slow
 @linux_only
+@forked()
 def test_under_torchrun_it_joins_the_job(tiny, finished, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     torchrun = [

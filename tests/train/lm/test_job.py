@@ -14,7 +14,8 @@ from thinwire.train.gpt import ByteGPT
 
 @pytest.mark.slow
 def test_four_workers_learn_the_built_in_text_at_one_and_a_half_bits(tmp_path):
-    done = thinwire("train", "--optimizer", "vote", "--steps", 30, "--out", tmp_path)
+    """Each is a new interpreter, so they hash strings differently, and end as a user's do."""
+    done = thinwire("train", "--optimizer", "vote", "--steps", 30, "--out", tmp_path, new_interpreters=True)
     summary, metrics = summary_of(tmp_path), metrics_of(tmp_path)
     assert (summary["workers"], summary["steps"], summary["replicas_identical"]) == (4, 30, True)
     assert summary["kernel"] == available_kernels()[0] != "reference"

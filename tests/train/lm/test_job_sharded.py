@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support.fleet import free_port
+from tests.support.interpreters import forked
 from tests.train.commands import TINY, metrics_of, summary_of, thinwire
 from thinwire.cli.main import main
 from thinwire.train.gpt import ByteGPT
@@ -109,6 +110,7 @@ def test_a_baseline_all_reduces_its_shards_between_replicas(train, unsharded, tm
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="names the loopback interface")
+@forked()
 def test_a_pretrained_model_is_sharded_under_torchrun(data, tmp_path, monkeypatch):
     transformers = pytest.importorskip("transformers")
     from tests.support import tiny

@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 
 from tests.support.command import TEXT, run
 from tests.support.fleet import free_address, wait_until
+from tests.support.interpreters import forked
 from tests.support.ranks import same_bits
 from tests.train.commands import SIZES, THINWIRE, metrics_of, summary_of, thinwire, train_until_signal
 
@@ -49,6 +50,7 @@ def test_bytes_that_leave_early_are_counted(tmp_path):
 
 
 @pytest.mark.slow
+@forked()
 def test_fixed_workers_must_agree_on_overlap(tiny, tmp_path):
     host, port = free_address().split(":")
     job = {**os.environ, "MASTER_ADDR": host, "MASTER_PORT": port, "WORLD_SIZE": "2", "LOCAL_RANK": "0"}
@@ -66,6 +68,7 @@ def test_fixed_workers_must_agree_on_overlap(tiny, tmp_path):
 
 
 @pytest.mark.slow
+@forked()
 def test_local_sgd_stops_in_mid_round_and_resumes_exactly(tiny, tmp_path):
     common = [*tiny, *LOCAL, "--workers", 2, "--steps", 250]
     thinwire(*common, "--out", tmp_path / "unbroken")
