@@ -5,7 +5,7 @@ from dataclasses import MISSING, dataclass
 import pytest
 
 from thinwire.errors import InputError
-from thinwire.train.flags import Options, option
+from thinwire.train.flags import Options, Parser, option
 
 
 @dataclass(frozen=True)
@@ -19,11 +19,11 @@ class Example(Options):
 
 
 def parse(words):
-    return Example.from_values(Example.read_flags(words.split(), "example", None))
+    return Example.from_values(Example.read_flags(words.split(), Parser(prog="example")))
 
 
 def test_only_the_flags_that_are_given_are_read_with_the_types_of_their_fields():
-    assert Example.read_flags(["--max_steps", "3", "--on_cpu"], "", None) == {"max_steps": 3, "on_cpu": True}
+    assert Example.read_flags(["--max_steps", "3", "--on_cpu"], Parser()) == {"max_steps": 3, "on_cpu": True}
     assert parse("--files 1 b --max-steps 3 --on_cpu False") == Example(("1", "b"), 3, 0.5, False)
 
 

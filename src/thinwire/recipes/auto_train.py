@@ -23,6 +23,7 @@ from thinwire._utils.processes import exit_status, is_first_on_host
 from thinwire.auto import Result, Strategy, auto_accelerate
 from thinwire.errors import InputError, ThinwireError, warn
 from thinwire.recipes.auto_models import Example, ExampleOptions, example_for
+from thinwire.recipes.help_screen import HelpScreen
 from thinwire.train.flags import option
 from thinwire.train.folder import Program, RunFolder
 from thinwire.train.job import Job
@@ -42,6 +43,28 @@ _NEEDS = {
     "local_sgd_warmup_steps": "use_local_sgd",
     "bits": "use_streaming",
 }
+_SCREEN = HelpScreen(
+    "auto_train",
+    "Trains a small model on synthetic data through auto_accelerate, alone or under torchrun. It searches "
+    "for the fastest strategy that includes the --use_ methods.",
+    {
+        "Model and data": [
+            "model_type",
+            "hidden_size",
+            "layer_num",
+            "datasize",
+            "batchsize",
+            "epoch",
+            "output_dir",
+        ],
+        "Strategy": [
+            *("load_strategy", "time_limit", "use_fsdp", "use_offload", "use_amp", "use_fp8"),
+            *("use_checkpointing", "use_module_replace", "use_local_sgd", "local_sgd_sync_interval"),
+            *("use_streaming", "bits"),
+        ],
+    },
+    "the model's other sizes, the options of local SGD, and variants of the loop",
+)
 
 
 @dataclass(frozen=True)
@@ -62,12 +85,14 @@ class AutoOptions(ExampleOptions):
     emulate_fp8: bool = option(False, "with --use_fp8, on hardware that has none")
     use_checkpointing: bool = option(False, "recompute activations")
     use_module_replace: bool = option(False, "fuse attention and norms")
-    use_local_sgd: bool = option(False, "with --use_fsdp, the ranks form 2 replicas")
+    use_local_sgd: bool = option(False, "sync only every few steps; with --use_fsdp, 2 replicas")
     local_sgd_sync_interval: int = option(1, "steps between syncs", least=1)
     local_sgd_warmup_steps: int = option(0, "first steps, which average gradients")
     outer_optim_class: str = option("none", "of local SGD", choices=["none", "sgd"])
     use_streaming: bool = option(False, "Muon that syncs in the background; with --use_fsdp, 2 replicas")
-    bits: float | None = option(None, "to send for a parameter and step (default: auto)", positive=True)
+    bits: float | None = option(
+        None, "bits to stream for a parameter and step (default: auto)", positive=True
+    )
     output_dir: str | None = option(None, "for checkpoints and metrics (default: none are kept)")
     overwrite_output_dir: bool = option(False, "start again, in place of resuming")
 
@@ -81,7 +106,7 @@ PROGRAM = Program("auto_train", _FIXED, results=())
 
 def parse(argv: Sequence[str]) -> AutoOptions:
     """A flag that is not given comes from the run that resumes, or else is the default."""
-    given = AutoOptions.read_flags(argv, "python -m thinwire.recipes.auto_train", __doc__)
+    given = AutoOptions.read_flags(argv, _SCREEN.parser())
     folder = _folder_of(given)
     args = AutoOptions.from_values(folder.resume_options(given) if folder else given)
     if args.datasize < args.batchsize:

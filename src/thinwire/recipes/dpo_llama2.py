@@ -15,7 +15,7 @@ from trl.trainer.dpo_trainer import DataCollatorForPreference
 from thinwire.errors import InputError, warn
 from thinwire.hf import AsyncDPOTrainer
 from thinwire.recipes import builders, lora
-from thinwire.recipes.flags import flag
+from thinwire.recipes.flags import flag, trainer_screen
 from thinwire.recipes.trainer_run import TrainerRun, run_program
 from thinwire.train import pretrained as models
 
@@ -41,11 +41,21 @@ _SANITY_CHECK_ROWS = 1000
 
 @dataclass
 class DpoFlags(lora.LoraFlags):
+    screen = trainer_screen(
+        "dpo_llama2",
+        "Tunes any causal language model on pairs of chosen and rejected answers, with DPO and LoRA.",
+        [
+            *("model_name_or_path", "train_file", "dataset_name", "validation_file", "beta", "max_length"),
+            *("max_prompt_length", "lora_r", "load_in_4bit"),
+        ],
+        "TRL's DPOConfig",
+        beta="Higher stays closer to the first model.",
+        max_length="Tokens in prompt and answer. (default: up to 1024)",
+    )
+
     model_name_or_path: str = flag("sft/final_checkpoint", "What SFT wrote, or any hub name or folder.")
     size_valid_set: int = flag(1000, "The pairs to hold out, if there is no --validation_file.")
-    max_prompt_length: int | None = flag(
-        None, "A prompt keeps its last tokens. By default half of --max_length."
-    )
+    max_prompt_length: int | None = flag(None, "A prompt keeps its last N tokens. (default: max_length / 2)")
     sanity_check: bool = flag(False, f"Train on only {_SANITY_CHECK_ROWS} pairs.")
     ignore_bias_buffers: bool = flag(False, "Under DDP, do not send boolean buffers.")
 

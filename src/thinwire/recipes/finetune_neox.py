@@ -262,7 +262,7 @@ def _sum_of_bits(part: Tensor) -> Tensor:
 def main(argv: Sequence[str]) -> int:
     """Returns the exit status."""
     route_notices(show=is_first_on_host())
-    return exit_status(lambda: _launch(parse(argv, __doc__), argv))
+    return exit_status(lambda: _launch(parse(argv), argv))
 
 
 def _launch(options: NeoxOptions, argv: Sequence[str]) -> int:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import MISSING, dataclass, field, fields
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from transformers import HfArgumentParser
 from transformers.hf_argparser import string_to_bool
@@ -16,42 +16,68 @@ from thinwire.data import Columns, Source
 from thinwire.elastic import ElasticGroup
 from thinwire.errors import InputError, warn
 from thinwire.optim.methods import voting_methods
+from thinwire.recipes.help_screen import HelpScreen
+from thinwire.train.flags import Parser
 
 _DTYPES = ["auto", "float32", "bfloat16", "float16"]
+_METHOD_FLAGS = ("streaming_muon", "bits", "muon", "lion", "async_grad", "local_sgd", "elastic")
+# The flags of TrainingArguments that nearly every run sets.
+_TRAINING_HELP = {
+    "output_dir": "For results. The same command resumes from it.",
+    "learning_rate": "The schedule's peak.",
+    "max_steps": "Train for this many steps, in place of epochs.",
+    "num_train_epochs": "Passes over the data.",
+    "per_device_train_batch_size": "Rows in each worker's forward pass.",
+    "gradient_accumulation_steps": "Forward passes in a step.",
+    "save_steps": "Steps between checkpoints.",
+}
 
 
 def flag(default: Any, help: str, **metadata: Any) -> Any:
     return field(default=default, metadata={"help": help, **metadata})
 
 
+def trainer_screen(recipe: str, summary: str, own: Sequence[str], config: str, **wording: str) -> HelpScreen:
+    """`own` names the recipe's main flags, and `wording` words those of them that belong to `config`."""
+    sections = {
+        "Model and data": own,
+        "Method (without any of these, AdamW under DDP)": _METHOD_FLAGS,
+        "Training": list(_TRAINING_HELP),
+    }
+    rest = f"the recipe's other flags, and all those of {config}"
+    return HelpScreen(recipe, summary, sections, rest, _TRAINING_HELP | wording)
+
+
 @dataclass
 class RecipeFlags:
-    lion: bool = flag(False, "Train with Lion, and not AdamW.")
-    async_grad: bool = flag(False, "With --lion: send only signs, to be voted on. Without it, DDP runs.")
-    local_sgd: int | None = flag(None, "Train apart with --optim, and sync once in this many steps.")
-    streaming_muon: bool = flag(False, "Train apart with Muon, and sync in the background, over any link.")
-    bits: str | None = flag(None, "With --streaming_muon: to send for a parameter and step. Default: auto.")
-    elastic: bool = flag(False, "With any method but DDP: go on when workers die, and let new ones join.")
+    screen: ClassVar[HelpScreen] = trainer_screen("NAME", "Trains a model.", ["train_file"], "its config")
+
+    streaming_muon: bool = flag(False, "For slow links: run Muon, and sync in the background.")
+    bits: str | None = flag(None, "Bits to stream per parameter and step. (default: auto)", metavar="X")
+    lion: bool = flag(False, "Use Lion in place of AdamW.")
+    async_grad: bool = flag(False, "With --lion: vote on signs, and send no gradients.")
+    local_sgd: int | None = flag(None, "Run --optim on each worker, and sync every N steps.")
+    elastic: bool = flag(False, "Go on when workers die, and let others join. Not with DDP.")
     own_data: bool = flag(False, "With --elastic: let each machine train on other data.")
     balance: bool = flag(False, "Under a vote: move forward passes from slow workers to fast ones.")
     overwrite_output_dir: bool = flag(False, "Start again, and remove the checkpoints in --output_dir.")
-    dtype: str | None = flag(None, "Of the weights.", choices=_DTYPES)
+    dtype: str | None = flag(None, "The weights' dtype.", choices=_DTYPES)
     cache_dir: str | None = flag(None, "For downloaded models and converted data.")
     model_revision: str | None = flag(None, "A branch, tag or commit of the model on the hub.")
 
-    train_file: list[str] | None = flag(None, "Files, folders or globs, in place of --dataset_name.")
-    validation_file: list[str] | None = flag(None, "Likewise. Without it, training data is held out.")
-    dataset_name: str | None = flag(None, "A data set on the hub, or its folder.")
-    dataset_config_name: str | None = flag(None, "Its configuration.")
+    train_file: list[str] | None = flag(None, "Your data: files, folders or globs.")
+    validation_file: list[str] | None = flag(None, "Without it, some training data is held out.")
+    dataset_name: str | None = flag(None, "A hub data set, in place of files.")
+    dataset_config_name: str | None = flag(None, "The hub data set's configuration.")
     max_train_samples: int | None = flag(None, "Train on no more than this many examples.")
     max_eval_samples: int | None = flag(None, "Evaluate on no more than this many.")
     overwrite_cache: bool = flag(False, "Convert the data again.")
-    text_column: str | None = flag(None, "The column to read, where it has an unusual name.")
-    prompt_column: str | None = flag(None, "Likewise.")
-    completion_column: str | None = flag(None, "Likewise.")
-    messages_column: str | None = flag(None, "Likewise.")
-    chosen_column: str | None = flag(None, "Likewise.")
-    rejected_column: str | None = flag(None, "Likewise.")
+    text_column: str | None = flag(None, "The column of text, if it has an unusual name.")
+    prompt_column: str | None = flag(None, "The column of prompts.")
+    completion_column: str | None = flag(None, "The column of answers.")
+    messages_column: str | None = flag(None, "The column of chats.")
+    chosen_column: str | None = flag(None, "The column of preferred answers.")
+    rejected_column: str | None = flag(None, "The column of rejected answers.")
 
     given: dict[str, Any] = field(default_factory=dict, init=False)  # what the user typed
     inherited: dict[str, Any] = field(default_factory=dict, init=False)  # from the run's record
@@ -132,9 +158,8 @@ _UNSET = object()
 Flags = TypeVar("Flags", bound=RecipeFlags)
 
 
-class _RecipeParser(HfArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise InputError(f"{message} (see --help)")
+class _RecipeParser(Parser, HfArgumentParser):
+    """transformers' parser, with thinwire's errors."""
 
 
 def parse(
@@ -151,7 +176,7 @@ def parse(
     Args:
         recorded: takes --output_dir and the flags that were given. Returns the options that the run inherits.
     """
-    typed, known = _read_words([flag_class, config_class, _OldFlags], defaults, argv)
+    typed, known = _read_words(flag_class, config_class, defaults, argv)
     given = _in_current_spelling(typed, known)
     if under_thinwire_run() and not given.setdefault("elastic", True):
         raise InputError("`thinwire run` makes a run elastic: leave out --elastic False, or use torchrun")
@@ -193,7 +218,7 @@ def fixed_flags(flag_class: type[RecipeFlags]) -> list[str]:
 def _switches() -> dict[str, str]:
     """The help of --muon, and of the switch of any other voting method."""
     methods = {name: method for name, method in voting_methods().items() if name != "lion"}
-    return {name: f"Like --lion --async_grad, but {method.help}." for name, method in methods.items()}
+    return {name: f"{m.help[0].upper()}{m.help[1:]}." for name, m in methods.items()}
 
 
 def _defaults_of(options: type) -> dict[str, Any]:
@@ -201,13 +226,14 @@ def _defaults_of(options: type) -> dict[str, Any]:
 
 
 def _read_words(
-    classes: list[type], defaults: dict[str, Any], argv: Sequence[str]
+    flag_class: type[RecipeFlags], config_class: type, defaults: dict[str, Any], argv: Sequence[str]
 ) -> tuple[dict[str, Any], set[str]]:
     """Returns the flags that were typed, and the names of all."""
-    parser = _RecipeParser(classes, allow_abbrev=False, conflict_handler="resolve")
+    classes = [flag_class, config_class, _OldFlags]
+    parser = flag_class.screen.parser(_RecipeParser, dataclass_types=classes, conflict_handler="resolve")
     for name, help in _switches().items():
         parser.add_argument(f"--{name}", type=string_to_bool, default=False, help=help)
-    known = {action.dest for action in parser._actions} - {"help"}
+    known = {action.dest for action in parser._actions} - {argparse.SUPPRESS}
     for action in parser._actions:
         if action.type is string_to_bool:  # it wants a value after some switches, such as TRL's --bf16
             action.nargs, action.const = "?", True

@@ -34,19 +34,21 @@ _PLAIN_CHAT = (
 
 @dataclass
 class LoraFlags(RecipeFlags):
-    dataset_name: str | None = flag(STACK_EXCHANGE, "A data set on the hub, or its folder.")
-    subset: str | None = flag(None, "Its data folder. The default data set has a default one.")
-    split: str = flag("train", "Its split.")
+    dataset_name: str | None = flag(STACK_EXCHANGE, "A hub data set, in place of files.")
+    subset: str | None = flag(None, "The hub data set's data folder.")
+    split: str = flag("train", "The hub data set's split.")
     size_valid_set: int = flag(4000, "The rows to hold out, if there is no validation data.")
     streaming: bool | None = flag(
         None, "Read the data while training. By default, for hub data with --max_steps."
     )
     shuffle_buffer: int = flag(5000, "The rows of a stream that are shuffled at a time.")
-    load_in_4bit: bool = flag(True, "Quantize the frozen base to NF4, where bitsandbytes can.")
+    load_in_4bit: bool = flag(True, "Quantize the frozen base to 4 bits (NF4).")
     lora_r: int = flag(8, "LoRA's rank.")
     lora_alpha: float = flag(16.0, "LoRA's scale.")
     lora_dropout: float = flag(0.05, "LoRA's dropout.")
-    lora_target_modules: list[str] | None = flag(None, "By default q_proj and v_proj, or the model's own.")
+    lora_target_modules: list[str] | None = flag(
+        None, "Layers to adapt. (default: q_proj v_proj, or the model's own)"
+    )
 
 
 def load_splits(

@@ -5,12 +5,26 @@ from dataclasses import MISSING, dataclass
 
 import torch
 
+from thinwire.recipes.help_screen import HelpScreen
 from thinwire.train.flags import Options, option
 from thinwire.train.folder import Program, RunFolder
 
 PATHS = ("model_name_or_path", "train_file")  # their content is compared, so they may move
 _DATA = ("train_file", "text_column", "prompt_column", "completion_column", "messages_column")
 PROGRAM = Program("finetune_neox", ["block_size"], results=["model"], data_options=_DATA, required=PATHS)
+_SCREEN = HelpScreen(
+    "finetune_neox",
+    "Fine-tunes three biases in each block of a GPT-NeoX or Pythia model, sharded over the GPUs with ZeRO-3.",
+    {
+        "Model and data": [*PATHS, "block_size", "output_dir", "overwrite_output_dir"],
+        "Training": [
+            *("learning_rate", "num_train_epochs", "max_steps", "per_device_train_batch_size"),
+            *("gradient_accumulation_steps", "eval_steps", "save_steps"),
+        ],
+        "Devices and memory": ["workers", "use_cpu", "dtype", "activation_checkpointing", "offload"],
+    },
+    "decay, clipping, the seed, logging, the timeout and the names of columns",
+)
 
 
 @dataclass(frozen=True)
@@ -24,8 +38,8 @@ class NeoxOptions(Options):
     output_dir: str = option(MISSING, "for the checkpoint, the losses and the tuned model", required=True)
     overwrite_output_dir: bool = option(False, "start again, in place of resuming")
 
-    learning_rate: float = option(3e-4, "it stays constant", positive=True)
-    weight_decay: float = option(0.0, "decoupled")
+    learning_rate: float = option(3e-4, "the rate, which stays constant", positive=True)
+    weight_decay: float = option(0.0, "decoupled weight decay")
     max_grad_norm: float = option(1.0, "clip to this norm over all shards; 0 turns clipping off")
     block_size: int = option(128, "tokens in a sequence", least=1)
     per_device_train_batch_size: int = option(16, "sequences in a worker's pass, also in evaluation", least=1)
@@ -53,9 +67,9 @@ class NeoxOptions(Options):
     max_eval_samples: int | None = option(None, "evaluate on no more than this many sequences", least=1)
 
     text_column: str | None = option(None, "the column to read, where it has an unusual name")
-    prompt_column: str | None = option(None, "likewise")
-    completion_column: str | None = option(None, "likewise")
-    messages_column: str | None = option(None, "likewise")
+    prompt_column: str | None = option(None, "the column of prompts")
+    completion_column: str | None = option(None, "the column of answers")
+    messages_column: str | None = option(None, "the column of chats")
 
     @property
     def folder(self) -> RunFolder:
@@ -75,9 +89,9 @@ class NeoxOptions(Options):
         return torch.bfloat16 if is_from_bf16 else torch.float16
 
 
-def parse(argv: Sequence[str], description: str | None = None) -> NeoxOptions:
+def parse(argv: Sequence[str]) -> NeoxOptions:
     """A flag that is not given comes from the run that resumes, or else is the default."""
-    given = NeoxOptions.read_flags(argv, "python -m thinwire.recipes.finetune_neox", description)
+    given = NeoxOptions.read_flags(argv, _SCREEN.parser())
     if "num_train_epochs" in given:  # or a recorded --max_steps would win over it
         given.setdefault("max_steps", None)
     folder = RunFolder(given["output_dir"], PROGRAM, overwrite=given.get("overwrite_output_dir", False))

@@ -27,7 +27,7 @@ from thinwire.hf import AsyncTrainer
 from thinwire.hf.evaluation import SummedMetrics
 from thinwire.recipes import builders, splits
 from thinwire.recipes.dealt_stream import ROWS_AT_ONCE, Origin
-from thinwire.recipes.flags import RecipeFlags, flag
+from thinwire.recipes.flags import RecipeFlags, flag, trainer_screen
 from thinwire.recipes.trainer_run import TrainerRun, run_program
 from thinwire.train import pretrained as models
 
@@ -40,12 +40,26 @@ _IGNORED = -100
 
 @dataclass
 class ClmFlags(RecipeFlags):
-    model_name_or_path: str | None = flag(None, "The model to continue. Without it, weights start random.")
+    screen = trainer_screen(
+        "run_clm",
+        "Pretrains a causal language model, or continues one. It trains all the weights.",
+        [
+            *("model_name_or_path", "config_name", "config_overrides", "tokenizer_name", "train_file"),
+            *("dataset_name", "validation_file", "block_size", "streaming", "do_train", "do_eval"),
+        ],
+        "TrainingArguments",
+        do_train="Train. Give this, --do_eval or both.",
+        do_eval="Report the loss on the held-out data.",
+    )
+
+    model_name_or_path: str | None = flag(None, "The model to continue. Without it, weights are random.")
     model_type: str | None = flag(None, "The architecture of a new model, such as gpt2 or llama.")
     config_name: str | None = flag(None, "The model whose configuration to take.")
-    config_overrides: str | None = flag(None, "Changes to a new model's, such as n_embd=256,n_layer=4.")
+    config_overrides: str | None = flag(
+        None, "Changes to a new model, such as n_embd=256,n_layer=4.", metavar="LIST"
+    )
     tokenizer_name: str | None = flag(None, "The model whose tokenizer to take.")
-    block_size: int | None = flag(None, "Tokens in a sequence. By default the model's limit, up to 1024.")
+    block_size: int | None = flag(None, "Tokens in a sequence. (default: the model's, up to 1024)")
     preprocessing_num_workers: int | None = flag(None, "Processes that tokenize.")
     streaming: bool = flag(False, "Read the data while training. It needs --max_steps.")
     validation_split_percentage: float = flag(5.0, "The share to hold out, if there is no validation data.")

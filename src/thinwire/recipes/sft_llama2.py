@@ -14,7 +14,7 @@ from trl import SFTConfig, SFTTrainer
 from thinwire.errors import InputError, warn
 from thinwire.hf import AsyncSFTTrainer
 from thinwire.recipes import builders, lora
-from thinwire.recipes.flags import flag
+from thinwire.recipes.flags import flag, trainer_screen
 from thinwire.recipes.trainer_run import TrainerRun, run_program
 from thinwire.train import pretrained as models
 
@@ -29,12 +29,28 @@ DEFAULTS = {
 
 @dataclass
 class SftFlags(lora.LoraFlags):
+    screen = trainer_screen(
+        "sft_llama2",
+        "Fine-tunes any causal language model on your text, answers or chats, with LoRA.",
+        [
+            "model_name",
+            "train_file",
+            "dataset_name",
+            "validation_file",
+            "seq_length",
+            "lora_r",
+            "lora_alpha",
+            "load_in_4bit",
+        ],
+        "TRL's SFTConfig",
+    )
+
     model_name: str = flag(
         "meta-llama/Llama-2-7b-hf",
         "A hub name, a folder or an adapter's folder.",
         aliases=["--model_name_or_path"],
     )
-    seq_length: int | None = flag(None, "Tokens in a sequence. By default the model's limit, up to 1024.")
+    seq_length: int | None = flag(None, "Tokens in a sequence. (default: the model's, up to 1024)")
     num_workers: int = flag(4, "Processes that tokenize large data on disk.")
 
 

@@ -70,9 +70,8 @@ class Options:
         return f"--{name}"
 
     @classmethod
-    def read_flags(cls, argv: Sequence[str], program: str, description: str | None) -> dict[str, Any]:
-        """The values of those that were given."""
-        parser = Parser(prog=program, description=description, formatter_class=argparse.RawTextHelpFormatter)
+    def read_flags(cls, argv: Sequence[str], parser: Parser) -> dict[str, Any]:
+        """Adds the flags to `parser`, and returns the values of those that were given."""
         for entry in options_of(cls):
             add_flag(parser, entry, cls.spell)
         return vars(parser.parse_args(argv))
