@@ -22,6 +22,7 @@ from thinwire.auto.apply.resolve import resolve
 from thinwire.auto.batches import Batches, to_device
 from thinwire.auto.search.candidates import SearchSpace
 from thinwire.auto.search.dry_run import dry_run
+from thinwire.auto.search.input_format import with_input_format
 from thinwire.auto.search.selection import Search
 from thinwire.auto.settings import require_known
 from thinwire.auto.strategy import Strategy
@@ -70,47 +71,66 @@ def auto_accelerate(
 ) -> tuple[bool, Result | None, Strategy]:
     """Picks a way to train that suits the model, the memory and the links, and applies it.
 
-    Every rank calls it. Under torchrun it starts the process group, if there is none.
+    Every rank calls it. Under torchrun it starts the process group, if there is none. The arguments are
+    those of ATorch's function of the same name.
+
+    The search predicts each strategy's time and memory, and then tries the best few in *dry runs*: a few
+    steps of a copy of the model, on the dataset's first rows. They leave your weights, gradients, random
+    states and loader as they were. They need room for that copy, beyond `memory_limit`.
 
     Args:
-        model: a plain module, which is changed in place. Use `result.model` afterwards.
-        optim_func: is called with `optim_param_func(model) or model.parameters()`, and `**optim_args`.
-        dataset: becomes `result.dataloader`, with `dataloader_args`. Their `batch_size` is that of all ranks.
-            Their `generator` does not shuffle: `sampler_seed` and `set_epoch` do.
-        loss_func: `loss_func(batch, output)` returns the loss, or a sequence that starts with it.
-        prepare_input: `prepare_input(batch, device)`. By default it moves every tensor there.
-        model_input_format: None for `model(batch)`, "unpack_sequence" or "unpack_dict".
+        model: a plain module, which is changed in place. Call `result.model` afterwards. Every rank starts
+            from the first one's weights.
+        optim_func: an optimizer's class, or a function that builds one from the parameters.
+        dataset: becomes `result.dataloader`, which gives each rank its own part.
+        loss_func: a criterion such as `F.cross_entropy`, which takes `(output, y)`, or a function that takes
+            `(batch, output)`. It returns the loss, or a sequence that starts with it. If it is a module, all
+            ranks take the first one's weights. For other parameters that it uses, such as a teacher's, call
+            `thinwire.sync_model` first, or the first step raises `MismatchError` if they differ.
+        prepare_input: `prepare_input(batch, device)` returns the batch to use. By default it moves every
+            tensor to the device.
+        model_input_format: how a dry run calls the model. "input_target" is `model(x)` for a batch `(x, y)`,
+            where several inputs may come before `y`. "unpack_sequence" is `model(*batch)`, and "unpack_dict"
+            is `model(**batch)`. None is `model(batch)`, or "input_target" if the model refuses that.
+        optim_args: keywords for `optim_func`.
+        optim_param_func: takes the model, and returns the parameters or parameter groups to train. They may
+            include parameters outside the model, such as a loss's, which are then kept equal on all ranks.
+        dataloader_args: keywords for `DataLoader`. Their `batch_size` is the total over all ranks. The
+            order of a shuffle comes from `sampler_seed` and `set_epoch`, and not from a `generator`.
         distributed_sampler_cls: takes the place of torch's `DistributedSampler`.
         excluded: methods that the search may not use.
-        included: methods that it must use. "vote", "local_sgd" and "streaming" it may then use.
+        included: methods that it must use. "vote", "local_sgd" and "streaming" only become candidates.
         load_strategy: a list of `name` or `(name, config)`, a `Strategy` or its file. None searches.
-        lr_scheduler_cls: the scheduler is `lr_scheduler_cls(optimizer, **lr_scheduler_args)`. Give it
-            the rates that suit `optim_func`: if "vote" replaces that, they are lowered with its rate.
+        lr_scheduler_cls: the scheduler is `lr_scheduler_cls(optimizer, **lr_scheduler_args)`.
+        lr_scheduler_args: give the rates that suit `optim_func`. If a vote or streaming replaces that
+            optimizer, they are scaled along with its rate. A scheduler that you build yourself is not.
         finetune_strategy: searches again, keeping the methods of `load_strategy` but not its sizes.
         save_strategy_to_file: where the first rank writes the strategy, as JSON.
         ignore_dryrun_on_load_strategy: False tries `load_strategy` on a copy first, as `memory_limit` does.
         verbose: the first rank prints the search and its result.
-        time_limit: seconds for the search, by default 60.
+        time_limit: seconds for the search, by default 60. Two plain steps always run. If no time is left
+            for a dry run, the prediction decides, with a warning.
         memory_limit: the most bytes of tensors that a worker may hold. By default, 90% of its device's.
         find_unused_parameters: DDP's option, for a model that leaves some out of a step.
-        sample_batch: one rank's batch, for dry runs without a `dataset`.
-        batch_size: that of all ranks, if `dataloader_args` has none.
-        sampler_seed: for shuffling.
+        sample_batch: one rank's batch for the dry runs. Pass it if you keep your own loader, or if the
+            dataset's first rows are not its largest.
+        batch_size: the total over all ranks, if `dataloader_args` has none.
+        sampler_seed: the seed for shuffling.
         device: by default this rank's GPU, or the CPU if there is none.
 
     Returns:
         `(True, result, strategy)`. If nothing runs or fits, it warns and returns `(False, None, strategy)`,
-        with the model unchanged and the causes in `strategy.notes`.
+            with the model unchanged and the causes in `strategy.notes`.
 
     Example:
-        >>> data = torch.utils.data.TensorDataset(torch.randn(32, 4))
+        >>> data = torch.utils.data.TensorDataset(torch.randn(32, 4), torch.randint(3, (32,)))
         >>> _, result, strategy = auto_accelerate(
-        ...     torch.nn.Linear(4, 1), torch.optim.AdamW, data, lambda batch, output: output.square().mean(),
-        ...     model_input_format="unpack_sequence", batch_size=8, load_strategy=["amp_native"])
+        ...     torch.nn.Linear(4, 3), torch.optim.AdamW, data, torch.nn.CrossEntropyLoss(),
+        ...     batch_size=8, load_strategy=["amp_native"])
         >>> for batch in result.dataloader:
-        ...     batch = result.prepare_input(batch, result.args["device"])
+        ...     x, y = result.prepare_input(batch, result.args["device"])
         ...     result.optim.zero_grad()
-        ...     result.loss_func(batch, result.model(*batch)).backward()
+        ...     result.loss_func(result.model(x), y).backward()
         ...     result.optim.step()
     """
     for name in unknown:
@@ -162,6 +182,8 @@ def auto_accelerate(
     require_equal(world, "auto_accelerate()", facts | _facts_of(model, task))
     missing = world.share("auto_accelerate()", precision.missing_features(task.device))
     task = replace(task, missing_features=frozenset().union(*missing))
+    if searches or checks:
+        task = with_input_format(model, task, world.size)
     time_limit = time_limit or DEFAULT_TIME_LIMIT
     if space is not None:
         search = Search(model, task, world, space, time_limit=time_limit, memory_limit=memory_limit, say=say)

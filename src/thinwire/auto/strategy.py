@@ -56,7 +56,8 @@ class Strategy:
         reasons: why each method is there.
         dropped: the methods that were asked for but not applied, each with its reason.
         notes: what was measured and predicted, and advice.
-        world_size: the ranks that it was applied to, or None. It is fitted to any other number on loading.
+        world_size: the number of ranks that it was applied to, or None. On another number, tensor and shard
+            groups keep their size where it divides, and the number of replicas changes.
 
     Example:
         >>> strategy = Strategy(["fsdp", ("amp_native", {"dtype": torch.bfloat16})])
@@ -150,13 +151,14 @@ class Strategy:
         return strategy
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Replaces the file in one step, so that an earlier one is never left half written."""
+        """Writes it as JSON. An earlier file is replaced in one step, and never left half written."""
         path, text = Path(path).expanduser(), self.to_json()
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, lambda draft: draft.write_text(text + "\n", encoding="utf-8"))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Strategy":
+        """Reads a file from `save` or `save_strategy_to_file`. Any other raises `ValueError`."""
         with Path(path).expanduser().open("rb") as file:
             content = file.read(MAX_FILE_BYTES + 1)
         try:

@@ -13,6 +13,14 @@ from thinwire.auto.settings import require_known
 
 LossFunc = Callable[[Any, Any], Any]
 
+INPUT_TARGET = "input_target"
+WRONG_ARGUMENT = (TypeError, AttributeError)  # what code for a tensor raises when it is given a list
+
+
+def has_target(batch: Any) -> bool:
+    """Whether it has the form of `(x, y)`: one or more inputs, and then a target."""
+    return isinstance(batch, list | tuple) and len(batch) > 1
+
 
 @dataclass(frozen=True)
 class Task:
@@ -39,7 +47,8 @@ class Task:
 
     def __post_init__(self) -> None:
         if self.model_input_format is not None:
-            require_known("an input format", self.model_input_format, ["unpack_sequence", "unpack_dict"])
+            formats = ["unpack_sequence", "unpack_dict", INPUT_TARGET]
+            require_known("an input format", self.model_input_format, formats)
         if isinstance(self.optim_func, Optimizer):
             raise TypeError("optim_func is a class such as torch.optim.AdamW, not an optimizer built already")
 
@@ -50,4 +59,11 @@ class Task:
     def forward(self, model: nn.Module, batch: Any) -> Any:
         if self.model_input_format == "unpack_dict":
             return model(**batch)
+        if self.model_input_format == INPUT_TARGET:
+            if not has_target(batch):
+                raise TypeError(
+                    f"model_input_format={INPUT_TARGET!r} needs a list or tuple of inputs and then a target, "
+                    f"such as (x, y), not this {type(batch).__name__}"
+                )
+            return model(*batch[:-1])
         return model(*batch) if self.model_input_format == "unpack_sequence" else model(batch)

@@ -31,7 +31,19 @@ from thinwire.sharding.mesh import default_mesh
 
 
 class Result(NamedTuple):
-    """What the loop needs. `args` has "device", "grad_scaler", "data_rank" and "data_size"."""
+    """What the training loop needs. It unpacks in this order, and a part that was not asked for is None.
+
+    Attributes:
+        model: the module to call. Under DDP it wraps yours, so read your own attributes from yours.
+        optim: the optimizer.
+        dataloader: this rank's batches. Call its `set_epoch(epoch)` to shuffle anew.
+        loss_func: takes the same two arguments as yours, and adds autocast and fp16 loss scaling. Add any
+            other terms to its result, and call `backward()` once, on the sum.
+        prepare_input: `prepare_input(batch, device)` moves a batch, and keeps its type.
+        lr_scheduler: the scheduler.
+        args: has "device", "grad_scaler" for fp16, and "data_rank" and "data_size", which take the place of
+            the rank and the world size in a sampler of your own.
+    """
 
     model: nn.Module
     optim: Optimizer | None

@@ -13,7 +13,7 @@ _PAIRS: dict[type[nn.Module] | str, Builder] = {}
 
 
 def register_replace_pair(source: type[nn.Module] | str, build: Builder) -> None:
-    """Teaches `module_replace` another replacement, which goes before the built-in ones.
+    """Adds a replacement to the method "module_replace". It takes precedence over the built-in ones.
 
     Args:
         source: a module's class, or its name. Subclasses do not match.

@@ -6,6 +6,7 @@ import gc
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +16,7 @@ from thinwire.auto.apply.gradients import leaves_of
 from thinwire.auto.apply.process_groups import ProcessGroups
 from thinwire.auto.batches import map_tensors
 from thinwire.auto.strategy import Strategy
-from thinwire.auto.task import Task
+from thinwire.auto.task import WRONG_ARGUMENT, LossFunc, Task, has_target
 from thinwire.checkpoint import capture_random, restore_random
 from thinwire.errors import ThinwireWarning
 from thinwire.sharding.api import gathered_parameters
@@ -47,6 +48,7 @@ class TrialModel:
             self.model.train()
         self.result = apply(strategy, self.model, replace(task, is_dry_run=True, scheduler_func=None), groups)
         self._users_tensors: set[Tensor] | None = None
+        self._is_criterion = False
 
     def forward(self) -> Tensor:
         """Begins a step, and returns its loss."""
@@ -54,13 +56,32 @@ class TrialModel:
         assert loss_func is not None
         model.zero_grad()
         batch = self.result.prepare_input(map_tensors(Tensor.clone, self._batch), self._task.device)
-        result = loss_func(batch, self._task.forward(model, batch))
+        result = self._loss(loss_func, batch, self._task.forward(model, batch))
         loss = result[0] if isinstance(result, tuple | list) and result else result
         if not isinstance(loss, Tensor):
             raise TypeError(
                 f"loss_func must return a tensor, or a sequence that starts with one, not {result!r}"
             )
         return loss
+
+    def _loss(self, loss_func: LossFunc, batch: Any, output: Any) -> Any:
+        """ATorch's losses take `(batch, output)`. A criterion takes `(output, y)`, and so refuses a list."""
+        if self._is_criterion:
+            return loss_func(output, batch[-1])
+        try:
+            return loss_func(batch, output)
+        except WRONG_ARGUMENT as refusal:
+            if not has_target(batch):
+                raise
+            try:
+                result = loss_func(output, batch[-1])
+            except Exception as error:
+                if not isinstance(error, WRONG_ARGUMENT):  # it took these arguments, and failed later
+                    raise error from None
+                refusal.add_note(f"As loss_func(output, y) it failed too: {describe(error)}")
+                raise refusal from None
+        self._is_criterion = True
+        return result
 
     def backward(self, loss: Tensor) -> None:
         """The user's tensors that the loss reaches, such as a learnt temperature, keep their gradients."""
