@@ -40,9 +40,13 @@ def load_rows(
     keep_linebreaks: bool = True,
     overwrite_cache: bool = False,
 ) -> datasets.Dataset | datasets.IterableDataset:
-    """The source's rows in order, with only the task's columns. docs/data.md has the rules.
+    """Returns a data set of the source's rows in order, with only the task's columns.
+
+    Without streaming, the rows are converted once to Arrow, in the folder `thinwire` under `cache_dir` or
+    `HF_DATASETS_CACHE`. An edited file makes a new entry, and old entries stay until you delete them.
 
     Args:
+        source: the files or the hub data set.
         task: "text" gives `text` and `ends_document`. "sft" gives `text`, `prompt` and `completion`, or
             `messages`. "preference" gives `prompt`, `chosen` and `rejected`.
         streaming: read the source anew on each pass, in place of caching it as Arrow.
@@ -52,6 +56,12 @@ def load_rows(
     Raises:
         InputError: the data cannot be used. A stream raises for its first row now, and for others
             when it reaches them.
+
+    Example:
+        ```python
+        source = Source(files=("tickets/*.csv",), columns=Columns(prompt="Subject", completion="Reply"))
+        rows = load_rows(source, "sft", streaming=False)
+        ```
     """
     source, splits, dataset, reader = _open(source, task, streaming, keep_linebreaks)
     rows = functools.partial(_rows, source, splits, dataset, reader)

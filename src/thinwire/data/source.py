@@ -25,9 +25,17 @@ class Columns:
 
 @dataclass(frozen=True)
 class Source:
-    """Either `files` (files, folders and globs) or `hub` (a data set's name or folder).
+    """Where the rows come from. Give either `files` or `hub`.
 
-    `config`, `data_dir` and `split` select a part of `hub`, as in `datasets.load_dataset`.
+    Attributes:
+        files: files, folders and globs.
+        hub: a Hugging Face data set's name or folder.
+        config: the configuration of `hub`, as in `datasets.load_dataset`.
+        data_dir: a folder inside `hub`.
+        split: the split of `hub`.
+        cache_dir: for downloads and converted rows.
+        columns: those to read, if they have unusual names.
+        exclude: a folder of results to pass over, which may lie inside a folder of `files`.
     """
 
     files: tuple[str, ...] = ()
@@ -37,4 +45,4 @@ class Source:
     split: str = "train"
     cache_dir: str | None = None
     columns: Columns = Columns()
-    exclude: str | None = None  # a folder of results, which may lie inside a folder of `files`
+    exclude: str | None = None

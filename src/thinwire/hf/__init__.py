@@ -1,4 +1,4 @@
-"""Hugging Face trainers that vote. They need the extra `hf`. See docs/huggingface.md."""
+"""Hugging Face trainers for slow links. They need the extra `hf`. See docs/how-to/huggingface.md."""
 
 import importlib
 import importlib.util

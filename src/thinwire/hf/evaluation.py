@@ -40,6 +40,11 @@ Loop = Callable[[Any], EvalLoopOutput]  # the Trainer's own, on a loader
 class SummedMetrics:
     """A `compute_metrics` that lets the workers share an evaluation, and send only totals.
 
+    In an elastic run, any other `compute_metrics` needs the predictions of all rows. The workers send each
+    other theirs if they are small, as after an `argmax` in `preprocess_logits_for_metrics`. If not, every
+    worker evaluates the whole set, with a warning. So it does with a stream, with `batch_eval_metrics`, and
+    in `predict`.
+
     Attributes:
         count: gives totals over some rows, such as the right guesses and all guesses.
         finish: gives the metrics from the sums of those totals.

@@ -230,12 +230,42 @@ def resumable(trainer_class: type) -> type:
 
 @with_parent_signature
 class AsyncTrainer(ThinwireMixin, Trainer):
-    """`transformers.Trainer`, with Distributed Lion in place of DDP. It takes the same arguments.
+    """`transformers.Trainer` for slow links: gradients stay on each worker, and there is no DDP.
 
-    Pass `optimizers=(thinwire.Lion(...), scheduler)`, or let it build Lion from `learning_rate` and
-    `weight_decay`. Use a rate 3 to 10 times below AdamW's. Any `VotingOptimizer` or `LocalSGD` can be passed
-    too, and `optim_args` can ask for Muon, streaming or local SGD, as in "optimizer=streaming,bits=0.2".
+    It takes the Trainer's arguments, and three more, which must be the same on every worker. It builds the
+    optimizer that `optim_args` names, by default `Lion`. You may pass any `VotingOptimizer`, `StreamingMuon`
+    or `LocalSGD` instead, in `optimizers=` or `optimizer_cls_and_kwargs=`. Any other is refused, since the
+    workers' weights would drift apart, and so is one that misses a trainable parameter.
 
-    With `group=`, a `thinwire.ElasticGroup`, training goes on when workers die, leave or join.
-    With `balance=True`, a vote moves forward passes from slow workers to fast ones.
+    Some `TrainingArguments` change their meaning:
+
+    - `max_grad_norm` clips each worker's own gradient.
+    - `average_tokens_across_devices` applies only to logs and evaluation.
+    - `adam_beta1` and `adam_beta2` become `betas`. If `adam_beta2` is left at 0.999, the optimizer's own
+      default is used.
+    - `optim` names the inner optimizer of local SGD. Other methods warn that it has no effect.
+    - `use_cpu` is set under torchrun without a GPU, and `save_on_each_node` if hosts share no disk.
+    - `dispatch_batches` is off unless you turn it on.
+    - FSDP, DeepSpeed, `parallelism_config` and `auto_find_batch_size` are refused.
+
+    A step that is skipped for an inf or NaN counts towards `max_steps`. A callback that stops the run must
+    decide alike on all workers, for example by the step or by an evaluation's metrics. Under streaming, the
+    trainer uses all but the first five numbers of `optimizer.note`.
+
+    Args:
+        group: an `ElasticGroup`, with which training goes on when workers die, leave or join. Your own
+            sampler or training loader is then refused. A new worker reads no checkpoint: the others send it
+            the weights, the `TrainerState` and the state of callbacks. It is refused if its seeds, length
+            of data, schedule or intervals differ.
+        own_data: each machine of an elastic run may have another `train_dataset`. Such a run has no epochs,
+            so it needs `max_steps`, and must log, evaluate and save by steps.
+        balance: under a vote, moves forward passes from slow workers to fast ones. Each worker takes at
+            least one, so give a small batch and a `gradient_accumulation_steps` above 1. The weights then
+            depend on the timing, and do not repeat bit for bit.
+
+    Example:
+        ```python
+        args = TrainingArguments("out", optim_args="optimizer=streaming")
+        AsyncTrainer(model=model, args=args, train_dataset=data).train()
+        ```
     """

@@ -1,4 +1,4 @@
-"""TRL's trainers, voting."""
+"""TRL's trainers, with thinwire's optimizers in place of DDP."""
 
 from trl import DPOTrainer, SFTTrainer
 
@@ -7,17 +7,16 @@ from thinwire.hf.trainer import ThinwireMixin, with_parent_signature
 
 @with_parent_signature
 class AsyncSFTTrainer(ThinwireMixin, SFTTrainer):
-    """`trl.SFTTrainer`, with Distributed Lion in place of DDP. It takes the same arguments.
+    """`trl.SFTTrainer` for slow links. It takes that class's arguments, and those that `AsyncTrainer` adds.
 
-    With `peft_config=`, pass no optimizer: one built beforehand cannot hold the adapters.
-    With `group=`, a `thinwire.ElasticGroup`, training goes on when workers die, leave or join.
+    With `peft_config=`, pass no optimizer: one that was built beforehand cannot hold the adapters.
     """
 
 
 @with_parent_signature
 class AsyncDPOTrainer(ThinwireMixin, DPOTrainer):
-    """`trl.DPOTrainer`, with Distributed Lion in place of DDP. It takes the same arguments.
+    """`trl.DPOTrainer` for slow links. It takes that class's arguments, and those that `AsyncTrainer` adds.
 
-    With `peft_config=`, pass no optimizer: one built beforehand cannot hold the adapters.
-    With `group=`, a `thinwire.ElasticGroup`, training goes on when workers die, leave or join.
+    All workers get the first one's reference model. With `peft_config=`, pass no optimizer.
+    As in TRL, `precompute_ref_log_probs` needs a disk that all workers share.
     """

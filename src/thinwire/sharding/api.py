@@ -39,32 +39,53 @@ def shard(
     offload: bool = False,
     pretrained: str | os.PathLike[str] | None = None,
 ) -> Model:
-    """Splits a model's parameters among the ranks, in place, and averages their gradients from then on.
+    """Splits a model's weights, gradients and optimizer state among the ranks, in place, with FSDP2.
 
-    Every rank calls it, and builds the optimizer afterwards. Names and shapes stay as they were, each
-    parameter becomes a DTensor, and all ranks start from the first one's weights.
+    Every rank calls it, and afterwards builds the optimizer and calls `torch.compile`. Names and shapes stay
+    as they were, each parameter becomes a DTensor, and gradients are averaged. All ranks start from the
+    first one's weights and buffers. Frozen weights are sharded too, and tied ones stay tied. Each rank keeps
+    its own BatchNorm statistics. A second call with the same arguments does nothing.
+
+    Call the model itself, and not one of its parts, since a block's weights may be whole only while it runs.
+    At stages 2 and 3, all ranks must run the same blocks in the same order. Only the first four passes check
+    that beforehand, and raise `MismatchError`. Leave a module that only some ranks run out of `blocks`, or
+    use stage 1. The trainable parameters of a block must share one dtype.
+
+    transformers' `generate()` waits for every rank of the default process group. To let one replica generate
+    alone, give its ranks the same prompt and seed, and pass `synced_gpus=False`.
 
     Args:
         model: any module. Apply tensor parallelism first.
-        mesh: has the axis "shard", and may have "replica" before it and "tensor" after it. By default,
-            one shard axis over the default process group.
-        stage: all stages shard the optimizer's state. 1 holds whole weights and gradients until a step's
-            last backward pass ends. 2 holds whole weights, but reduces each block's gradient as it
-            appears. 3 also frees each block's weights after use, and gathers them again for backward.
-        sync_replicas: False sends no gradients along the replica axis, and leaves it to a vote.
-        blocks: the modules that are gathered one at a time, or their classes or class names. By
-            default, the members of the model's large ModuleLists and Sequentials.
-        compute_dtype: weights are gathered and used in this dtype. Shards and their gradients keep the
-            model's own, and gradients are reduced in fp32.
-        checkpoint_activations: recompute each block's activations in backward.
-        offload: keep the shards and their gradients in host memory, so that the optimizer steps on the CPU
-            and keeps its state there. The GPU holds only what is gathered. It also serves a worker alone.
-        pretrained: a Hugging Face folder or hub name, of which each rank reads only its own rows. Build
-            the model on the meta device, and no rank ever holds the whole.
+        mesh: has the axis "shard", and may have "replica" before it and "tensor" after it. Ranks along the
+            tensor axis need the same batch, and the same seed for dropout. By default there is one shard
+            axis over the default process group, which is started if there is none.
+        stage: the ZeRO stage. All stages shard the optimizer's state, and hold only shards between steps.
+            1 holds whole weights and gradients until a step's last backward pass ends. 2 holds whole
+            weights, but reduces each block's gradient as it appears. 3 also frees each block's weights
+            after use, and gathers them again for the backward pass.
+        sync_replicas: False sends no gradients along the replica axis. `Lion`, `Muon`, `StreamingMuon` or
+            `LocalSGD` must then keep the replicas equal. With any other optimizer they drift apart.
+        blocks: the modules that are gathered one at a time, or their classes or class names. By default,
+            the members of the model's large ModuleLists and Sequentials. All that lies outside them, such
+            as the embeddings, is whole for the entire forward and backward pass.
+        compute_dtype: weights are gathered and used in this dtype, and floating-point inputs are cast to it.
+            Shards and their gradients keep the model's own, and gradients are reduced in fp32. Buffers and
+            rotary angles are not cast, since bf16 would put an angle near 500 off by up to 1. The model must
+            cast what it computes from them, unless that goes straight into one of torch's layers.
+        checkpoint_activations: recompute each block's activations in the backward pass.
+        offload: keep the shards and their gradients in pinned host memory, where the optimizer steps and
+            keeps its state. It also serves a worker alone. A mesh of your own must be able to send CPU
+            tensors, as after `init_process_group("cpu:gloo,cuda:nccl")`.
+        pretrained: a Hugging Face folder or hub name, of which each rank reads only its own rows. Build the
+            model on the meta device, and no rank ever holds all of it. If transformers merges tensors as it
+            loads them, as for Mixtral, first rewrite the checkpoint with
+            `save_pretrained(folder, save_original_format=False)`.
 
     Example:
-        model = shard(model, compute_dtype=torch.bfloat16)
+        ```python
+        model = thinwire.shard(model, compute_dtype=torch.bfloat16)
         optimizer = torch.optim.AdamW(model.parameters())
+        ```
 
     Rajbhandari et al., ZeRO, arXiv 1910.02054.
     """
@@ -134,10 +155,17 @@ def accumulating(model: nn.Module, enabled: bool = True) -> Iterator[None]:
     Gradients add up correctly without it. With it, stage 1 sends nothing, stage 2 keeps its gathered
     weights, and no stage sends gradients between replicas. `zero_grad()` discards what is held back.
 
+    Args:
+        model: the one that was given to `shard`.
+        enabled: whether more backward passes follow in this step. If it is True for the last one,
+            `optimizer.step()` raises.
+
     Example:
+        ```python
         for index, batch in enumerate(batches, 1):
-            with accumulating(model, index < len(batches)):
+            with thinwire.accumulating(model, index < len(batches)):
                 (model(**batch).loss / len(batches)).backward()
+        ```
     """
     schedule: GatherSchedule | None = getattr(model, "_shard_schedule", None)
     if schedule is None:

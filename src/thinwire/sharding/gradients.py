@@ -20,10 +20,15 @@ def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float) -> T
 
     Every rank calls it. It sums in fp32, and takes DTensors on any meshes beside plain tensors, which must
     be equal on all ranks. Replicas that do not average their gradients each have their own norm.
+    Use it in place of torch's with tensor parallelism, offload or fp16 gradients.
+
+    Args:
+        parameters: those whose gradients are clipped.
+        max_norm: the limit. For gradients that are still scaled, multiply it by `scaler.get_scale()`.
 
     Returns:
         The norm before clipping, as a plain tensor. If that is not finite, the gradients are left as they
-        are, for a GradScaler or the optimizer to find.
+            are, for a GradScaler or the optimizer to find.
     """
     if not max_norm > 0:
         raise ValueError(f"max_norm must be positive, not {max_norm}")
@@ -71,7 +76,10 @@ class ShardedGradScaler(torch.amp.GradScaler):
     """A GradScaler whose overflow decision covers every mesh that the optimizer's parameters are on.
 
     torch's own asks only the ranks that split the first gradient. That is enough for FSDP alone, but not
-    beside tensor parallelism, nor if the first parameter is a scalar. It also suits offloaded gradients.
+    beside tensor parallelism, nor if the first parameter is a scalar. Offload needs this one too.
+
+    It takes the arguments of `torch.amp.GradScaler`. Like that, it refuses to unscale fp16 gradients, which
+    would underflow. With fp16 weights use `AdamFP16`, which unscales them in fp32.
     """
 
     def _unscale_grads_(

@@ -20,13 +20,15 @@ from thinwire.sharding.unit import Unit
 class Zero3Layer(nn.Module):
     """Shards one module at once, and gathers it only for its own forward and backward.
 
-    Trainable and frozen weights are both sharded, and gradients are averaged. A weight that is tied to one
-    in an earlier Zero3Layer stays tied.
+    It takes labml's arguments. Trainable and frozen weights are both sharded, and gradients are averaged.
+    A weight that is tied to one in an earlier Zero3Layer stays tied.
 
     Args:
-        module: is moved to `device` and `dtype`, and becomes the attribute `module`. Position tables
-            keep their precision.
-        rank, world_size: this process's place in the default process group.
+        module: the layer, which becomes the attribute `module`.
+        rank: this process's rank in the default process group.
+        world_size: the size of that group.
+        device: where the layer runs.
+        dtype: the weights are cast to it. Position tables, such as rotary angles, keep their precision.
         offload: keep the shards and their gradients in host memory, as `shard` does.
     """
 
@@ -92,7 +94,11 @@ def _gather(param: Any) -> Tensor:
 
 
 class Zero3Sequential(nn.Module):
-    """Runs Zero3Layers in order. Each starts gathering its neighbour: the next, or in backward the last."""
+    """Runs Zero3Layers in order. While one runs, the weights of the next one to run are gathered.
+
+    Args:
+        modules: the layers. Each takes the output of the one before it.
+    """
 
     def __init__(self, modules: Iterable[Zero3Layer]) -> None:
         super().__init__()
