@@ -1,3 +1,4 @@
+import contextlib
 import os
 import tempfile
 
@@ -11,6 +12,11 @@ os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", HF_HOME=_cac
 os.environ.update(XDG_STATE_HOME=_cache.name)
 # Other tests keep the other cores busy, and idle threads would spin. Tests of threads ask for more.
 os.environ.update(OMP_NUM_THREADS="1", OMP_WAIT_POLICY="PASSIVE")
+if hasattr(os, "SCHED_BATCH"):
+    # A thread that wakes then preempts no other. With more workers than cores, Gloo's threads would do so at
+    # every message, and spin on the lock of the one they preempted. Collectives take less than half the time.
+    with contextlib.suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 settings.register_profile(
     "seeded",
