@@ -27,6 +27,7 @@ from thinwire.sharding import (
     shard,
 )
 from thinwire.train.balance import AccumulationBalancer
+from thinwire.train.ddp import EpochSampler, init_process_group
 
 __version__ = "0.1.0"
 __all__ = [
@@ -36,6 +37,7 @@ __all__ = [
     "DistributedLamb",
     "ElasticGroup",
     "ElasticSampler",
+    "EpochSampler",
     "FusedLion",
     "Lamb",
     "Lion",
@@ -55,6 +57,7 @@ __all__ = [
     "auto_accelerate",
     "clip_grad_norm_",
     "export",
+    "init_process_group",
     "keep_local",
     "load",
     "register_replace_pair",

@@ -176,6 +176,13 @@ class Worker:
         wait_until(lambda: self.group._membership.status.epoch > epoch)
 
 
+class Bare(Worker):
+    """A member that has no optimizer yet."""
+
+    def __init__(self, group, seed):
+        self.group, self.seed, self._thaw = group, seed, threading.Event()
+
+
 class Fleet:
     def __init__(self):
         self.address, self.workers, self.options = free_address(), [], {}

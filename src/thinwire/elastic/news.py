@@ -51,7 +51,9 @@ class Work:
         drawn: the samples that a sampler has dealt it. They count unless the program gives its own number.
         batch_size: of the sampler, if there is one.
         counter: a weak reference to the optimizer, if its steps count the samples of all members.
+        optimizer: a weak reference to the last one that was given this group.
         last_step: of the sampler. That optimizer's steps stay there while a loader empties its queue.
+        calls_past_end: of `step()`, for batches that a loader fetched before a sampler ended the run.
     """
 
     def __init__(self) -> None:
@@ -59,6 +61,8 @@ class Work:
         self.batch_size: int | None = None
         self.last_step: int | None = None
         self.counter: Callable[[], Any] = lambda: None
+        self.optimizer: Callable[[], Any] = lambda: None
+        self.calls_past_end = 0
         self._loss: float | Tensor | None = None
         self._copied: torch.cuda.Event | None = None  # for a loss that is on its way from a GPU
         self._samples: int | None = None

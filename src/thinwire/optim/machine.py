@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from thinwire._utils.hashing import bytes_of, hash_json, hash_tensors
 from thinwire._utils.introspection import schedulers_of
@@ -71,7 +72,7 @@ class MachineStep:
         self._optimizer: Any = weakref.proxy(optimizer)
         self._group, self._machine = group, group.machine
         self._untrained = UntrainedTensors(optimizer, model)  # compared inside the machine
-        self._buffers = model.buffer_backup
+        self._model, self._buffers = model, model.buffer_backup
         self._signature: Signature | None = None
         self._carrier = torch.device("cpu")
         self._trained = self._steps = self._versions = 0
@@ -201,12 +202,17 @@ class MachineStep:
                     "which hold for all",
                     *(optimizer.steps + 1, name, describe_workers(odd)),
                 )
-        if is_telling and len(set(gradient_hashes)) == 1:
+        if is_telling and len(set(gradient_hashes)) == 1 and not self._has_local_ddp():
             warn(
                 "all workers of this machine have the same gradients. If the model is wrapped in "
                 "DistributedDataParallel, pass the bare one: the optimizer averages them. If not, give each "
                 "worker its own batches, as ElasticSampler does"
             )
+
+    def _has_local_ddp(self) -> bool:
+        """As after `thinwire.init_process_group`. It sends nothing between machines."""
+        wrappers = (each for each in self._model.modules if isinstance(each, DistributedDataParallel))
+        return any(wrapper.process_group.size() == self._machine.size for wrapper in wrappers)
 
     def _average(self, params: list[Tensor], loss_scale: float) -> None:
         """In fp32 at least. A gradient that a worker lacks counts as zero."""

@@ -5,6 +5,7 @@ import copy
 import logging
 import numbers
 import os
+import weakref
 from abc import abstractmethod
 from typing import Any, Literal, Self
 
@@ -41,8 +42,6 @@ class ReplicatedOptimizer(Optimizer):
         in_background: whether its exchanges run while the training goes on.
         bits: its budget, if it has one. Then `model.eval()` and a state dict give the common weights.
         counts_samples: whether members step at their own pace, so that `steps` counts the run's samples.
-        global_batch_size: the samples in one of those steps.
-        checks_faults: whether this worker looks out for gradients that are far out of line. You may set it.
         zero_if_missing: the names in a parameter's state that count as zero on a worker that lacks them.
     """
 
@@ -53,14 +52,20 @@ class ReplicatedOptimizer(Optimizer):
     zero_if_missing: tuple[str, ...] = ()
     counts_samples = False
     checks_faults = True
+    """Whether this worker looks out for gradients that are far out of line. You may set it."""
     global_batch_size: int | None = None
+    """The samples in one of the run's steps, if `steps` counts samples. It is known after the first step."""
     _step_supports_amp_scaling = True  # a GradScaler must not skip the step on one worker only
     _replica: Replica | None = None
 
     @property
     @abstractmethod
     def steps(self) -> int:
-        """Equal on all workers, unless it `counts_samples`."""
+        """The run's steps so far, which are the same on all workers.
+
+        Under `bits="auto"` in an `ElasticGroup`, it is this worker's estimate of the samples of all workers,
+        over `global_batch_size`. It never falls, and `sync`, `save` and `load` make it equal on all.
+        """
 
     @property
     def advance(self) -> int:
@@ -69,7 +74,7 @@ class ReplicatedOptimizer(Optimizer):
 
     @property
     def batch_size(self) -> int:
-        """The samples behind each of this worker's steps. By default it is an ElasticSampler's, or 1."""
+        """The samples in each of this worker's steps. You may set it. The default is a sampler's, or 1."""
         group = self.group_argument
         return self._batch_size or (isinstance(group, ElasticGroup) and group.work.batch_size) or 1
 
@@ -89,7 +94,7 @@ class ReplicatedOptimizer(Optimizer):
         return self.steps // steps > (self.steps - self.advance) // steps
 
     def reached(self, step: int) -> bool:
-        """Whether `steps` has. Once asked, it does not skip that step, so all members end a loop there."""
+        """Whether `steps >= step`. Once you have asked, `steps` does not skip it, so all loops end there."""
         self.marks.ends.add(_count("the step of reached()", step, least=0))
         return self.steps >= step
 
@@ -99,7 +104,7 @@ class ReplicatedOptimizer(Optimizer):
 
     @property
     def stats(self) -> Stats:
-        """Bytes sent, seconds waited, members, and skipped steps or rounds. It never communicates."""
+        """This worker's `bytes_sent` (payload only), `seconds_waited`, `members` and `skipped_steps`."""
         if self._replica is None and self.group_argument is None and not dist.is_initialized():
             return Stats(skipped_steps=self.skips.skipped)
         group = self._group()
@@ -169,8 +174,10 @@ class ReplicatedOptimizer(Optimizer):
     def _watch(self, model: ModelWatcher) -> None:
         self.marks, self._batch_size = Marks(), 0
         self._untrained, group = UntrainedTensors(self, model), self.group_argument
-        if isinstance(group, ElasticGroup) and group.machine.size > 1:
-            self.machine_step = MachineStep(self, group, model)
+        if isinstance(group, ElasticGroup):
+            group.work.optimizer = weakref.ref(self)
+            if group.machine.size > 1:
+                self.machine_step = MachineStep(self, group, model)
 
     def _current_replica(self) -> Replica:
         """The default group is looked up at each step, since it may be made or replaced at any time."""

@@ -26,23 +26,23 @@ class Load(NamedTuple):
 
 
 class AccumulationBalancer:
-    """Says how many micro-batches this worker takes in the next step, where all workers step together.
+    """Moves micro-batches from slow workers to fast ones, so that all reach a vote at about the same time.
 
-    A step keeps its samples: the workers' `accumulation` times their `batch_size`, summed, or up to one
-    micro-batch more. Each worker takes at least one. Every worker must make the same calls.
+    A step keeps its total of samples, or gets up to one micro-batch more. Each worker takes at least one, and
+    its vote counts the same however many it took. Every worker must make the same calls.
 
-    It times all that lies between two steps, and sends four numbers beside each step's exchange.
+    The counts follow the measured time between steps, so such a run does not repeat bit for bit.
 
     Args:
-        accumulation: the micro-batches that this worker would take without it.
+        accumulation: the number of micro-batches that this worker would take without balancing.
         batch_size: the samples in one of them. It matters only if it differs between workers.
-        group: all workers, as for an optimizer. Those of a machine that is one voter get the same count.
-        shards: so many workers in a row hold one sharded replica, and get the same count. An `ElasticGroup`
-            knows that itself.
+        group: the optimizer's group. The workers of one machine of an elastic run get the same count.
+        shards: the number of consecutive ranks that hold one sharded replica, and so get the same count. An
+            `ElasticGroup` knows that itself.
 
     Attributes:
-        count: the micro-batches of this worker's next step. It changes only in `after_step`.
-        counts: those of all who took the last step, by `group.numbers`, for a loader that deals by them.
+        count: the number of micro-batches for this worker's next step. It changes only in `after_step`.
+        counts: the counts of all workers, by `group.numbers`, for a loader that shares out data by them.
 
     Example:
         >>> model = torch.nn.Linear(4, 1)

@@ -83,6 +83,7 @@ def test_after_a_crash_all_start_again_and_nothing_is_left(run, monkeypatch, cap
         ("sys.exit(7)", 7, 3),
         ("sys.exit(2)", 2, 1),
         ("import no_such_module", 2, 1),
+        ("os.environ['RANK']", 2, 1),
         ("from thinwire.errors import MismatchError; raise MismatchError", 2, 1),
         ("signal.raise_signal(signal.SIGTERM)", 130, 1),
     ],

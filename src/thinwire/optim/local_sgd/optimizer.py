@@ -36,45 +36,53 @@ logger = logging.getLogger(__name__)
 
 
 class LocalSGD(ReplicatedOptimizer):
-    """Each worker steps `inner` by itself, and every `sync_interval` steps they all meet at new weights.
+    """Local SGD and DiLoCo around any optimizer: workers step alone, and average their progress now and then.
 
-    Build `inner` on the bare model's parameters, with no DDP. From the anchor, which is the weights that
-    all last had in common, a round is::
+    Build `inner` on the model without DDP. The anchor is the weights that all workers last had in common.
+    Every `sync_interval` steps there is a round:
 
         d = mean over the workers of (anchor - p)       # the pseudo-gradient
         anchor = anchor - d                             # or the outer optimizer's step, with d as gradient
         p = anchor
 
-    Anchors are bit-identical on all workers. A worker with an inf or NaN is left out of the mean, and
-    starts again from the anchor. End the run with `sync()`.
+    All workers must call `step()` equally often, unless they stream with `bits="auto"` in an `ElasticGroup`.
+    Between rounds each has its own weights, so end the run with `sync()`. Checkpoints need no `sync()`.
+
+    Anchors are bit-identical on all workers, and each round checks that. A worker with an inf or NaN is left
+    out of the mean, and starts again from the anchor. Each of the anchor, the outer momentum, the error of
+    compression and the fp32 copy of 16-bit weights takes 4 bytes per parameter, where it is used.
+
+    In an `ElasticGroup`, workers are admitted and losses are noticed only at rounds. If those are more than
+    half an hour apart, raise the group's `straggler_timeout`.
 
     Args:
-        inner: any torch optimizer. Its `param_groups` and `state` are this one's too.
-        sync_interval: the steps from one round to the next.
-        bits: in place of that, what a worker may send for each parameter and step, or "auto" for what the
-            link carries. It chooses the fragments, their encoding and the outer step: see `StreamingMuon`.
-        offload: under `bits`, False keeps the anchors and the flights' arithmetic on the parameters' device.
-            They are on the host by default.
-        warmup_steps: the first steps, which average the gradients in fp32 instead.
+        inner: any torch optimizer. It shares its `param_groups` and `state`, so a scheduler can take either.
+        sync_interval: the number of steps from one round to the next.
+        bits: in place of `sync_interval`, streams as `StreamingMuon` does. It is what a worker may send per
+            parameter and step, or "auto". It chooses the schedule, the compression and the outer optimizer.
+        offload: with `bits`, False keeps the anchors on the parameters' device and not on the host.
+        warmup_steps: the number of steps at the start that average gradients, uncompressed, as DDP does.
         outer_optim_class: None averages the weights. DiLoCo is `torch.optim.SGD`, with
-            `outer_optim_kwargs=dict(lr=0.7, momentum=0.9, nesterov=True)`.
-        outer_optim_kwargs: its settings.
-        compress: "int8", "int4", "sparse", or a `Quantized` or `TopK` with other settings. What
-            compression loses is made up for in later rounds.
-        group: as for `Lion`: a torch process group, an `ElasticGroup`, or None for the default one.
-        fragments: the parts of the model that sync in turn, each once in `sync_interval` steps.
-        delay: the steps that are taken while a fragment is in flight. They are kept when it lands.
-        clip_pseudo_grad: the largest norm of d, for each fragment.
-        norm_temperature: weights the workers by softmax(-|anchor - p| / norm_temperature).
-        skip_anomaly: leaves out a worker whose |anchor - p| is 3 deviations above its running mean.
+            `outer_optim_kwargs=dict(lr=0.7, momentum=0.9, nesterov=True)`. Use less momentum in a short run.
+        outer_optim_kwargs: the outer optimizer's settings.
+        compress: None, "int8", "int4" or "sparse", with which each of four workers sends 48, 12.4, 6.4 or 2.2
+            bits per parameter and round. A `Quantized` or a `TopK` gives other settings.
+        group: a torch process group, an `ElasticGroup`, or None for torch's default group.
+        fragments: splits the model into this many parts, which sync in turn. Norms are then of each part.
+        delay: the number of steps taken while a fragment is being sent, at most `sync_interval // fragments`.
+            The worker keeps those steps when the result arrives.
+        clip_pseudo_grad: the largest norm of d.
+        norm_temperature: weights the workers by `softmax(-norm(anchor - p) / norm_temperature)`.
+        skip_anomaly: leaves out a worker whose norm is 3 standard deviations above its running mean.
         sign_consensus: averages, for each entry, only the workers that have the sign of the mean.
-        max_skips: this many rounds or warm-up steps in a row that nobody could take raise `NonFiniteError`.
+        max_skips: `NonFiniteError` is raised after this many rounds in a row that no worker could join.
 
     Attributes:
-        notes: with `bits` or a `delay`, None or every member's `note`. They come after the same step on all,
-            except that if it `counts_samples` only urgent ones do.
-        note_is_urgent: under "auto", set it to have the notes come as soon as a flight has landed. The
-            members then wait for the slowest, so it is for a request to stop or the like.
+        notes: with `bits` or a `delay`, None or every worker's `note`: `notes.rows` has the values, and
+            `notes.numbers` says whose they are. They arrive after the same step on all workers, except under
+            `bits="auto"` in an `ElasticGroup`, where only urgent ones do.
+        note_is_urgent: under `bits="auto"`, set it to deliver the notes after the next sync. All workers then
+            wait for the slowest, so use it for rare things such as a request to stop.
 
     Example:
         >>> model = torch.nn.Linear(4, 1)
@@ -138,11 +146,12 @@ class LocalSGD(ReplicatedOptimizer):
 
     @property
     def inner(self) -> Optimizer:
+        """The optimizer that each worker steps alone."""
         return self._worker.inner.optimizer
 
     @property
     def outer(self) -> Optimizer:
-        """It holds the anchors, and takes a scheduler. For plain averaging it is SGD with lr 1."""
+        """The outer optimizer, which can take a scheduler. For plain averaging it is SGD with lr 1."""
         return self._worker.anchors.outer
 
     # Not attributes, since the inner optimizer replaces these whenever it loads a state dict.
@@ -189,7 +198,7 @@ class LocalSGD(ReplicatedOptimizer):
 
     @property
     def note(self) -> Sequence[float]:
-        """Up to 12 numbers for the others, such as a loss. They ride on the next flight, so nobody waits."""
+        """Up to 12 numbers for the others, such as a loss. They go with the next sync, so nobody waits."""
         return self._note
 
     @note.setter
@@ -208,6 +217,8 @@ class LocalSGD(ReplicatedOptimizer):
         with scaling_of(self) as scaling:
             is_passed_on = self._worker.inner.needs_closure
             loss = None if is_passed_on else evaluate(closure)
+            if self._is_past_end():
+                return loss
 
             def take() -> tuple[bool, Any, list[int]]:
                 nonlocal loss
@@ -244,7 +255,7 @@ class LocalSGD(ReplicatedOptimizer):
     def sync(self) -> None:
         """Ends the round now, so that all workers hold the same weights. Every worker must call it.
 
-        It changes nothing if the weights have not moved since the last, and does not move later rounds.
+        In mid-round it adds a short round, and so changes the run. Later rounds stay where they were.
         """
 
         def end_round() -> bool:
@@ -327,6 +338,14 @@ class LocalSGD(ReplicatedOptimizer):
             yield
         finally:
             self._worker.edits.remember(self._worker.anchors.of)
+
+    def _is_past_end(self) -> bool:
+        """A step after an `EpochSampler`'s last sync would leave the replicas apart again."""
+        group = self.group_argument
+        if not (isinstance(group, ElasticGroup) and group.work.calls_past_end):
+            return False
+        group.work.calls_past_end, self._advance = group.work.calls_past_end - 1, 0
+        return True
 
     def _hide_common_weights(self) -> None:
         """A loop that never calls `model.train()` takes one gradient at them after each evaluation."""

@@ -64,8 +64,8 @@ def run_script(options: LaunchOptions, words: Sequence[str]) -> int:
 def _say_if_alone(scratch: Path) -> None:
     if not any(scratch.glob(f"{STORE_PREFIX}*")):
         complain(
-            "the script has not called thinwire.ElasticGroup.from_env(). Until it does, each worker runs "
-            "alone, and no other machine takes part"
+            "the script has not called thinwire.ElasticGroup.from_env() or thinwire.init_process_group(). "
+            "Until it does, each worker runs alone, and no other machine takes part"
         )
 
 

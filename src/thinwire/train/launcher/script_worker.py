@@ -12,6 +12,10 @@ from pathlib import Path
 from types import TracebackType
 
 _REFUSED, _INTERRUPTED = 2, 130  # exit statuses
+_NO_TORCHRUN = (
+    "`thinwire run` sets no RANK or WORLD_SIZE, because machines come and go. Call "
+    "thinwire.init_process_group() in place of torch's, and then use dist.get_rank()"
+)
 
 
 def main() -> None:
@@ -64,11 +68,20 @@ def _show(error: Exception) -> None:
     else:
         frames = _without_our_frames(error.__traceback__)
         sys.excepthook(type(error), error.with_traceback(frames), frames)
+    if _expects_torchrun(error):
+        print(f"thinwire: {_NO_TORCHRUN}", file=sys.stderr)
+
+
+def _expects_torchrun(error: Exception) -> bool:
+    if isinstance(error, KeyError):
+        return error.args in (("RANK",), ("WORLD_SIZE",))
+    return isinstance(error, ValueError) and "env:// rendezvous" in str(error)
 
 
 def _would_recur(error: Exception) -> bool:
     ours = sys.modules.get("thinwire.errors")
-    return isinstance(error, (ImportError, SyntaxError, *(ours.WOULD_RECUR if ours else ())))
+    kinds = (ImportError, SyntaxError, *(ours.WOULD_RECUR if ours else ()))
+    return isinstance(error, kinds) or _expects_torchrun(error)
 
 
 def _without_our_frames(frames: TracebackType | None) -> TracebackType | None:
