@@ -1,4 +1,4 @@
-"""The header, against the table in docs/vote.md."""
+"""The header, against the table in docs/explanation/vote.md."""
 
 import struct
 from unittest import mock

@@ -31,7 +31,7 @@ def splitmix(key, position):
 
 
 def coin_bits(stream, step, position, words):
-    """The coins as docs/vote.md gives them, before any flip."""
+    """The coins as docs/explanation/vote.md gives them, before any flip."""
     key = splitmix(stream, step // 2)
     return np.array([splitmix(key, position + w) >> i & 1 for w in range(words) for i in range(64)])
 

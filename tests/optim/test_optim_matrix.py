@@ -1,4 +1,4 @@
-"""Each mix of optimizer, group, sharding and dtype works or is refused, as docs/api.md says."""
+"""Each mix of optimizer, group, sharding and dtype works or is refused, as the manual says."""
 
 import contextlib
 import itertools
@@ -48,8 +48,8 @@ class Signs:
 
 
 def documented():
-    text = (ROOT / "docs" / "api.md").read_text()
-    section = text.partition("## What works together")[2].partition("\n## ")[0]
+    text = (ROOT / "docs/reference/combinations.md").read_text()
+    section = text.partition("## Optimizers, groups and sharding")[2].partition("\n## ")[0]
     assert "| " + " | ".join(f"{group}, {split}" for group, split in COLUMNS) + " |" in section
     rows = dict(re.findall(r"^\| `(\w+)` \| (.*) \|$", section, re.M))
     return {

@@ -8,7 +8,7 @@ import torch
 from tests.support.ranks import noise
 
 SHAPES = ((24, 40), (40,), (20, 24))
-REPORT_BYTES = 19 * 8  # in each header among three or more workers, by docs/vote.md
+REPORT_BYTES = 19 * 8  # in each header among three or more workers, by docs/explanation/vote.md
 
 
 @functools.cache

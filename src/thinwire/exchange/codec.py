@@ -69,13 +69,13 @@ class Dense(Codec):
 
 @dataclass(frozen=True, kw_only=True)
 class Quantized(Codec):
-    """Every value as a signed integer, and a bf16 scale for each chunk: bits + 16 / chunk bits a value.
+    """Compression for `LocalSGD`: each value as a signed integer, with a bf16 scale for each chunk.
 
     Args:
         bits: 8 or 4.
-        chunk: the values that share a scale.
+        chunk: the number of values that share a scale.
         error_decay: the part of the rounding error that is added to the next round. 0 keeps none, and
-            saves 4 bytes a parameter.
+            saves 4 bytes of memory per parameter.
 
     Example:
         >>> Quantized(bits=4, chunk=32)

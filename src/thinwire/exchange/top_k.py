@@ -22,18 +22,20 @@ _FITTING_PASSES = 3
 
 @dataclass(frozen=True, kw_only=True)
 class TopK(Codec):
-    """The `k` largest values of each chunk, each as a sign and one of a few magnitudes fitted to the chunk.
+    """Compression for `LocalSGD`: only the `k` largest values of each chunk are sent.
+
+    Each is sent as its position, its sign, and one of a few magnitudes that are fitted to the chunk.
 
     Args:
-        k: the values kept of each chunk.
-        chunk: consecutive values of one parameter. Each parameter takes a whole number of chunks.
-        bits: for a value, from 2 to 4.
-        keep_unsent: what a worker did not send goes back into its own weights at its next step. So it
-            does not learn that again, and may yet correct it. False adds it to the next round instead.
-        relay: the top k of the mean make a second hop, so a worker sends under two encodings at any number
-            of workers. False sends one to every other worker, and keeps the whole mean.
-        error_decay: the part of a round's loss that is added to the next: what the relay lost, and
-            without `keep_unsent` also what was not sent.
+        k: the number of values that are kept from each chunk.
+        chunk: the length of a chunk. Each parameter is padded to a whole number of chunks.
+        bits: the bits for a value's sign and magnitude, from 2 to 4.
+        keep_unsent: True leaves what a worker did not send in its own weights, where later steps may still
+            correct it. False adds it to the next round.
+        relay: True has each worker average one slice, and send the top k of that mean to all. A worker then
+            sends less than two encodings, however many workers there are. False sends a whole encoding to
+            every other worker, and keeps the whole mean.
+        error_decay: the part of what a round has dropped that is added to the next.
 
     Example:
         >>> TopK(k=32).bits_per_value

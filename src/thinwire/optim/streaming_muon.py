@@ -11,26 +11,29 @@ from thinwire.optim.plain.muon import DEFAULT_BETAS, DEFAULT_LR, LocalMuon
 
 
 class StreamingMuon(LocalSGD):
-    """Each worker takes Muon's steps on its own weights, while fragments of the model take turns on the link.
+    """Muon for slow links: each worker steps on its own, while the model is synced in the background.
 
-    A worker sends a fragment's move in a bit or two a value. All apply the same outer step to the mean of
-    the moves, and keep the steps that they took meanwhile. That runs in the background, so a step
-    waits only if the link has fallen behind. Alone, it is plain Muon.
+    Parts of the model, called fragments, take turns on the link. A worker sends how far a fragment has moved,
+    in a bit or two per value. All workers apply the mean move, and keep the steps that they took meanwhile.
+    A step waits only if the link has fallen far behind. A worker that is alone runs plain Muon.
 
-    `model.eval()` and `model.state_dict()` give the weights that the workers have in common. `sync()` also
-    brings in the last steps.
+    Hidden matrices get Muon's step, with Nesterov momentum and a factor of `0.2 * sqrt(max(rows, columns))`.
+    Embeddings, the head and vectors get AdamW's.
+
+    `model.eval()` and `model.state_dict()` give the weights that the workers have in common. Call `sync()` at
+    the end of the run, so that those include the last steps. The other members are those of `LocalSGD`.
 
     Args:
-        params: the model, its `named_parameters()`, or groups of them, as for `Muon`. Hidden matrices get
-            Muon's step, and embeddings, the head and vectors AdamW's.
-        lr: for both. Start at twice the rate that suits AdamW.
-        weight_decay: decoupled, as AdamW's.
-        betas: AdamW's. The first is also Muon's momentum.
-        bits: what a worker may send for each parameter and step. With a number, a run in a fixed group
-            repeats bit for bit. "auto" sends what the link carries.
-        offload: False keeps the common weights and the flights' arithmetic on the GPU, not on the host.
-        group: as for `Lion`: a torch process group, an `ElasticGroup`, or None for the default one.
-        max_skips: this many flights in a row that nobody could take part in raise `NonFiniteError`.
+        params: the model, its `named_parameters()`, or groups of them, as for `Muon`.
+        lr: the learning rate of both kinds of step. Start at twice the rate that suits AdamW.
+        weight_decay: decoupled weight decay. Start at half of AdamW's.
+        betas: AdamW's betas. The first is also Muon's momentum.
+        bits: what a worker may send per parameter and step. "auto" sends what the link carries. With a
+            number, a run in a torch process group repeats bit for bit.
+        offload: whether the common weights are kept, encoded and updated on the host. False uses the
+            parameters' device, and needs `step()` to run on the default stream. Workers may differ in this.
+        group: a torch process group, an `ElasticGroup`, or None for torch's default group.
+        max_skips: `NonFiniteError` is raised after this many syncs in a row that no worker could join.
 
     Example:
         >>> from torch import nn

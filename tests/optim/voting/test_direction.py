@@ -19,11 +19,11 @@ from thinwire.errors import CheckpointError, MismatchError, ThinwireWarning
 from thinwire.exchange import layout
 
 SHAPES, LR, DECAY, BETA = elastic.SHAPES, 0.01, 0.1, 0.9
-PLACE = "directions.md", "Your own voting optimizer"
+PLACE = "tutorials/voting-optimizer.md", "Write the direction"
 
 
 def signum():
-    return under(*PLACE, "python")[0].run(model=nn.Linear(1, 1))["Signum"]()
+    return under(*PLACE, "python")[0].run()["Signum"]()
 
 
 class Centred:
@@ -88,7 +88,7 @@ def expected(kind, voters, shapes=SHAPES):
 @example(*PLACE)
 def test_the_documented_optimizer_is_about_ten_lines_and_learns(block):
     model, inputs = nn.Linear(4, 1), noise(64, 4, seed=0)
-    optimizer, losses = block.run(model=model)["optimizer"], []
+    optimizer, losses = VotingOptimizer(model.parameters(), signum(), lr=1e-3, beta=0.9), []
     for _ in range(100):
         optimizer.zero_grad()
         losses.append((model(inputs) - 3).square().mean())

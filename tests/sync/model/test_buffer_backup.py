@@ -26,13 +26,14 @@ def step(model, optimizer, rank):
 
 
 @every_kind
-@example("loops.md", "Buffers, such as BatchNorm's")
+@example("how-to/training-loop.md", "Evaluate a model with BatchNorm")
 def test_the_documented_loop_ends_with_one_model_whatever_the_layouts(block, kind, tmp_path):
-    train = block.run()["train"]
-
     def worker(rank, group):
         model = ConvNet(rank, LAYOUTS[rank])
-        train(model, optimizer_of(kind, model, group), [batch(rank, step) for step in range(4)], group)
+        optimizer = optimizer_of(kind, model, group)
+        for _ in range(4):
+            step(model, optimizer, rank)
+        block.run(model=model, optimizer=optimizer, group=group)
         thinwire.export(tmp_path / str(rank), model)
         return model.state_dict()
 

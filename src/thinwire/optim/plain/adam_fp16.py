@@ -13,7 +13,7 @@ from thinwire.optim.plain.adam.shard_sums import Table
 class AdamFP16(AdamBase):
     """AdamW with fp32 state and an fp32 copy of 16-bit weights, with the arguments of labml's AdamFP16.
 
-    With m and v as in Adam, at step t::
+    With m and v as in Adam, at step t:
 
         k = sqrt(1 - beta2^t) / (1 - beta1^t)
         p = p * (1 - lr * weight_decay) - lr * k * m / (sqrt(v) + eps)

@@ -20,9 +20,9 @@ class DistributedLamb(Lamb):
 
     DTensor parameters, from FSDP2 or `parallelize_module`, need no set-up. For plain tensors that are
     shards, call `setup_distributed`. All norms travel in one collective for each axis that splits a tensor.
+    Arguments that are not listed here are those of `Lamb`.
 
     Args:
-        params, lr, betas, eps, weight_decay, max_skips: as for `Lamb`.
         bias_correction: as for `Lamb`, but on by default.
 
     Example:
@@ -63,7 +63,7 @@ class DistributedLamb(Lamb):
         *,
         tp_split: Iterable[Tensor] | None = None,
     ) -> None:
-        """Says how plain tensors are split. It does not communicate.
+        """Says how plain tensors are split. It does not communicate. Call it again on a copy.
 
         Args:
             tp_group: the workers that tensor-parallel parameters are split over.

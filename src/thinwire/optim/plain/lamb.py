@@ -20,7 +20,7 @@ from thinwire.optim.plain.adam.shard_sums import Table, mesh_axes
 class Lamb(AdamBase):
     """Adam with each tensor's step scaled to its own norm, with the arguments of ColossalAI's Lamb.
 
-    With m and v as in Adam, at step t::
+    With m and v as in Adam, at step t:
 
         u = m / (sqrt(v) + eps) + weight_decay * p
         ratio = |p| / |u| if both are positive, else 1
@@ -28,7 +28,8 @@ class Lamb(AdamBase):
         p = p - lr * k * ratio * u
 
     The norms of a DTensor are those of the whole tensor. Gradients are not averaged here: that is
-    for DDP or FSDP2. An inf or NaN in any shard skips the step on all of them.
+    for DDP or FSDP2. An inf or NaN in any shard skips the step on all of them. Replicas on different
+    kinds of processor may differ in the last bit, as with torch's optimizers.
 
     Args:
         params: parameters or parameter groups, plain or DTensor. 16-bit ones get an fp32 copy.

@@ -10,20 +10,33 @@ State = dict[str, Tensor]
 
 
 class Direction(Protocol):
-    """Three methods, which are called for each trained parameter, without autograd.
+    """What a worker votes for. Give an object with these three methods to `VotingOptimizer`.
 
-    `settings` is the parameter's group. `grad` is this worker's own gradient, unscaled and in fp32 or wider,
-    or zeros if it has none. For a sharded parameter they get DTensors, which compute as whole tensors do.
+    They are called for each trained parameter, without autograd or autocast, and must not change it.
+
+    - `settings` is the parameter's group. `settings["step"]` counts the steps applied, which in `commit`
+      include this one.
+    - `grad` is this worker's own gradient, without any loss scale, and in fp32 or wider. It is zeros if only
+      other workers have one, and in a worker's first step after it joins.
+    - For a sharded parameter the arguments are DTensors, so a norm or a mean is that of the whole tensor.
+    - A worker that joins starts from a copy of another's state. A run that resumes with another number of
+      workers starts from the mean of their states.
     """
 
     def init(self, param: Tensor, settings: Settings) -> State:
-        """This worker's own state. A 16-bit `param` comes as fp32, so `torch.zeros_like(param)` will do."""
+        """Returns this worker's own state, which may be empty. The name "residual" is reserved.
+
+        A 16-bit `param` comes as fp32, so `torch.zeros_like(param)` can hold a slow average.
+        """
 
     def propose(self, param: Tensor, grad: Tensor, state: State, settings: Settings) -> Tensor:
-        """A tensor of the parameter's shape, whose signs are the ballot. The weights move against them.
+        """Returns a tensor of the parameter's shape. The weights move against the majority of its signs.
 
         It must change nothing, since a step may be skipped or tried again.
         """
 
     def commit(self, param: Tensor, grad: Tensor, state: State, settings: Settings) -> None:
-        """Updates `state`, once the vote has succeeded and the weights have moved."""
+        """Updates `state`, in place or by replacing entries, after the weights have moved.
+
+        If it raises, the step still counts, and the state of some parameters is a step behind.
+        """

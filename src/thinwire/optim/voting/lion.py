@@ -106,9 +106,9 @@ class LionDirection(FusedDirection):
 
 
 class Lion(VotingOptimizer):
-    """Lion in which each worker keeps its own gradient and momentum, and only signs are sent.
+    """Distributed Lion: each worker keeps its own gradient and momentum, and the workers vote on the signs.
 
-    Give it the bare model's parameters, with no DDP. With local gradient g and momentum m::
+    Give it the parameters of the model without DDP. With local gradient g and momentum m:
 
         c = beta1 * m + (1 - beta1) * g
         D = sign(sum of sign(c) over the workers)       # or their mean, with aggregate="average"
@@ -116,19 +116,20 @@ class Lion(VotingOptimizer):
         m = beta2 * m + (1 - beta2) * g
 
     All workers hold bit-identical weights after every step. An inf or NaN on any of them skips the
-    step on all. Alone, a worker runs plain Lion.
+    step on all. A worker that is alone runs plain Lion. `load_state_dict` also takes the state of DeepSpeed's
+    FusedLion and of lion-pytorch. Options that are not listed here are those of `VotingOptimizer`.
 
     Args:
         params: parameters or parameter groups, in any mix of fp32, bf16 and fp16.
-        lr: how far each weight moves in a step. Start 3 to 10 times below AdamW's.
-        betas: the weight of momentum in the direction, and in the next momentum. (0.9, 0.95) learns
-            faster on short runs.
-        weight_decay: decoupled, so raise it as much as you lowered `lr`.
+        lr: how far each weight moves in a step. Start at a quarter of the rate that suits AdamW.
+        betas: the weight of the momentum in the direction, and in the next momentum. (0.9, 0.95) learns
+            faster in short runs.
+        weight_decay: decoupled weight decay. Start at four times AdamW's.
         max_grad_norm: does not clip. It selects stochastic signs: with r = (1 + 1 / beta1) times this
-            value, a worker votes +1 with probability (c + r) / 2r.
-        momentum_bits: 32, or 8 for momentum in 1.06 bytes a parameter. Each group may have its own.
-
-    The other options are those of `VotingOptimizer`.
+            value, a worker votes +1 with probability (c + r) / 2r. torch's random state is not used.
+        momentum_bits: 32, or 8 to keep the momentum in 1.06 bytes per parameter. It can differ between
+            parameter groups and between workers, and checkpoints load into either. Values that are 16,000
+            times smaller than the largest of their 64 neighbours are then right only on average.
 
     Example:
         >>> model = torch.nn.Linear(4, 1)

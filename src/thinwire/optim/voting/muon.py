@@ -98,21 +98,29 @@ def _voting_for(c: Tensor, slot: Slot) -> Slot:
 
 
 class Muon(VotingOptimizer):
-    """Each worker orthogonalises its own momentum, and the workers vote on the signs of the result.
+    """The Muon vote: each worker orthogonalises its own momentum, and the workers vote on the signs.
 
-    For a hidden matrix, with local gradient g and momentum m::
+    For a hidden matrix, with local gradient g and momentum m:
 
-        c = orthogonalize(beta1 * m + (1 - beta1) * g)
+        c = orthogonalize(beta1 * m + (1 - beta1) * g)      # five Newton-Schulz steps
         p = p * (1 - lr * weight_decay) - lr * sign(sum of sign(c) over the workers)
         m = beta2 * m + (1 - beta2) * g
 
-    Embeddings, the head and vectors vote as in `Lion`, whose traffic, guarantees and options it shares.
+    Embeddings, the head and vectors vote as in `Lion`, which has the same traffic, guarantees and options.
+    A worker that is alone follows its own signs, so this is never the same as `torch.optim.Muon`.
+
+    The head is `get_output_embeddings()`, or else the last `Linear`. If you pass only names and parameters,
+    it is recognised by its name. A convolution's weight counts as a matrix with one row per filter, and each
+    of a stack of experts as a matrix of its own. `orthogonalized` shows the result.
+
+    Orthogonalising a matrix whose shorter side is d costs about as much as 3d more tokens in the batch.
+    The workers that shard a model share that work.
 
     Args:
-        params: the model, its `named_parameters()`, or groups of them. Modules, shapes and names tell
-            which are hidden matrices: see `orthogonalized`. A group decides for itself with
-            `"orthogonalize"`: True, False or a list of names.
-        lr: how far each weight moves in a step, as for Lion. It is not the rate of full-precision Muon.
+        params: the model, its `named_parameters()`, or groups of them. A group can choose its hidden matrices
+            with `"orthogonalize"`: True, False or a list of names.
+        lr: how far each weight moves in a step. Start at half the rate that suits AdamW.
+        weight_decay: decoupled weight decay. Start at twice AdamW's.
 
     Example:
         >>> from torch import nn
@@ -123,7 +131,8 @@ class Muon(VotingOptimizer):
         >>> model(torch.tensor(3))[0].backward()
         >>> optimizer.step()
 
-    Muon is from Jordan et al., "Muon: An optimizer for hidden layers in neural networks", 2024.
+    Muon is from Jordan et al., "Muon: An optimizer for hidden layers in neural networks", 2024. Mishra
+    et al. published this vote as SignMuon, arXiv 2605.16311.
     """
 
     direction: MuonDirection

@@ -27,9 +27,9 @@ _OPTIONS = ("aggregate", "ties", "rounds", "check_every", "max_skips")
 
 
 class VotingOptimizer(BaseOptimizer, ReplicatedOptimizer):
-    """Each worker proposes a direction from its own gradient and state, and only the signs are sent.
+    """An optimizer in which each worker proposes a direction, and all follow the majority of the signs.
 
-    Give it the bare model's parameters, with no DDP. A step is::
+    Give it the parameters of the model without DDP, and give each worker its own batches. A step is:
 
         c = direction.propose(p, g, state, settings)    # on each worker
         D = sign(sum of sign(c) over the workers)       # or their mean, with aggregate="average"
@@ -42,21 +42,23 @@ class VotingOptimizer(BaseOptimizer, ReplicatedOptimizer):
     Args:
         params: parameters or parameter groups, in any mix of fp32, bf16 and fp16.
         direction: an object with the three methods of `Direction`.
-        lr: how far each weight moves in a step.
-        weight_decay: decoupled from the direction.
-        aggregate: "vote" for the majority, or "average" for the mean sign, which has a wider reply.
-        ties: "alternate" tosses a coin and turns it over at the next step. "zero" leaves the weight
-            where it is, and doubles the reply among an even number of workers.
-        rounds: 1 sends the whole ballot to each of the other N - 1 workers. That saves a round trip, for
-            N - 1 bits a parameter, and gives the same weights. It suits long links and few parameters.
-        group: a torch process group, whose timeout bounds every wait, or an `ElasticGroup`. None is
-            the default group, looked up when stepping, or no other worker if there is none. For
-            sharded parameters it is the "replica" axis of their mesh.
-        compensate: keep what rounding takes from a 16-bit weight, at 2 bytes a parameter.
-        check_every: the steps between comparisons of the workers' weights.
-        max_skips: this many skipped steps in a row raise `NonFiniteError`.
-        kernel: the CPU kernels, from those that `thinwire info` lists. None takes the fastest.
-        settings: the direction's own, which it finds in each parameter group. Workers must agree on them.
+        lr: how far each weight moves in a step. Start at a quarter of the rate that suits AdamW.
+        weight_decay: decoupled weight decay. Start at four times AdamW's.
+        aggregate: "vote" follows the majority. "average" follows the mean sign, and sends more bits.
+        ties: "alternate" breaks a tie at random, and the other way in the next step. "zero" leaves the weight
+            where it is, and sends half as much again among an even number of workers.
+        rounds: 1 sends all signs to each of the other N - 1 workers. That saves a round trip, costs N - 1
+            bits per parameter, and gives the same weights. It suits long links and few parameters.
+        group: a torch process group, an `ElasticGroup`, or None for torch's default group.
+            Without any group the worker is alone. For sharded parameters, None is the mesh's "replica" axis.
+        compensate: keeps the rounding error of 16-bit weights, so that small steps add up. It takes 2 bytes
+            per parameter, and can be set for each parameter group.
+        check_every: the number of steps between comparisons of the workers' weights.
+        max_skips: `NonFiniteError` is raised after this many skipped steps in a row.
+        kernel: the CPU kernels, from those that `thinwire info` lists. None takes the fastest. CUDA tensors
+            use Triton kernels, unless this is "reference".
+        **settings: more entries for each parameter group, which the direction reads. Each is a number, a
+            string, None or a list of those, and must be the same on all workers.
 
     Example:
         >>> class SignSGD:
@@ -109,7 +111,7 @@ class VotingOptimizer(BaseOptimizer, ReplicatedOptimizer):
         self._watch(self._model)
 
     def configure(self, **changes: Any) -> None:
-        """Changes `options`, `kernel`, or a setting of every parameter group. Only before the first step."""
+        """Before the first step, changes an option or a setting of every parameter group, but not `group`."""
         if self._replica is not None:
             raise RuntimeError("configure() must come before the first step")
         if unknown := changes.keys() - {*_OPTIONS, "kernel", *self.defaults}:
@@ -178,11 +180,15 @@ class VotingOptimizer(BaseOptimizer, ReplicatedOptimizer):
 
     @contextlib.contextmanager
     def overlap(self) -> Iterator[None]:
-        """Put it around a step's last backward pass, and ballots leave as soon as their gradients are final.
+        """A context for a step's last backward pass, in which signs are sent as soon as they are known.
 
         The result is bit-identical to the plain step, but for signs near zero under Muon. The gradients must
         not change between the pass and `step()`, as by clipping or a GradScaler: `step()` then raises on all
-        workers. Start no collective of your own on the voters' process group inside the block.
+        workers. Start no collective of your own on the voters' process group inside the block. If one comes
+        between the block and `step()`, all workers must use the block, and an `ElasticGroup` allows none.
+
+        The first such pass only records the order of the gradients. Nothing is sent early if `torch.compile`
+        has made the backward pass one graph.
         """
         if self.machine_step is not None:
             warn(
