@@ -1,26 +1,36 @@
 """The tutorial's two files, its command and its deliberate mistake."""
 
+import contextlib
+import io
 import re
+import runpy
+import sys
 
 import pytest
 import torch
 
 import thinwire
 from tests.docs.blocks import example, under
-from tests.docs.launching import run_together
-from tests.support.fleet import free_address
 
 PAGE = "tutorials/voting-optimizer.md"
 [DIRECTION] = under(PAGE, "Write the direction", "python")
 
 
+def run_script(path):
+    sys.path.insert(0, str(path.parent))
+    with contextlib.redirect_stdout(text := io.StringIO()):
+        runpy.run_path(str(path), run_name="__main__")
+    return text.getvalue()
+
+
 @pytest.mark.slow
 @example(PAGE, "Train with it")
-def test_three_workers_print_what_the_page_shows(block, tmp_path):
+def test_three_workers_print_what_the_page_shows(block, crowd, tmp_path):
     (tmp_path / "signum.py").write_text(DIRECTION.text)
     (tmp_path / "train.py").write_text(block.text)
-    [[program, *words]] = under(PAGE, block.heading, "sh")[0].commands()
-    [log] = run_together((tmp_path, [program, f"--master-port={free_address().split(':')[1]}", *words]))
+    [[*_, workers, script]] = under(PAGE, block.heading, "sh")[0].commands()
+    crowd.found(int(workers), run_script, tmp_path / script)
+    log = "".join(crowd.results())
     [shown] = under(PAGE, block.heading, "text")
     for pattern in (r"loss (\d\.\d\d)", r"(\d\.\d) bits"):
         found, expected = (list(map(float, re.findall(pattern, text))) for text in (log, shown.text))

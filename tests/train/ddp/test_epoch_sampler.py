@@ -117,6 +117,12 @@ def test_a_loop_that_begins_at_a_later_epoch_runs_only_the_rest(fleet, kind):
     assert [epoch for epoch, *_ in loop.calls] == [2] * 16 + [3] * 16
 
 
+def test_no_epoch_is_empty_on_a_machine_that_the_run_has_left_behind(fleet):
+    loop = Loop(fleet.found(1, worker=Bare)[0].group)
+    loop.run(after_step=lambda: setattr(loop.optimizer, "batch_size", 10_000))  # its second call ends the run
+    assert [epoch for epoch, *_ in loop.calls] == [0, 0, 1, 2, 3] and loop.optimizer.steps == EPOCHS * 16
+
+
 def test_bad_use_is_refused(fleet):
     group = fleet.found(1, worker=Bare)[0].group
     with pytest.raises(ValueError, match="epochs must be a whole number"):

@@ -90,17 +90,22 @@ class EpochSampler(ElasticSampler):
             self._begin_at(epoch, optimizer)
         if epoch <= self._joined_in:  # the loop has stepped its schedulers for an epoch that they include
             self._keeper.restore(optimizer)
-        if self._has_ended:
-            return
-        for batch in super().__iter__():
+        batch = None
+        for batch in () if self._has_ended else super().__iter__():
             self._unstepped += self.batch_size
             yield from batch
             if epoch + 1 < self.epochs and self._epochs_done(optimizer) > epoch:
                 return
-        self._has_ended = True
-        if optimizer.counts_samples:
+        had_ended, self._has_ended = self._has_ended, True
+        if not optimizer.counts_samples:
+            return
+        if not had_ended:
             optimizer.sync()
-            self._group.work.calls_past_end = max(0, math.ceil(self._unstepped / optimizer.batch_size))
+        # A slow machine may find the run over. Its loop may divide by its batches, so it still gets one.
+        spare = range(self.batch_size if batch is None else 0)
+        self._unstepped = max(self._unstepped, 0) + len(spare)
+        self._group.work.calls_past_end = math.ceil(self._unstepped / optimizer.batch_size)
+        yield from (place % self._length for place in spare)
 
     def state_dict(self) -> dict[str, Any]:
         return {**super().state_dict(), "epoch": self._loop_epoch, "by_step": self._keeper.follows_steps}
