@@ -10,6 +10,9 @@ pytest_plugins = ["tests.support.fixtures", "tests.support.isolation", "tests.su
 _cache = tempfile.TemporaryDirectory(prefix="thinwire-tests-")
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", HF_HOME=_cache.name)
 os.environ.update(XDG_STATE_HOME=_cache.name)
+# wandb would upload its runs, and report errors and usage.
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+os.environ.update({f"WANDB_{kind}_DIR": _cache.name for kind in ("CACHE", "CONFIG", "DATA")})
 # Other tests keep the other cores busy, and idle threads would spin. Tests of threads ask for more.
 os.environ.update(OMP_NUM_THREADS="1", OMP_WAIT_POLICY="PASSIVE")
 if hasattr(os, "SCHED_BATCH"):
