@@ -17,6 +17,7 @@ from thinwire.elastic import ElasticGroup
 from thinwire.errors import CheckpointError, ThinwireError, warn
 from thinwire.optim.accelerate_files import load_own_state, save_own_state
 
+STORED_IN = "stored_in"  # the only key of what stands for an optimizer in a file of thinwire.lightning
 _KEY = "worker"
 _NO_STATE = 0  # the number of replicas, in the mark of a worker whose machine's first holds the state
 _REMEDY = "Use thinwire.save and thinwire.load, or have each worker torch.save its state dict to its own file"
@@ -85,6 +86,11 @@ def for_loading(
     state_dict: dict[str, Any], group_of: Callable[[], Group], *, params: Sequence[Tensor] = ()
 ) -> dict[str, Any]:
     """The beginning of `load_state_dict()`. Raises if it is another worker's."""
+    if STORED_IN in state_dict:
+        raise CheckpointError(
+            f"each worker's optimizer state is in {state_dict[STORED_IN]}, beside the checkpoint. Under a "
+            "strategy of thinwire.lightning, use trainer.fit(ckpt_path=...) or fabric.load(path, state)"
+        )
     state_dict = load_own_state(state_dict, params)
     owner, place = _owner_of(state_dict), _place_in(group_of)
     if owner is None or (place is not None and place[1] == _NO_STATE):

@@ -19,6 +19,7 @@ from thinwire.elastic.settings import MACHINE_VARIABLE
 from thinwire.errors import warn
 from thinwire.exchange import Activity
 from thinwire.optim.base import Stats
+from thinwire.optim.lightning_wrappers import forward_if_wrapper
 from thinwire.optim.machine import MachineStep
 from thinwire.optim.marks import Marks
 from thinwire.sync import Replica, ReplicaGroup, Skips, find_replica_group
@@ -57,6 +58,10 @@ class ReplicatedOptimizer(Optimizer):
     """The samples in one of the run's steps, if `steps` counts samples. It is known after the first step."""
     _step_supports_amp_scaling = True  # a GradScaler must not skip the step on one worker only
     _replica: Replica | None = None
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        forward_if_wrapper(cls)
 
     @property
     @abstractmethod

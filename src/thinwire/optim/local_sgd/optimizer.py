@@ -272,6 +272,11 @@ class LocalSGD(ReplicatedOptimizer):
         if not is_member:
             logger.warning("nothing was synced here, since this worker is not a member until its next step")
 
+    def show_common_weights(self, shown: bool) -> None:
+        """What `model.eval()` and `model.train()` do under `bits`, for a framework that goes past them."""
+        if self.bits is not None:
+            self._common.show() if shown else self._common.hide()
+
     @torch.no_grad()
     def follow_first_worker(self) -> None:
         with self._common.hidden():
