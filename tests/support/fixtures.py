@@ -32,6 +32,14 @@ def pair():
     pool.close()
 
 
+@pytest.fixture(scope="session")
+def lightning_pair():
+    """As `pair`, but the workers last, since each takes seconds to import Lightning."""
+    pool = Pool(2, as_torchrun=True)
+    yield pool
+    pool.close()
+
+
 @pytest.fixture
 def crowd():
     workers = Crowd()
