@@ -16,7 +16,7 @@ from thinwire._utils.optimizers import parameters_of
 from thinwire.comm import Group, GroupLike, SoloGroup, resolve_group
 from thinwire.elastic import DroppedError, ElasticGroup
 from thinwire.elastic.settings import MACHINE_VARIABLE
-from thinwire.errors import warn
+from thinwire.errors import InputError, warn
 from thinwire.exchange import Activity
 from thinwire.optim.base import Stats
 from thinwire.optim.lightning_wrappers import forward_if_wrapper
@@ -58,6 +58,7 @@ class ReplicatedOptimizer(Optimizer):
     """The samples in one of the run's steps, if `steps` counts samples. It is known after the first step."""
     _step_supports_amp_scaling = True  # a GradScaler must not skip the step on one worker only
     _replica: Replica | None = None
+    _model: ModelWatcher
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -188,6 +189,13 @@ class ReplicatedOptimizer(Optimizer):
         """The default group is looked up at each step, since it may be made or replaced at any time."""
         known = self._replica.replicas if self._replica else None
         replicas = find_replica_group(parameters_of(self), self.group_argument, known)
+        if self._model.has_stand_ins and not replicas.is_alone:
+            raise InputError(
+                "a wrapper such as DeepSpeed's or ColossalAI's ZeRO has replaced the parameters of this "
+                f"{type(self).__name__} with its own shards, which must not be made equal on all workers. "
+                "ZeRO sends whole gradients anyway, so give it thinwire.FusedLion. To shard a model and "
+                "still send little, use thinwire.shard"
+            )
         if self._replica is None or replicas is not known:
             self._replica = self._make_replica(replicas)
             if replicas.site.size > 1 and replicas.is_alone and replicas.is_first and not self.group_argument:

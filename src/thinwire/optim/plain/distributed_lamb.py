@@ -1,5 +1,6 @@
 """LAMB on plain tensors that are shards. A DTensor says how it is split, but of these only the user can."""
 
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -19,8 +20,8 @@ class DistributedLamb(Lamb):
     """`Lamb` under tensor parallelism and ZeRO, with the arguments of ColossalAI's DistributedLamb.
 
     DTensor parameters, from FSDP2 or `parallelize_module`, need no set-up. For plain tensors that are
-    shards, call `setup_distributed`. All norms travel in one collective for each axis that splits a tensor.
-    Arguments that are not listed here are those of `Lamb`.
+    shards, call `setup_distributed`, as ColossalAI's Booster does by itself. All norms travel in one
+    collective for each axis that splits a tensor. Arguments that are not listed here are those of `Lamb`.
 
     Args:
         bias_correction: as for `Lamb`, but on by default.
@@ -52,6 +53,7 @@ class DistributedLamb(Lamb):
         max_skips: int = 32,
     ) -> None:
         super().__init__(params, lr, betas, eps, weight_decay, False, bias_correction, max_skips=max_skips)
+        _derive_from_colossalai()
 
     def setup_distributed(
         self,
@@ -163,6 +165,13 @@ class _PlainShards:
                     f"a padding of {padding} does not fit {self.zero.size} shards of shape "
                     f"{tuple(shard.shape)}: they must be flat, and add up to the padded working parameter"
                 )
+
+
+def _derive_from_colossalai() -> None:
+    """Its Booster sets up only a subclass of its DistributedOptim. We cannot import that: it is optional."""
+    base = getattr(sys.modules.get("colossalai.interface.optimizer"), "DistributedOptim", None)
+    if base is not None and not issubclass(DistributedLamb, base):
+        DistributedLamb.__bases__ += (base,)
 
 
 def _wrap(name: str, group: "dist.ProcessGroup | None", near: Tensor | None) -> FixedGroup | None:

@@ -117,6 +117,11 @@ class Lamb(AdamBase):
                 "a parameter is marked as tensor-parallel, but its norms cover only this worker's part: "
                 "use DistributedLamb, and call setup_distributed(tp_group)"
             )
+        if self._model.has_stand_ins:
+            warn(
+                "a wrapper such as ZeRO has replaced the parameters with its own tensors. If those are "
+                "shards, the norms cover only this worker's part: use DistributedLamb.setup_distributed()"
+            )
         return mesh_axes(param)
 
 

@@ -26,11 +26,13 @@ class ModelWatcher:
         params: the optimizer's.
         buffer_backup: a sound copy of the modules' buffers.
         changes: grows whenever they gain or lose a parameter, or a buffer's name.
+        has_stand_ins: a wrapper such as ZeRO has put plain tensors of its own in place of all the parameters.
     """
 
     def __init__(self, params: Sequence[Tensor] = ()) -> None:
         self.params: list[Tensor] = []
         self.buffer_backup, self.changes = BufferBackup(), 0
+        self.has_stand_ins = False
         self._roots: list[weakref.ref[nn.Module]] = []
         self._modules: list[weakref.ref[nn.Module]] = []
         self._contents = _Contents([])
@@ -53,7 +55,10 @@ class ModelWatcher:
         Raises if the model has another parameter in the place of one of these, and nothing trains it.
         """
         if len(params) != len(self.params) or not all(map(operator.is_, params, self.params)):
-            self._record(params, models_around(params) if params else [])
+            # ZeRO brings other tensors to each call of step(). No module holds them, so the search is spared.
+            is_plain = not _any_parameter(params)
+            self.has_stand_ins = is_plain and (self.has_stand_ins or _any_parameter(self.params))
+            self._record(params, [] if is_plain else models_around(params))
         elif self._contents.have_changed():
             has_lost_a_root = len(self.roots) < len(self._roots)  # what a wrapper held lives on
             self._record(params, models_around(params, self.modules) if has_lost_a_root else self.roots)
@@ -123,6 +128,10 @@ class _Contents:
 
     def release(self, _: object) -> None:
         self._empty, self._views, self._items = [], [], []
+
+
+def _any_parameter(tensors: Sequence[Tensor]) -> bool:
+    return any(isinstance(tensor, nn.Parameter) for tensor in tensors)
 
 
 def _with_parameters(modules: list[nn.Module]) -> set[int]:
