@@ -1,15 +1,13 @@
-"""Accelerate without a trainer. Functions named `on_...` run on both workers of the pair."""
-
-import contextlib
+"""Accelerate's own Accelerator. Functions named `on_...` run on both workers of the pair."""
 
 import pytest
 import torch
 import torch.distributed as dist
-from accelerate import Accelerator
-from accelerate.state import AcceleratorState, GradientState
+from accelerate import Accelerator, DataLoaderConfiguration
 from torch.utils.data import DataLoader, TensorDataset
 
-from tests.docs.blocks import example
+import thinwire
+from tests.support.accelerators import own_settings, step
 from tests.support.convnet import KINDS, ConvNet, batch, optimizer_of
 from tests.support.ranks import clones, raw_bytes, same_bits
 from thinwire.errors import CheckpointError, ThinwireWarning
@@ -17,22 +15,36 @@ from thinwire.errors import CheckpointError, ThinwireWarning
 every_kind = pytest.mark.parametrize("kind", KINDS)
 
 
-@contextlib.contextmanager
-def own_settings():
-    """Accelerate keeps its settings in globals, and one test may make several Accelerators."""
+def released_loop(model, lion, scheduler, loader, epochs, folder):
+    """As the docs of the first release showed it, with Accelerate's own class."""
+    loading = DataLoaderConfiguration(dispatch_batches=False, use_seedable_sampler=True, data_seed=1)
+    accelerator = Accelerator(
+        cpu=True, mixed_precision="bf16", gradient_accumulation_steps=2, dataloader_config=loading
+    )
+    model = accelerator.prepare_model(model, evaluation_mode=True)
+    optimizer, loader, scheduler = accelerator.prepare(lion, loader, scheduler)
+    thinwire.sync_model(model)
 
-    def reset():
-        AcceleratorState._reset_state(reset_partial_state=True)
-        GradientState._reset_state()
+    done = 0
+    if folder.exists():
+        extra = thinwire.load(folder, model, optimizer)
+        scheduler.load_state_dict(extra["scheduler"])
+        done = extra["epochs"]
+    for epoch in range(done, epochs):
+        loader.set_epoch(epoch)
+        for images, labels in loader:
+            with accelerator.accumulate(model):
+                accelerator.backward(torch.nn.functional.cross_entropy(model(images), labels))
+                if accelerator.sync_gradients:
+                    accelerator.clip_grad_norm_(model.parameters(), 1.0)
+                optimizer.step()
+                scheduler.step()
+                optimizer.zero_grad()
+        extra = {"scheduler": scheduler.state_dict(), "epochs": epoch + 1}
+        thinwire.save(folder, model, optimizer, extra=extra)
 
-    reset()
-    try:
-        yield
-    finally:
-        reset()
 
-
-def on_the_documented_loop(rank, block, kind, folder):
+def on_the_released_loop(rank, kind, folder):
     def run(epochs, name):
         model, seen = ConvNet(rank), []
         optimizer = optimizer_of(kind, model)
@@ -44,7 +56,7 @@ def on_the_documented_loop(rank, block, kind, folder):
             )
         )
         with own_settings():
-            block.run()["train"](model, optimizer, scheduler, loader, epochs, folder / name)
+            released_loop(model, optimizer, scheduler, loader, epochs, folder / name)
         return model, optimizer, seen
 
     model, optimizer, seen = run(2, "unbroken")
@@ -60,9 +72,8 @@ def on_the_documented_loop(rank, block, kind, folder):
 
 
 @every_kind
-@example("loops.md", "Accelerate")
-def test_the_documented_loop_sends_no_gradients_and_resumes_exactly(pair, block, kind, tmp_path):
-    (counts, weights), (_, other_weights) = pair(on_the_documented_loop, block, kind, tmp_path)
+def test_the_released_loop_sends_no_gradients_and_resumes_exactly(pair, kind, tmp_path):
+    (counts, weights), (_, other_weights) = pair(on_the_released_loop, kind, tmp_path)
     assert weights == other_weights != list(map(raw_bytes, ConvNet().parameters()))
     if kind == "local_sgd":  # of steps 5 to 7, the middle one ends a round
         assert counts[3] > 0 and not any(counts[:3] + counts[4:])
@@ -70,18 +81,11 @@ def test_the_documented_loop_sends_no_gradients_and_resumes_exactly(pair, block,
         assert counts == [0, 1, 0, 1, 0, 1, 0]
 
 
-def step(model, optimizer, rank, dtype=torch.float32):
-    images, labels = batch(rank)
-    optimizer.zero_grad()
-    torch.nn.functional.cross_entropy(model(images.to(dtype)), labels).backward()
-    optimizer.step()
-
-
 def on_habits(rank, kind):
     with own_settings():
         accelerator, model = Accelerator(cpu=True), ConvNet()
         model, optimizer = accelerator.prepare(model, optimizer_of(kind, model))
-        with pytest.warns(ThinwireWarning, match=r"prepare_model\(model, evaluation_mode=True\)"):
+        with pytest.warns(ThinwireWarning, match="import Accelerator from thinwire.accelerate"):
             step(model, optimizer, rank)
 
 

@@ -21,8 +21,8 @@ logger = logging.getLogger(__name__)
 
 _SAME_GRADIENTS = (
     "every worker has the same gradients. If the model is wrapped in DistributedDataParallel, they are still "
-    "being all-reduced at every step: pass the bare model, or under Accelerate the one from "
-    "prepare_model(model, evaluation_mode=True). If not, give each worker its own batches."
+    "being all-reduced at every step: pass the bare model, or under Accelerate import Accelerator from "
+    "thinwire.accelerate. If not, give each worker its own batches."
 )
 
 
