@@ -6,6 +6,7 @@ import os
 import re
 import runpy
 import sys
+import warnings
 
 import pytest
 from safetensors.torch import load_file
@@ -19,6 +20,7 @@ pytestmark = pytest.mark.slow
 def run_example(name, words, variables=None):
     """Returns what it printed, and the bytes of the model that it ends with."""
     os.environ |= {"CUDA_VISIBLE_DEVICES": "", **(variables or {})}
+    warnings.filterwarnings("ignore", ".* is loaded by 1")  # the first machine resumes, and the other joins it
     sys.argv = [name, *map(str, words)]
     with contextlib.redirect_stdout(text := io.StringIO()):
         model = runpy.run_path(str(ROOT / "examples" / name))["main"]()
