@@ -1,13 +1,12 @@
 """Finds out whether the model takes a whole batch, or only the `x` of an `(x, y)` batch."""
 
-import copy
 from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
 from thinwire.auto.batches import map_tensors
-from thinwire.auto.search.sandbox import sandbox
+from thinwire.auto.search.sandbox import copy_for_training, sandbox
 from thinwire.auto.task import INPUT_TARGET, WRONG_ARGUMENT, Task, has_target
 
 
@@ -27,7 +26,7 @@ def _refuses(model: nn.Module, task: Task, readers: int) -> bool:
         if has_target(batch):
             # The copy stays where the model is, since it may not fit the device. A forward pass that gets
             # as far as a mismatch of devices has accepted its arguments.
-            task.forward(copy.deepcopy(model), batch)
+            task.forward(copy_for_training(model), batch)
     except Exception as error:  # the plain step meets any real fault again, and reports it on all ranks
         return isinstance(error, WRONG_ARGUMENT)
     return False

@@ -37,15 +37,20 @@ def sandbox(device: torch.device) -> Iterator[None]:
                 torch.cuda.empty_cache()
 
 
+def copy_for_training(model: nn.Module) -> nn.Module:
+    twin = copy.deepcopy(model)
+    if not model.training:  # as `from_pretrained` gives it, with dropout and checkpointing off
+        twin.train()
+    return twin
+
+
 class TrialModel:
     """A copy of the model under a strategy, with one rank's batch of `readers`."""
 
     def __init__(
         self, strategy: Strategy, model: nn.Module, task: Task, groups: ProcessGroups, readers: int
     ) -> None:
-        self._task, self._batch, self.model = task, task.batches.sample(readers), copy.deepcopy(model)
-        if not model.training:  # as `from_pretrained` gives it, with dropout and checkpointing off
-            self.model.train()
+        self._task, self._batch, self.model = task, task.batches.sample(readers), copy_for_training(model)
         self.result = apply(strategy, self.model, replace(task, is_dry_run=True, scheduler_func=None), groups)
         self._users_tensors: set[Tensor] | None = None
         self._is_criterion = False
