@@ -20,7 +20,7 @@ _LION = LionDirection()
 class FusedLion(BaseOptimizer):
     """Plain Lion with the arguments of DeepSpeed's FusedLion. It never communicates.
 
-    Use it alone, or under DDP or `shard`. With gradient g and momentum m::
+    Use it alone, or under DDP or `shard`. With gradient g and momentum m:
 
         p = p * (1 - lr * weight_decay) - lr * sign(beta1 * m + (1 - beta1) * g)
         m = beta2 * m + (1 - beta2) * g
@@ -30,9 +30,9 @@ class FusedLion(BaseOptimizer):
 
     Args:
         params: parameters or parameter groups, in any mix of fp32, bf16 and fp16.
-        lr: how far each weight moves in a step. Start 3 to 10 times below AdamW's.
+        lr: how far each weight moves in a step. Start at a quarter of the rate that suits AdamW.
         betas: the weight of momentum in the direction, and in the next momentum.
-        weight_decay: decoupled, so raise it as much as you lowered `lr`.
+        weight_decay: decoupled weight decay. Start at four times AdamW's.
         set_grad_none: what `zero_grad()` does when it is not told.
         compensate: keep what rounding takes from a 16-bit weight, at 2 bytes a parameter. Without
             it, a step of 1e-4 never moves a bf16 weight above 0.03.
