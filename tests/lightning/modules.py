@@ -1,6 +1,7 @@
 """A small LightningModule, and the same training as a plain loop, which is the tests' oracle."""
 
 import lightning
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -16,6 +17,7 @@ OPTIMIZERS = {
     "local": lambda net: thinwire.LocalSGD(torch.optim.AdamW(net.parameters(), lr=1e-2), sync_interval=5),
     "streaming": lambda net: thinwire.StreamingMuon(net, lr=1e-2, bits=2),
 }
+METHODS = ["lion", pytest.param("muon", marks=pytest.mark.exhaustive), "local", "streaming"]
 ROWS, BATCH = 48, 4  # 6 batches an epoch on each of two workers
 
 

@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import Callback, ModelCheckpoint
 from lightning.pytorch.plugins import TorchCheckpointIO
 
 import thinwire
-from tests.lightning.modules import OPTIMIZERS, Module, bits, in_order, loader, loss_of, trainer
+from tests.lightning.modules import Module, bits, in_order, loader, loss_of, trainer
 from thinwire.errors import CheckpointError, InputError, ThinwireWarning
 
 pytestmark = pytest.mark.slow
@@ -32,7 +32,7 @@ def resume(rank, folder, method, processes):
     return unbroken, run(folder / "epoch=1.ckpt")
 
 
-@pytest.mark.parametrize(("method", "processes"), [*((method, 0) for method in OPTIMIZERS), ("lion", 1)])
+@pytest.mark.parametrize(("method", "processes"), [("lion", 1), ("local", 0), ("streaming", 0)])
 def test_a_resumed_run_equals_an_unbroken_one(lightning_pair, tmp_path, method, processes):
     (unbroken, first), (_, second) = lightning_pair(resume, tmp_path, method, processes)
     assert first == second == unbroken

@@ -6,7 +6,16 @@ from lightning import Fabric
 from lightning.fabric.plugins import MixedPrecision
 
 import thinwire
-from tests.lightning.modules import OPTIMIZERS, bits, in_order, loss_of, network, plain_loop, schedule
+from tests.lightning.modules import (
+    METHODS,
+    OPTIMIZERS,
+    bits,
+    in_order,
+    loss_of,
+    network,
+    plain_loop,
+    schedule,
+)
 from thinwire.errors import CheckpointError, InputError
 from thinwire.lightning import ThinwireFabricStrategy
 
@@ -50,7 +59,7 @@ def beside_a_plain_loop(rank, method):
     return result, expected, stats.bytes_sent, optimizer.stats.bytes_sent
 
 
-@pytest.mark.parametrize("method", OPTIMIZERS)
+@pytest.mark.parametrize("method", METHODS)
 def test_it_equals_a_plain_loop(lightning_pair, method):
     (first, expected, sent, plainly_sent), (second, *_) = lightning_pair(beside_a_plain_loop, method)
     assert first == second == expected
@@ -61,7 +70,7 @@ def resume(rank, method, path):
     return train(rank, method, dropout=0.2, save=path)[:2], train(rank, method, dropout=0.2, load=path)[:2]
 
 
-@pytest.mark.parametrize("method", OPTIMIZERS)
+@pytest.mark.parametrize("method", METHODS)
 def test_a_resumed_loop_equals_an_unbroken_one(lightning_pair, tmp_path, method):
     for unbroken, resumed in lightning_pair(resume, method, tmp_path / "last.ckpt"):
         assert resumed == unbroken

@@ -11,7 +11,7 @@ from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.plugins import MixedPrecision
 
 import thinwire
-from tests.lightning.modules import OPTIMIZERS, Module, bits, in_order, loader, loss_of, plain_loop, trainer
+from tests.lightning.modules import METHODS, Module, bits, in_order, loader, loss_of, plain_loop, trainer
 
 pytestmark = pytest.mark.slow
 
@@ -25,7 +25,7 @@ def validate_in_mid_epoch(rank, method):
     return bits(model), plain_loop(method, passes=2, clip=0.5)[0], model.validated
 
 
-@pytest.mark.parametrize("method", OPTIMIZERS)
+@pytest.mark.parametrize("method", METHODS)
 def test_accumulation_clipping_a_scheduler_and_validation(lightning_pair, method):
     (first, expected, validated), (second, _, others_validated) = lightning_pair(
         validate_in_mid_epoch, method
@@ -159,6 +159,6 @@ def test_rates_that_part_are_an_error(lightning_pair):
     lightning_pair(decay_on_own_loss)
 
 
-def test_thinwire_does_not_import_lightning():
+def test_importing_thinwire_does_not_import_lightning():
     code = "import sys, thinwire; sys.exit(any(name.startswith('lightning') for name in sys.modules))"
     subprocess.run([sys.executable, "-c", code], check=True)
