@@ -100,6 +100,10 @@ class Corpus:
         self._context = context
         self._training, self._held_out = tokens[:-held_out], tokens[-held_out:]
 
+    @property
+    def training_size(self) -> int:
+        return len(self._training)
+
     def training_windows(self, seed: int, step: int, rank: int, count: int) -> Tensor:
         """This worker's `count` windows. They follow from the arguments, so resuming needs no state.
 

@@ -18,6 +18,7 @@ from thinwire.comm import resolve_group
 from thinwire.hf.notes import NotedTotals, Totals
 from thinwire.hf.private_api import is_trl, set_token_counts, token_counts, trl_metrics
 from thinwire.optim import ReplicatedOptimizer
+from thinwire.train.metric_names import BITS, GRAD_NORM, LEARNING_RATE, LOSS, MEAN_LOSS, bits_per_param_step
 
 _TOPIC = "Trainer's logging"
 _MESSAGE_BYTES = 4096  # room for the loss of about 100 steps
@@ -215,25 +216,25 @@ class LocalMetrics(TrainerCallback):
         optimizer: Any = unwrap_optimizer(self._trainer.optimizer)
         is_idle = optimizer.counts_samples and not self._means["loss"].count
         self._last_loss = self._last_loss if is_idle else loss.item() / steps
-        logs = {} if self._last_loss is None else {"loss": self._last_loss}
+        logs = {} if self._last_loss is None else {LOSS: self._last_loss}
         if self.noted is not None and (mean := self.noted.take_mean_loss()) is not None:
-            logs["mean_loss"] = mean
+            logs[MEAN_LOSS] = mean
         if grad_norm is not None:
-            logs["grad_norm"] = float(grad_norm)
-        logs["learning_rate"] = self._trainer.optimizer.param_groups[0]["lr"] if rate is None else rate
+            logs[GRAD_NORM] = float(grad_norm)
+        logs[LEARNING_RATE] = self._trainer.optimizer.param_groups[0]["lr"] if rate is None else rate
         loss.zero_()
         self._means, self._counted_loss = defaultdict(TokenMean), 0.0
         return logs
 
     def add_traffic(self, logs: dict[str, float]) -> None:
         optimizer, step = unwrap_optimizer(self._trainer.optimizer), self._trainer.state.global_step
-        if not (isinstance(optimizer, ReplicatedOptimizer) and ("loss" in logs or "train_loss" in logs)):
+        if not (isinstance(optimizer, ReplicatedOptimizer) and (LOSS in logs or "train_loss" in logs)):
             return
         logs.update(vars(optimizer.stats))
         sent, (sent_before, step_before) = optimizer.stats.bytes_sent, self._traffic_when_logged
-        if "loss" in logs and step > step_before:
+        if LOSS in logs and step > step_before:
             trained = sum(param.numel() for param in parameters_of(optimizer) if param.requires_grad)
-            logs["bits_per_param_step"] = 8 * (sent - sent_before) / max(trained, 1) / (step - step_before)
+            logs[BITS] = bits_per_param_step(sent - sent_before, trained, step - step_before)
             self._traffic_when_logged = (sent, step)
 
 

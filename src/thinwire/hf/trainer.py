@@ -35,6 +35,7 @@ from thinwire.hf.private_api import PrivateHooks, overriding
 from thinwire.hf.replicas import has_common_weights, sync_buffers, sync_models
 from thinwire.sharding.casts import cast_weights
 from thinwire.train.balance import AccumulationBalancer
+from thinwire.train.metric_names import PASSES
 
 T = TypeVar("T", bound=type)
 
@@ -177,7 +178,7 @@ class ThinwireMixin(PrivateHooks):
             self._membership.follow_first_member()
         self._local_metrics.add_traffic(logs)
         if self.balancer is not None and "loss" in logs:
-            logs["passes"] = self.current_gradient_accumulation_steps
+            logs[PASSES] = self.current_gradient_accumulation_steps
         super().log(logs, *args, **kwargs)
 
     def evaluation_loop(self, dataloader: Any, description: str, *args: Any, **kwargs: Any) -> Any:

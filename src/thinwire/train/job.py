@@ -1,5 +1,6 @@
 """What a program supplies to the training loop: a step, an evaluation, and what to save and export."""
 
+import uuid
 from abc import ABC, abstractmethod
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -55,6 +56,7 @@ class Job(ABC):
     log_every: int | None = None  # None is a live bar, or a line every few seconds
     local_steps = 0  # in a round of local SGD. 0 if the workers meet in every step, or in the background
     counts_bytes = True  # whether `traffic_since` knows what the workers send
+    report_to: tuple[str, ...] = ()  # the names of trackers, such as "tensorboard"
     exporters = 1  # how many workers, from the leader on, take part in `export`
     saves_first_state = False  # whether a new run saves before its first step
     exports_when_stopped = True  # whether a run that is stopped also evaluates and writes its results
@@ -62,6 +64,7 @@ class Job(ABC):
     def __init__(self, worker: Worker) -> None:
         self.worker, self.group, self.device = worker, worker.group, worker.device
         self.totals = Totals()
+        self.run_id = str((self.group.lineage or {}).get("run") or uuid.uuid4().hex)  # for trackers
 
     @abstractmethod
     def backward(self) -> float:
@@ -94,17 +97,22 @@ class Job(ABC):
 
     def state_dict(self) -> dict[str, Any]:
         """What a checkpoint holds, and a joiner gets, beside the model, the optimizer and the scaler."""
-        return {"record": self.record.to_json(), "totals": asdict(self.totals), "resumes": self.resumes}
+        counts = {"totals": asdict(self.totals), "resumes": self.resumes}
+        return {"record": self.record.to_json(), "run_id": self.run_id, **counts}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.totals, self.record.initial_loss = Totals(**state["totals"]), state["record"]["initial_loss"]
-        self.resumes = state.get("resumes", 0)
+        self.resumes, self.run_id = state.get("resumes", 0), state.get("run_id", self.run_id)
 
     def after_save(self) -> None:  # noqa: B027
         """For files that follow each checkpoint. Only the leader is asked."""
 
     def export(self, folder: Path) -> None:  # noqa: B027
         """Writes the trained model. Only the `exporters` are asked."""
+
+    def tracked_figures(self) -> dict[str, Any]:
+        """Of the last step, for the trackers, beside its row of metrics. Only the leader is asked."""
+        return {}
 
     def summary(self) -> tuple[dict[str, Any], list[str]]:
         """More entries for summary.json, and the lines to print at the end."""

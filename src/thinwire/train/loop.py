@@ -8,17 +8,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from thinwire._utils.optimizers import unwrap_optimizer
+from thinwire._utils.optimizers import parameters_of, unwrap_optimizer
 from thinwire.elastic import ElasticGroup, Event
 from thinwire.errors import ExchangeError, NonFiniteError
 from thinwire.train.display import Display
 from thinwire.train.job import Job
 from thinwire.train.launcher import Ending
 from thinwire.train.launcher.mesh import naming_lost_workers
+from thinwire.train.metric_names import BITS, MEAN_LOSS, bits_per_param_step, tagged
 from thinwire.train.note_poll import NotePoll
-from thinwire.train.progress import Progress, SampleProgress
+from thinwire.train.progress import Progress, SampleProgress, mean_loss
 from thinwire.train.stopping import PollResult, StopPoll
 from thinwire.train.storage import Storage
+from thinwire.train.trackers import Reporter, TrackedRun
 
 
 class TrainingLoop:
@@ -47,6 +49,8 @@ class TrainingLoop:
         self._storage = None if job.folder is None else Storage(job, job.folder)
         self._val_loss, self._step_seconds = math.nan, math.inf
         self._departures: list[Event] = []  # of members that the last step still had
+        self._reporters: list[Reporter] = []
+        self._before_report = (0, 0)  # the run's bytes and steps
 
     def run(self) -> Ending:
         """Trains until the last step, or until a stop is requested."""
@@ -56,6 +60,8 @@ class TrainingLoop:
             self._display.close()
             if self._storage:
                 self._storage.close()
+            for reporter in self._reporters:
+                reporter.close()
 
     def _make_poll(self) -> StopPoll:
         worker = self._job.worker
@@ -114,7 +120,7 @@ class TrainingLoop:
 
     def _take_steps(self) -> Ending:
         job, group, storage, progress = self._job, self._group, self._storage, self._progress
-        is_last = job.totals.step >= job.steps
+        is_last, self._before_report = job.totals.step >= job.steps, (job.totals.bytes_sent, job.totals.step)
         while not (is_last and group.is_member and self._finish()):
             if (was_asked := bool(job.worker.stop.request)) and not group.is_member:
                 return Ending.LEFT
@@ -136,6 +142,8 @@ class TrainingLoop:
                 self._validate(row)
             if storage:
                 storage.write_metrics()
+            if job.report_to and is_news:
+                self._report(row, poll)
             if is_news or is_last:
                 self._display.show(row, seconds)
             if poll and poll.worker_leaves and not is_last:
@@ -174,6 +182,21 @@ class TrainingLoop:
         figures = {"lr": lr, **self._progress.count(poll, loss, seconds, waited or 0.0)}
         is_news = totals.step > step
         return {**self._counts(), **figures, **self._membership(with_events=is_news)}, poll, seconds, is_news
+
+    def _report(self, row: dict[str, Any], poll: PollResult | None) -> None:
+        """The leader gives a step's figures to the trackers."""
+        job, group, now = self._job, self._group, (row["bytes_sent"], row["step"])
+        (sent, steps), self._before_report = np.subtract(now, self._before_report).tolist(), now
+        if not (job.folder and group.is_member and group.rank == 0):
+            return
+        run = TrackedRun(job.folder.path, job.run_id, job.record.options)
+        self._reporters = self._reporters or [Reporter(name, run) for name in job.report_to]
+        trained = sum(param.numel() for param in parameters_of(job.optimizer) if param.requires_grad)
+        figures = row | job.tracked_figures() | {BITS: bits_per_param_step(sent, trained, steps)}
+        if self._streams and poll is not None and math.isfinite(mean := mean_loss(poll)):  # notes have come
+            figures[MEAN_LOSS] = mean
+        for reporter in self._reporters:
+            reporter.report(row["step"], tagged(figures), job.worker.number)
 
     def _follow_leader(self, poll: PollResult) -> None:
         """All take the leader's counts, so that the metrics go on from them if another comes to lead.

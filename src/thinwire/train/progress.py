@@ -12,6 +12,12 @@ _RECENT_STEPS = 9  # whose median is a worker's speed
 _LOSS, _WEIGHT = 0, -1  # in the numbers of a poll
 
 
+def mean_loss(poll: PollResult) -> float:
+    """Over the workers that took part, by their weights."""
+    losses, weights = poll.numbers[poll.took_part][:, [_LOSS, _WEIGHT]].T
+    return (losses * (weights / weights.mean())).mean().item()
+
+
 class Progress:
     """For workers that all take the same steps. Their counts are equal after each.
 
@@ -56,8 +62,7 @@ class Progress:
                 self._weights[member] = weight
                 joiners |= set() if took_part else {member}
             if not self._has_own_weights:
-                losses, weights = poll.numbers[poll.took_part][:, [_LOSS, _WEIGHT]].T
-                loss = (losses * (weights / weights.mean())).mean().item()
+                loss = mean_loss(poll)
         tokens = round(sum(self._weights.get(n, 0) for n in self._group.numbers if n not in joiners))
         totals.step, totals.tokens = totals.step + 1, totals.tokens + tokens
         totals.skipped_steps = totals.step - getattr(self._job.optimizer, "steps", totals.step)  # not torch's
