@@ -11,6 +11,7 @@ from thinwire.train.launcher import under_torchrun
 from thinwire.train.lm.models import model_source
 from thinwire.train.lm.options import PRETRAINED_CONTEXT, PROGRAM, TrainOptions, run_folder
 from thinwire.train.run_record import RunRecord
+from thinwire.train.trackers import require_installed
 
 _LOGIT_STEP = 0.025
 _HIGHEST_RATE = 1e-4
@@ -18,6 +19,7 @@ _HIGHEST_RATE = 1e-4
 
 def prepare(options: TrainOptions, scratch: Path) -> None:
     """Writes the tokens into `scratch`. Raises if the run cannot start, or may not use its folder."""
+    require_installed(options.report_to)
     if not options.uses_cuda and not under_torchrun():
         _check_memory(options)
     source, folder = model_source(vars(options)), run_folder(options.out, options.model)

@@ -34,6 +34,7 @@ from thinwire.train.lm.models import PretrainedModel, model_source
 from thinwire.train.lm.optimizers import build_optimizer, set_hyperparameters
 from thinwire.train.lm.options import DTYPES, TrainOptions, run_folder, weight_dtype
 from thinwire.train.lm.validation import first_workers_tokens, held_out_loss
+from thinwire.train.metric_names import BITS, EPOCH, GRAD_NORM, PASSES, bits_per_param_step
 from thinwire.train.windows import WindowDealer
 
 
@@ -50,6 +51,7 @@ class LanguageModelJob(Job):
     _balancer: AccumulationBalancer | None = None
     # With --own-data, the tokens that the run began with. A mean over all members' would move with each join.
     _held_out: Tensor | None = None
+    _scaled_norm: tuple[Tensor, float] | None = None  # of the last clipped gradient, and its loss scale
 
     def __init__(self, options: TrainOptions, worker: Worker) -> None:
         super().__init__(worker)
@@ -61,7 +63,7 @@ class LanguageModelJob(Job):
         self.folder = run_folder(options.out, options.model)
         self.record = record_of(options, self._corpus)
         self.eval_every, self.save_every = options.eval_every, options.save_every
-        self._unsettled = options.left_open
+        self._unsettled, self.report_to = options.left_open, options.report_to
         self._adopt(options)
         self.require_agreement(common_options(options, self.record.fingerprints["data"]))
         require_equal(worker.replica, "the options", common_to_shards(options))
@@ -209,7 +211,8 @@ class LanguageModelJob(Job):
             total += loss.detach()
         if options.clip:
             # The gradients stay scaled, since fp16 could not hold them otherwise. So is the limit.
-            self._clip(options.clip * self.scaler.get_scale())
+            scale = self.scaler.get_scale()
+            self._scaled_norm = self._clip(options.clip * scale), scale
         return total.item()
 
     def update(self) -> None:
@@ -246,14 +249,23 @@ class LanguageModelJob(Job):
     def export(self, folder: Path) -> None:
         self._source.export(self.model, folder)
 
+    def tracked_figures(self) -> dict[str, Any]:
+        figures = {EPOCH: self.totals.tokens / self._corpus.training_size}
+        if self._scaled_norm is not None:
+            figures[GRAD_NORM] = self._scaled_norm[0].item() / self._scaled_norm[1]
+        if self._balancer is not None:
+            figures[PASSES] = self.tokens_a_step // (self._options.batch_size * self._options.context)
+        return figures
+
     def summary(self) -> tuple[dict[str, Any], list[str]]:
-        options, bits = self._options, 8 * self.totals.bytes_sent / self._parameters / (self.totals.step or 1)
+        options, totals = self._options, self.totals
+        bits = bits_per_param_step(totals.bytes_sent, self._parameters, totals.step)
         hashes = self.group.share("the summary", hash_tensors(map(local, self.model.parameters())))
         are_identical = all(own == hashes[rank % options.shard] for rank, own in enumerate(hashes))
         entries = {
             **{name: getattr(options, name) for name in ("shard", "optimizer", "dtype")},
             "parameters": self._parameters,
-            "bits_per_param_step": bits,
+            BITS: bits,
             "kernel": getattr(self.optimizer, "kernel", None),
             "replicas_identical": are_identical,
         }
@@ -296,13 +308,14 @@ class LanguageModelJob(Job):
             return accumulating(self.model)
         return getattr(self._forward, "no_sync", contextlib.nullcontext)()
 
-    def _clip(self, limit: float) -> None:
+    def _clip(self, limit: float) -> Tensor:
+        """Returns the norm before clipping."""
         if self._mesh is not None:
-            clip_grad_norm_(self.model.parameters(), limit)
-            return
+            return clip_grad_norm_(self.model.parameters(), limit)
         params = [p for group in self.optimizer.param_groups for p in group["params"] if p.grad is not None]
         norms = torch._foreach_norm([param.grad for param in params], 2, dtype=torch.float32)
         norm = torch.linalg.vector_norm(torch.stack(norms))
         # torch would multiply every gradient even by 1. The host waits for the loss next in any case.
         if not norm.item() <= limit:
             nn.utils.clip_grads_with_norm_(params, limit, norm)
+        return norm

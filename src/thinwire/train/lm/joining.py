@@ -22,7 +22,7 @@ def describe_run(options: TrainOptions, first_step: int = 0) -> dict[str, Any]:
     values["min_workers"] = options.min_workers or 1
     if _is_folder(options.model):
         values["model"] = str(expand_user(values["model"]).resolve())
-    own = ("data", *options.left_open)
+    own = ("data", "report_to", *options.left_open)  # a tracker may send data away, so each machine must ask
     return {
         "program": PROGRAM,
         "options": {name: value for name, value in values.items() if name not in own and value is not None},
@@ -98,7 +98,7 @@ def _parse(options: dict[str, Any]) -> dict[str, Any]:
     """As flags, so that they meet the same checks. None of this machine's own options is among them."""
     parser, own = (
         Parser(prog=PROGRAM, add_help=False),
-        {"data", *TrainOptions.of_one_start} - {*_NOT_RECORDED},
+        {"data", "report_to", *TrainOptions.of_one_start} - {*_NOT_RECORDED},
     )
     for entry in options_of(TrainOptions):
         if entry.name not in own:

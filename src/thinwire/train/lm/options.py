@@ -19,12 +19,14 @@ from thinwire.train.launcher import LaunchOptions
 from thinwire.train.lm.choice import AUTO, STREAMING, Choice, choose_by_options
 from thinwire.train.lm.models import WEIGHTS
 from thinwire.train.lm.optimizers import CHOSEN_BY_BITS, methods_that_take
+from thinwire.train.trackers import TRACKERS
 
 PROGRAM = "thinwire train"
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 PRETRAINED_CONTEXT = 512
 DATA_OPTIONS = ("data", *(f"{entry.name}_column" for entry in fields(Columns)))
-OWN_OPTIONS = (*DATA_OPTIONS, "momentum_bits", "batch_size", "accumulation", "dtype")  # may differ by machine
+# These may differ by machine.
+OWN_OPTIONS = (*DATA_OPTIONS, "momentum_bits", "batch_size", "accumulation", "dtype", "report_to")
 _SIZES = ("layers", "width", "heads")
 _FIXED = ("model", *_SIZES, "context", "optimizer", "seed")
 _FROM_THE_MODEL = ("context", "batch_size", "steps", "lr", "weight_decay")
@@ -148,6 +150,13 @@ class TrainOptions(LaunchOptions):
     eval_every: int = option(100, "steps between validations", least=1)
     eval_tokens: int = option(2**16, "the most held-out tokens that a validation reads", least=1)
     save_every: int = option(100, "steps between checkpoints", least=1)
+    report_to: tuple[str, ...] = option(
+        (),
+        "tensorboard, wandb or both get the metrics too, if this machine writes them (default: none)",
+        nargs="+",
+        choices=[*TRACKERS, "none"],
+        metavar="TRACKER",
+    )
 
     # With --model, the options that got no flag. Their values are stand-ins until the run settles them.
     left_open: tuple[str, ...] = ()
@@ -171,6 +180,7 @@ class TrainOptions(LaunchOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        object.__setattr__(self, "report_to", tuple(name for name in TRACKERS if name in self.report_to))
         if self.clip is None:
             object.__setattr__(self, "clip", 0.0 if self.overlap else 1.0)
         if self.optimizer == AUTO and (
@@ -277,7 +287,7 @@ def _has_effect(name: str, values: dict[str, Any]) -> bool:
     """An option without one is left out of the record, since only its default would be accepted."""
     if name in _SIZES:
         return values.get("model") is None
-    if name in ("own_data", "balance"):
+    if name in ("own_data", "balance", "report_to"):
         return bool(values.get(name))
     if name == "bits":
         return values.get(name) is not None
