@@ -122,12 +122,16 @@ def run_cell(rank, cell, claim, dtype, addresses, folder):
             }
 
 
-@pytest.mark.parametrize(
-    "dtype", ["bf16", *(pytest.param(d, marks=pytest.mark.slow) for d in ("fp32", "fp16"))]
-)
-@pytest.mark.parametrize(
-    ("cell", "claim"), documented().items(), ids=["-".join(cell) for cell in documented()]
-)
+def cases():
+    """Dtypes take turns, so even without the exhaustive cases each optimizer has each, whole and sharded."""
+    for number, (cell, claim) in enumerate(documented().items()):
+        usual = list(DTYPES)[sum(divmod(number, len(COLUMNS))) % len(DTYPES)]
+        for dtype in DTYPES:
+            marks = () if dtype == usual else pytest.mark.exhaustive
+            yield pytest.param(cell, claim, dtype, id="-".join([*cell, dtype]), marks=marks)
+
+
+@pytest.mark.parametrize(("cell", "claim", "dtype"), list(cases()))
 def test_cell(cell, claim, dtype, tmp_path):
     results = on_ranks(RANKS, run_cell, cell, claim, dtype, [free_address(), free_address()], tmp_path)
     assert results == [results[0]] * RANKS
