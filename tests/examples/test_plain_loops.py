@@ -20,7 +20,9 @@ pytestmark = pytest.mark.slow
 def run_example(name, words, variables=None):
     """Returns what it printed, and the bytes of the model that it ends with."""
     os.environ |= {"CUDA_VISIBLE_DEVICES": "", **(variables or {})}
-    warnings.filterwarnings("ignore", ".* is loaded by 1")  # the first machine resumes, and the other joins it
+    warnings.filterwarnings(
+        "ignore", ".* is loaded by 1"
+    )  # the first machine resumes, and the other joins it
     sys.argv = [name, *map(str, words)]
     with contextlib.redirect_stdout(text := io.StringIO()):
         model = runpy.run_path(str(ROOT / "examples" / name))["main"]()

@@ -78,6 +78,11 @@ def schedulers_of(*optimizers: Optimizer) -> list[LRScheduler]:
 
 
 @_one_thread_at_a_time()
+def has_instance(kind: type) -> bool:
+    return any(True for _ in _instances_of(kind))
+
+
+@_one_thread_at_a_time()
 def optimized_parameters() -> set[int]:
     """The ids of the parameters of all optimizers.
 

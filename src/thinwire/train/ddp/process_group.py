@@ -1,14 +1,18 @@
 """Joins an elastic run, and gives torch a default process group that stays inside this machine."""
 
+import functools
 import os
 from typing import Any
 
 import torch.distributed as dist
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.data import DistributedSampler
 
+from thinwire._utils.introspection import has_instance
 from thinwire._utils.processes import under_thinwire_run
 from thinwire.elastic import ElasticGroup
 from thinwire.elastic.settings import MACHINE_VARIABLE
-from thinwire.errors import InputError
+from thinwire.errors import InputError, warn
 
 
 def init_process_group(backend: str | None = None, **options: Any) -> ElasticGroup:
@@ -39,4 +43,20 @@ def init_process_group(backend: str | None = None, **options: Any) -> ElasticGro
     dist.init_process_group(
         backend, store=store, rank=group.machine.rank, world_size=group.machine.size, **options
     )
+    check = functools.cache(lambda: _warn_if_half_moved(group))  # a hook cannot remove itself
+    register_optimizer_step_pre_hook(lambda *_: check())
     return group
+
+
+def _warn_if_half_moved(group: ElasticGroup) -> None:
+    """At the first step. Either mistake would run, and look like training."""
+    if group.work.optimizer() is None:
+        warn(
+            "no optimizer has the group of thinwire.init_process_group(), so each machine trains alone: use "
+            "one of thinwire's, such as thinwire.StreamingMuon(model, group=group)"
+        )
+    elif group.work.batch_size is None and has_instance(DistributedSampler):
+        warn(
+            "torch's DistributedSampler sees only this machine's workers, so machines with the same data "
+            "train on the same batches: use thinwire.EpochSampler"
+        )
