@@ -19,7 +19,8 @@ _PIECE = 2**18  # characters
 _OUTLINE_ENTRIES = 1000
 _NESTING = {"start_map": 1, "start_array": 1, "end_map": -1, "end_array": -1}
 _STRING = r'"(?:[^"\\]++|\\.)*+"'
-_WHOLE_TOKENS = re.compile(rf'(?:[^",]*+(?:,|{_STRING}))*+')
+# (?!) never matches. Without it, early releases of Python 3.11, such as Debian 12's, keep a failed last turn.
+_WHOLE_TOKENS = re.compile(rf'(?:[^",]*+(?:,|{_STRING})|(?!))*+')
 _NOT_A_NUMBER = re.compile(rf"({_STRING})|NaN|-?Infinity")  # Python writes these, and ijson refuses them
 _LAST_COMMA = re.compile(r",(?=\s*\]\s*\Z)")
 
