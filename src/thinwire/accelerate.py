@@ -33,7 +33,7 @@ class Accelerator(accelerate.Accelerator):
     and gives all workers the first worker's weights. Any other model is wrapped in DDP as usual. Prepare a
     model and its optimizer in one call. The prepared optimizer keeps `steps`, `stats`, `sync()` and the like.
 
-    Example:
+    Examples:
         >>> accelerator = Accelerator(cpu=True)
         >>> model = torch.nn.Linear(4, 1)
         >>> model, optimizer = accelerator.prepare(model, thinwire.Lion(model.parameters()))

@@ -122,7 +122,7 @@ def auto_accelerate(
         `(True, result, strategy)`. If nothing runs or fits, it warns and returns `(False, None, strategy)`,
             with the model unchanged and the causes in `strategy.notes`.
 
-    Example:
+    Examples:
         >>> data = torch.utils.data.TensorDataset(torch.randn(32, 4), torch.randint(3, (32,)))
         >>> _, result, strategy = auto_accelerate(
         ...     torch.nn.Linear(4, 3), torch.optim.AdamW, data, torch.nn.CrossEntropyLoss(),

@@ -59,7 +59,7 @@ class Strategy:
         world_size: the number of ranks that it was applied to, or None. On another number, tensor and shard
             groups keep their size where it divides, and the number of replicas changes.
 
-    Example:
+    Examples:
         >>> strategy = Strategy(["fsdp", ("amp_native", {"dtype": torch.bfloat16})])
         >>> list(strategy)
         [('amp_native', {'dtype': 'bf16'}), ('fsdp', {})]

@@ -62,7 +62,7 @@ def save(
         ThinwireError: on all workers, if no snapshot was made. The earlier ones are intact. In an elastic
             run it is a `thinwire.checkpoint.DiskError` if no disk could be written: catch that to train on.
 
-    Example:
+    Examples:
         >>> model = torch.nn.Linear(4, 1)
         >>> optimizer = thinwire.Lion(model.parameters())
         >>> save(folder, model, optimizer, extra={"epoch": 3})

@@ -94,7 +94,7 @@ def keep_local(part: nn.Module | nn.Parameter) -> None:
     Args:
         part: a module, with all its parameters and buffers, or one parameter.
 
-    Example:
+    Examples:
         >>> keep_local(torch.nn.Linear(4, 1))
     """
     if not isinstance(part, nn.Module | nn.Parameter):
@@ -129,7 +129,7 @@ def sync_model(model: nn.Module, group: GroupLike = None, *, buffers_only: bool 
             buffers come from the first worker that has the fewest inf or NaN values, which a skipped step
             may have left in them. It does not change what joining workers are sent.
 
-    Example:
+    Examples:
         >>> sync_model(torch.nn.BatchNorm1d(4))
     """
     named = dict([*model.named_parameters(), *model.named_buffers()])

@@ -169,7 +169,7 @@ class SoloGroup(Group):
 
     Give it to an optimizer to train alone, or to `save` and `load` to involve no other worker.
 
-    Example:
+    Examples:
         >>> optimizer = thinwire.Lion(torch.nn.Linear(4, 1).parameters(), group=SoloGroup())
     """
 

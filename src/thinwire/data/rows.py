@@ -57,7 +57,7 @@ def load_rows(
         InputError: the data cannot be used. A stream raises for its first row now, and for others
             when it reaches them.
 
-    Example:
+    Examples:
         ```python
         source = Source(files=("tickets/*.csv",), columns=Columns(prompt="Subject", completion="Reply"))
         rows = load_rows(source, "sft", streaming=False)

@@ -75,7 +75,7 @@ class ElasticGroup(Group):
         address: the HOST:PORT at which others can join through this worker.
         machine: its `rank` and `size` give this worker's place among those that share its vote.
 
-    Example:
+    Examples:
         >>> model = torch.nn.Linear(4, 1)
         >>> with ElasticGroup(address, rank=0, world_size=1) as group:
         ...     optimizer = thinwire.Lion(model.parameters(), group=group)

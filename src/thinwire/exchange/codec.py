@@ -77,7 +77,7 @@ class Quantized(Codec):
         error_decay: the part of the rounding error that is added to the next round. 0 keeps none, and
             saves 4 bytes of memory per parameter.
 
-    Example:
+    Examples:
         >>> Quantized(bits=4, chunk=32)
         Quantized(bits=4, chunk=32, error_decay=1.0)
     """

@@ -37,7 +37,7 @@ class TopK(Codec):
             every other worker, and keeps the whole mean.
         error_decay: the part of what a round has dropped that is added to the next.
 
-    Example:
+    Examples:
         >>> TopK(k=32).bits_per_value
         0.3125
 

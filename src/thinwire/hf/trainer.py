@@ -264,7 +264,7 @@ class AsyncTrainer(ThinwireMixin, Trainer):
             least one, so give a small batch and a `gradient_accumulation_steps` above 1. The weights then
             depend on the timing, and do not repeat bit for bit.
 
-    Example:
+    Examples:
         ```python
         args = TrainingArguments("out", optim_args="optimizer=streaming")
         AsyncTrainer(model=model, args=args, train_dataset=data).train()

@@ -34,7 +34,7 @@ class ThinwireFabricStrategy(DDPStrategy):
         timeout: how long a worker waits for the others.
         start_method: how Fabric starts the workers, if torchrun or Slurm has not.
 
-    Example:
+    Examples:
         >>> import lightning
         >>> fabric = lightning.Fabric(strategy=ThinwireFabricStrategy(), accelerator="cpu", devices=2)
     """

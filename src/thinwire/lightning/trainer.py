@@ -37,7 +37,7 @@ class ThinwireStrategy(DDPStrategy):
         timeout: how long a worker waits for the others.
         start_method: how Lightning starts the workers, if torchrun or Slurm has not.
 
-    Example:
+    Examples:
         >>> import lightning
         >>> trainer = lightning.Trainer(strategy=ThinwireStrategy(), accelerator="cpu", devices=2)
     """

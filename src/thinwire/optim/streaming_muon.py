@@ -35,7 +35,7 @@ class StreamingMuon(LocalSGD):
         group: a torch process group, an `ElasticGroup`, or None for torch's default group.
         max_skips: `NonFiniteError` is raised after this many syncs in a row that no worker could join.
 
-    Example:
+    Examples:
         >>> from torch import nn
         >>> model = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 4), nn.Linear(4, 9))
         >>> optimizer = StreamingMuon(model, lr=3e-3, bits=0.2)

@@ -81,7 +81,7 @@ def shard(
             loads them, as for Mixtral, first rewrite the checkpoint with
             `save_pretrained(folder, save_original_format=False)`.
 
-    Example:
+    Examples:
         ```python
         model = thinwire.shard(model, compute_dtype=torch.bfloat16)
         optimizer = torch.optim.AdamW(model.parameters())
@@ -160,7 +160,7 @@ def accumulating(model: nn.Module, enabled: bool = True) -> Iterator[None]:
         enabled: whether more backward passes follow in this step. If it is True for the last one,
             `optimizer.step()` raises.
 
-    Example:
+    Examples:
         ```python
         for index, batch in enumerate(batches, 1):
             with thinwire.accumulating(model, index < len(batches)):

@@ -44,7 +44,7 @@ class AccumulationBalancer:
         count: the number of micro-batches for this worker's next step. It changes only in `after_step`.
         counts: the counts of all workers, by `group.numbers`, for a loader that shares out data by them.
 
-    Example:
+    Examples:
         >>> model = torch.nn.Linear(4, 1)
         >>> optimizer, balancer = thinwire.Lion(model.parameters()), AccumulationBalancer(8)
         >>> for _ in range(balancer.count):

@@ -20,7 +20,7 @@ def run(rank, block, folder):
     return names["optimizer"].steps, bits(names["model"])[:6]
 
 
-@example(PAGE, "Lightning")
+@example(PAGE, "Use Lightning")
 def test_the_trainer(block, lightning_pair, tmp_path):
     first, second = lightning_pair(run, block, tmp_path)
     assert first == second and first[0] == 18

@@ -20,7 +20,7 @@ def register_replace_pair(source: type[nn.Module] | str, build: Builder) -> None
         build: takes such a module and returns its replacement, or None to leave it. It should reuse the
             module's parameters under the same names, so that checkpoints fit either.
 
-    Example:
+    Examples:
         >>> class Swish(torch.nn.Module):
         ...     def forward(self, x):
         ...         return x * x.sigmoid()

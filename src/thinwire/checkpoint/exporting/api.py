@@ -47,7 +47,7 @@ def export(
         ThinwireError: on all ranks of the mesh, if the folder could not be written, or a weight would
             overflow in float16.
 
-    Example:
+    Examples:
         >>> export(folder, torch.nn.Linear(4, 1), dtype=torch.bfloat16)
         >>> [file.name for file in folder.iterdir()]
         ['model.safetensors']

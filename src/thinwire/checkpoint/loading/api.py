@@ -52,7 +52,7 @@ def load(
         FileNotFoundError: no worker has a checkpoint there, nor a part of a copy of one.
         ThinwireError: a file is missing or damaged, or does not fit the model. Nothing was changed.
 
-    Example:
+    Examples:
         >>> model = torch.nn.Linear(4, 1)
         >>> saved = thinwire.save(folder, model, None, extra={"epoch": 3})
         >>> load(folder, model, None)

@@ -84,7 +84,7 @@ class LocalSGD(ReplicatedOptimizer):
         note_is_urgent: under `bits="auto"`, set it to deliver the notes after the next sync. All workers then
             wait for the slowest, so use it for rare things such as a request to stop.
 
-    Example:
+    Examples:
         >>> model = torch.nn.Linear(4, 1)
         >>> optimizer = LocalSGD(torch.optim.AdamW(model.parameters()), sync_interval=50, compress="int4")
         >>> model(torch.ones(4)).backward()

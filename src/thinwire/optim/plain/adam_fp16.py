@@ -36,7 +36,7 @@ class AdamFP16(AdamBase):
     Attributes:
         grad_norm: that norm before clipping, at the last step that was applied. None before the first.
 
-    Example:
+    Examples:
         >>> model = torch.nn.Linear(4, 1).half()
         >>> optimizer = AdamFP16(model.parameters(), lr=3e-4, clip_norm=1.0)
         >>> scaler = torch.amp.GradScaler("cpu", init_scale=1024.0)

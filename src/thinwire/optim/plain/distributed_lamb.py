@@ -26,7 +26,7 @@ class DistributedLamb(Lamb):
     Args:
         bias_correction: as for `Lamb`, but on by default.
 
-    Example:
+    Examples:
         >>> model = torch.nn.Linear(4, 1)
         >>> optimizer = DistributedLamb(model.parameters(), lr=1e-2, weight_decay=0.01)
         >>> model(torch.ones(4)).backward()

@@ -39,7 +39,7 @@ class FusedLion(BaseOptimizer):
         momentum_bits: 32, or 8 for momentum in 1.06 bytes a parameter. Each group may have its own.
         kernel: the CPU kernels, from those that `thinwire info` lists. None takes the fastest.
 
-    Example:
+    Examples:
         >>> model = torch.nn.Linear(4, 1)
         >>> optimizer = FusedLion(model.parameters(), lr=1e-4)
         >>> model(torch.ones(4)).backward()

@@ -41,7 +41,7 @@ class Lamb(AdamBase):
         bias_correction: apply k, which acts as a warm-up.
         max_skips: this many skipped steps in a row raise `NonFiniteError`.
 
-    Example:
+    Examples:
         >>> model = torch.nn.Linear(4, 1)
         >>> optimizer = Lamb(model.parameters(), lr=1e-2)
         >>> model(torch.ones(4)).backward()

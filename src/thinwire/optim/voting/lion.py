@@ -131,7 +131,7 @@ class Lion(VotingOptimizer):
             parameter groups and between workers, and checkpoints load into either. Values that are 16,000
             times smaller than the largest of their 64 neighbours are then right only on average.
 
-    Example:
+    Examples:
         >>> model = torch.nn.Linear(4, 1)
         >>> optimizer = Lion(model.parameters(), lr=1e-4, weight_decay=0.1)
         >>> model(torch.ones(4)).backward()

@@ -122,7 +122,7 @@ class Muon(VotingOptimizer):
         lr: how far each weight moves in a step. Start at half the rate that suits AdamW.
         weight_decay: decoupled weight decay. Start at twice AdamW's.
 
-    Example:
+    Examples:
         >>> from torch import nn
         >>> model = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 4), nn.Linear(4, 9))
         >>> optimizer = Muon(model, lr=1e-3)

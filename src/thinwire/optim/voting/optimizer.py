@@ -60,7 +60,7 @@ class VotingOptimizer(BaseOptimizer, ReplicatedOptimizer):
         **settings: more entries for each parameter group, which the direction reads. Each is a number, a
             string, None or a list of those, and must be the same on all workers.
 
-    Example:
+    Examples:
         >>> class SignSGD:
         ...     def init(self, param, settings):
         ...         return {}

@@ -37,7 +37,7 @@ class EpochSampler(ElasticSampler):
         shuffle: whether each pass over the data has an order of its own.
         seed: the seed of those orders.
 
-    Example:
+    Examples:
         >>> model, data = torch.nn.Linear(4, 1), torch.randn(16, 4)
         >>> with thinwire.ElasticGroup(address, rank=0, world_size=1) as group:
         ...     sampler = EpochSampler(data, 8, group, epochs=3)
