@@ -8,6 +8,7 @@ On each of two machines, with --node-rank 0 on the first and 1 on the second:
 
     torchrun --nnodes 2 --node-rank 0 --master-addr FIRST examples/lightning_trainer.py --nodes 2
 
+Give --out an absolute path that both machines can write to. They need not share a disk.
 Run it again with more --epochs, and it resumes.
 """
 

@@ -7,6 +7,7 @@ import signal
 import struct
 import sys
 import threading
+import time
 from unittest import mock
 
 import pytest
@@ -156,6 +157,9 @@ def on_leaving_first(folder):
 
     def interrupted(job):
         if job.worker.number == 0 and job.totals.step == 2:
+            while not all(list(folder.glob(files)) for files in ("run/tensorboard/*", "run/wandb/*/*.wandb")):
+                time.sleep(0.05)
+            time.sleep(1)  # the trackers order their files by the second in which each began
             signal.raise_signal(signal.SIGINT)
         return backward(job)
 

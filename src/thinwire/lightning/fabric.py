@@ -10,7 +10,7 @@ from lightning.fabric.plugins.collectives.torch_collective import default_pg_tim
 from lightning.fabric.strategies import DDPStrategy
 from lightning.fabric.strategies.strategy import _BackwardSyncControl
 from lightning.fabric.utilities.types import _PATH, _Stateful
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from thinwire._utils.optimizers import parameters_of
@@ -82,9 +82,7 @@ class ThinwireFabricStrategy(DDPStrategy):
                 raise drift_error(optimizer)  # it is not the inner one of a LocalSGD
         self._checked.add(optimizer)
 
-    def clip_gradients_norm(
-        self, module: nn.Module, optimizer: Optimizer, *args: Any, **kwargs: Any
-    ) -> Tensor:
+    def clip_gradients_norm(self, module: nn.Module, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         with allowing_clipping(optimizer):
             return super().clip_gradients_norm(module, optimizer, *args, **kwargs)
 
@@ -117,7 +115,7 @@ class ThinwireFabricStrategy(DDPStrategy):
         self, path: _PATH, state: Any = None, strict: bool = True, weights_only: bool | None = None
     ) -> dict[str, Any]:
         if isinstance(state, nn.Module | Optimizer):  # `load_raw`, of a file that torch.save wrote
-            return super().load_checkpoint(path, state, strict, weights_only)
+            return dict(super().load_checkpoint(path, state, strict, weights_only))
         optimizers = {key: each for key, each in (state or {}).items() if isinstance(each, Optimizer)}
         checkpoint: dict[str, Any] = self._checkpoints.read(
             self.checkpoint_io, path, weights_only=weights_only, resumes=bool(optimizers)

@@ -15,7 +15,7 @@ _LOSS, _WEIGHT = 0, -1  # in the numbers of a poll
 def mean_loss(poll: PollResult) -> float:
     """Over the workers that took part, by their weights."""
     losses, weights = poll.numbers[poll.took_part][:, [_LOSS, _WEIGHT]].T
-    return (losses * (weights / weights.mean())).mean().item()
+    return float((losses * (weights / weights.mean())).mean())
 
 
 class Progress:

@@ -314,7 +314,7 @@ class LanguageModelJob(Job):
             return clip_grad_norm_(self.model.parameters(), limit)
         params = [p for group in self.optimizer.param_groups for p in group["params"] if p.grad is not None]
         norms = torch._foreach_norm([param.grad for param in params], 2, dtype=torch.float32)
-        norm = torch.linalg.vector_norm(torch.stack(norms))
+        norm: Tensor = torch.linalg.vector_norm(torch.stack(norms))
         # torch would multiply every gradient even by 1. The host waits for the loss next in any case.
         if not norm.item() <= limit:
             nn.utils.clip_grads_with_norm_(params, limit, norm)
