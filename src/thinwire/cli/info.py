@@ -12,6 +12,7 @@ from thinwire.kernels import Kernels, available_kernels
 def info() -> None:
     kernels = available_kernels()
     gpus = [f"cuda:{i} ({torch.cuda.get_device_name(i)})" for i in range(torch.cuda.device_count())]
+    gpus += ["mps"] * torch.backends.mps.is_available()
     facts = {
         "thinwire": __version__,
         "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
@@ -22,6 +23,6 @@ def info() -> None:
         "available kernels": ", ".join(kernels),
     }
     if gpus:
-        facts["kernel on GPUs"] = Kernels().name_for([torch.empty(0, device="cuda")])
+        facts["kernel on GPUs"] = Kernels().name_for([torch.empty(0, device=gpus[0].split()[0])])
     for name, value in facts.items():
         print(f"{name + ':':19}{value}")

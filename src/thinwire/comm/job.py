@@ -39,7 +39,7 @@ def own_device(chosen: torch.device | str | None) -> torch.device:
     device = torch.device(chosen or ("cuda" if torch.cuda.is_available() else "cpu"))
     if device.type == "cuda" and device.index is None:
         return take_gpu(int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
-    if device.type != "cpu" and device.index is not None:
+    if device.type not in ("cpu", "mps") and device.index is not None:  # a Mac has one GPU, and no such call
         torch.get_device_module(device.type).set_device(device)
     return device
 

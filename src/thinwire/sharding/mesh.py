@@ -25,7 +25,7 @@ from thinwire.comm.job import (
     start_default_group,
     timeout_of_job,
 )
-from thinwire.errors import MismatchError, warn
+from thinwire.errors import InputError, MismatchError, warn
 
 AXES = (REPLICA, SHARD, TENSOR)
 
@@ -52,6 +52,8 @@ def default_mesh(device: torch.device | None, *, offload: bool = False) -> Devic
 
 def _choose_device(device: torch.device | None) -> torch.device:
     """Also makes it the current one, to which FSDP moves everything."""
+    if device is not None and device.type == "mps":
+        raise InputError("FSDP cannot shard a model on mps: train it whole, or move it to the CPU")
     if device is None and dist.is_initialized():
         has_nccl = backend_on(dist.group.WORLD, "cuda") == "nccl"
         device = getattr(dist.group.WORLD, "bound_device_id", None) or torch.device(

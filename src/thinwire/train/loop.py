@@ -234,7 +234,10 @@ class TrainingLoop:
     def _evaluate(self, *, briefly: bool = False) -> float:
         """It leaves the random state as it was, so how often a run evaluates does not change its weights."""
         device = self._job.device
-        with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
+        with (
+            torch.no_grad(),
+            torch.random.fork_rng([device] * (device.type != "cpu"), device_type=device.type),
+        ):
             return self._job.evaluate(briefly=briefly)
 
     def _validate(self, row: dict[str, Any]) -> None:

@@ -51,3 +51,16 @@ def test_the_record_holds_the_defaults_that_had_an_effect():
     assert (recorded["lr"], recorded["clip"], recorded["seed"]) == (0.008, 1.0, 0)
     assert (recorded["betas"], TrainOptions(bits=0.2).recorded["betas"]) == ((0.9, 0.95), (0.9, 0.99))
     assert not {"sync_interval", "momentum_bits", "width"} & set(recorded)
+
+
+@pytest.mark.parametrize(
+    ("has_gpu", "words", "cause"),
+    [
+        (False, [], "no Apple GPU"),
+        (True, ["--shard", "2"], "FSDP cannot run"),
+        (True, ["--optimizer", "adamw"], "DDP cannot send"),
+    ],
+)
+def test_what_mps_cannot_do_is_refused(refused, monkeypatch, tmp_path, has_gpu, words, cause):
+    monkeypatch.setattr("torch.backends.mps.is_available", lambda: has_gpu)
+    assert cause in refused("train", "--device", "mps", "--out", tmp_path, *words)

@@ -45,7 +45,7 @@ class LaunchOptions(Options):
     offload: bool = option(
         False, "keep weights, gradients and optimizer state in host memory, to save GPU memory"
     )
-    device: str = option("auto", "auto takes GPUs if there are any", choices=["auto", "cpu", "cuda"])
+    device: str = option("auto", "auto takes any CUDA GPUs", choices=["auto", "cpu", "cuda", "mps"])
     # A program may pass None, which takes NCCL wherever it can serve.
     backend: str | None = option(
         "gloo", "of a run that is not elastic; nccl needs a GPU for each worker", choices=["gloo", "nccl"]
@@ -98,6 +98,10 @@ class LaunchOptions(Options):
         self._check_elastic()
         if self.device == "cuda" and not torch.cuda.is_available():
             raise InputError("--device cuda: torch finds no GPU here")
+        if self.device == "mps" and not torch.backends.mps.is_available():
+            raise InputError("--device mps: torch finds no Apple GPU here")
+        if self.device == "mps" and self.has_mesh:
+            raise InputError("FSDP cannot run on --device mps: leave out --shard and --offload")
         if self.backend == "nccl" and not self.uses_cuda:
             raise InputError("--backend nccl needs GPUs: use gloo")
         if self.backend == "nccl" and self.offload:
@@ -183,7 +187,7 @@ class LaunchOptions(Options):
 
     @property
     def uses_cuda(self) -> bool:
-        return self.device != "cpu" and torch.cuda.is_available()
+        return self.device in ("auto", "cuda") and torch.cuda.is_available()
 
     @property
     def shards_on_cpu(self) -> bool:

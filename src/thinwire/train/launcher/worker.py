@@ -165,6 +165,8 @@ class Worker:
                 warn(f"--workers {options.workers} has no effect: torchrun started {size}")
         if options.uses_cuda:
             self.device = take_gpu(self.local_rank)
+        elif options.device == "mps":
+            self.device = torch.device("mps", 0)
         # An elastic run needs a process group only to form the one among a replica's shards.
         if (self._has_launcher or under_torchrun()) and (options.has_mesh or not options.is_elastic):
             if not dist.is_initialized():

@@ -219,9 +219,11 @@ class TrainOptions(LaunchOptions):
                 raise InputError(
                     f"--bits chooses the schedule, the encoding and the outer step: leave out {flag(name)}"
                 )
+        names = ", ".join(name for name, method in METHODS.items() if not method.uses_ddp)
         if self.is_elastic and self.method.uses_ddp:
-            names = ", ".join(name for name, method in METHODS.items() if not method.uses_ddp)
             raise InputError(f"an elastic run needs --optimizer {names}: DDP cannot lose a worker")
+        if self.device == "mps" and self.method.uses_ddp:
+            raise InputError(f"--device mps needs --optimizer {names}: DDP cannot send its tensors")
         if self.method.votes and self.dtype not in ("fp32", self.arithmetic):
             raise InputError(
                 f"under a vote --dtype {self.dtype} is that of the weights, so --compute-dtype "
