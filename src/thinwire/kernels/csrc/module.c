@@ -7,7 +7,9 @@
 PyAPI_FUNC(int) _PyArg_ParseTuple_SizeT(PyObject *, const char *, ...);
 #define PyArg_ParseTuple _PyArg_ParseTuple_SizeT
 #endif
+#ifndef _WIN32
 #include <dlfcn.h>
+#endif
 #include <string.h>
 
 #include "kernels.h"
@@ -165,6 +167,8 @@ static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_nativ
 
 PyMODINIT_FUNC PyInit__native(void) {
     tw_supported(supported);
+#ifndef _WIN32 /* where torch's OpenMP has no such entry point */
     tw_openmp_parallel = (ParallelFunction)dlsym(RTLD_DEFAULT, "GOMP_parallel");
+#endif
     return PyModule_Create(&definition);
 }
