@@ -29,6 +29,7 @@ markdown_extensions:
   - toc:
       permalink: true
 
+extra_css: [style.css]
 hooks: [docs/command_help.py]
 exclude_docs: |
   *.py
@@ -44,6 +45,7 @@ plugins:
             docstring_style: google
             docstring_section_style: list
             docstring_options: {warn_missing_types: false}
+            extensions: [docs/default_values.py]
             filters: ["!^_"]
             members_order: source
             merge_init_into_class: true

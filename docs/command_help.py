@@ -22,7 +22,7 @@ def help_of(command: str) -> str:
             raise ValueError(f"{command!r} is not a command of thinwire")
     text = io.StringIO()
     with (
-        mock.patch.dict(os.environ, COLUMNS="96"),
+        mock.patch.dict(os.environ, COLUMNS="88"),
         contextlib.redirect_stdout(text),
         contextlib.suppress(SystemExit),
     ):
