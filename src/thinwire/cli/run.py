@@ -30,8 +30,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "words",
         nargs=argparse.REMAINDER,
         metavar="SCRIPT",
-        help="the script and its arguments. It must give its optimizer "
-        "group=thinwire.ElasticGroup.from_env(), as the recipes do",
+        help="the script and its arguments. It must give its optimizer the group from "
+        "thinwire.init_process_group() or thinwire.ElasticGroup.from_env(), as the recipes do",
     )
 
 

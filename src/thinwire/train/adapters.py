@@ -10,7 +10,8 @@ from transformers.pytorch_utils import Conv1D
 def lora_config(model: Any, targets: list[str] | None = None, **settings: Any) -> LoraConfig:
     return LoraConfig(
         task_type="CAUSAL_LM",
-        target_modules=targets or _default_targets(model),
+        # PEFT takes this shorthand only as a string, and a flag gives a list.
+        target_modules="all-linear" if targets == ["all-linear"] else targets or _default_targets(model),
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
         **settings,
     )
