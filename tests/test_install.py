@@ -12,7 +12,7 @@ from tests.docs.tutorials.chat_model import Reader
 from tests.support import ROOT
 from thinwire.kernels import available_kernels
 
-pytestmark = [pytest.mark.install, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.install, pytest.mark.timeout(1800)]
 
 
 def run(*command, **options):

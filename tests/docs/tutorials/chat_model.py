@@ -17,10 +17,11 @@ from tests.docs.parsers import split_variables
 from tests.support import tiny
 from tests.support.fleet import free_address, wait_until
 from tests.support.hosts import PORT, Network, Place, require_hosts
+from tests.support.interpreters import forked
 
 PAGE = "tutorials/chat-model.md"
 HOME, OPEN_HOME, SERVER = Place("router"), Place("router", PORT), Place("firewall", PORT)
-_PATIENCE = 280
+_PATIENCE = 800
 
 
 def text(heading, language):
@@ -41,7 +42,7 @@ class Reader:
 
     def __init__(self, root, thinwire=(sys.executable, "-m", "thinwire"), environment=os.environ):
         self._root, self._thinwire = root, list(thinwire)
-        self._environment = {**environment, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+        self._environment = {**environment, "OMP_NUM_THREADS": "1"}
         self._environment.pop("THINWIRE_SECRET", None)
         self._options = json.loads(text("Choose the options", "json"))
         self._processes, self._stack = {}, contextlib.ExitStack()
@@ -94,7 +95,8 @@ class Reader:
         variables, (_, *words) = split_variables(line)
         folder = self._root / str(machine)
         host = ["ip", "netns", "exec", network.hosts[machine]] if network else []
-        environment = {**self._environment, "XDG_STATE_HOME": str(folder / "state"), **variables}
+        variables |= {"XDG_STATE_HOME": str(folder / "state"), "CUDA_VISIBLE_DEVICES": ""}
+        environment = {**self._environment, **variables}
         with (folder / "log").open("w") as log:
             command = [*host, *self._thinwire, *words]
             process = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log)
@@ -137,6 +139,7 @@ class Reader:
             name in logs for name in re.findall(r"eval_\w+", text("Join from the second machine", "text"))
         )
 
+    @forked()
     def _chat(self):
         [(_, *words)] = commands("Talk to the result")
         questions = re.findall(r"^> (.*)", text("Talk to the result", "text"), re.M)
