@@ -38,7 +38,8 @@ class EpochSampler(ElasticSampler):
         seed: the seed of those orders.
 
     Examples:
-        >>> model, data = torch.nn.Linear(4, 1), torch.randn(16, 4)
+        >>> model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 1))
+        >>> data = torch.randn(16, 4)
         >>> with thinwire.ElasticGroup(address, rank=0, world_size=1) as group:
         ...     sampler = EpochSampler(data, 8, group, epochs=3)
         ...     loader = torch.utils.data.DataLoader(data, batch_size=8, sampler=sampler)
