@@ -28,7 +28,7 @@ def fill_caches():
 
 gc.disable()  # importing makes many objects and little garbage
 for name in MODULES.split():
-    with contextlib.suppress(ModuleNotFoundError):  # not every platform or version has them all
+    with contextlib.suppress(ImportError):  # not every platform or version has them all
         importlib.import_module(name)
 fill_caches()
 # Optimizers search all objects for their model, and a collection would copy every page that holds one.
