@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.docs.blocks import BLOCKS, under
+from tests.docs.blocks import BLOCKS, example
 from tests.docs.launching import run_together
 from tests.docs.parsers import check
 from tests.support.fleet import free_address
@@ -39,8 +39,8 @@ def test_a_wrong_command_would_be_noticed(line):
 
 
 @pytest.mark.slow
-def test_the_readmes_script_under_torchrun(tmp_path):
-    (block,) = under("README.md", "In your own loop", "python")
+@example("README.md", "In your own loop")
+def test_the_readmes_script_under_torchrun(block, tmp_path):
     command = re.search(r"# (torchrun .*)", block.changed({"--nproc-per-node 4": "--nproc-per-node 2"}))[1]
     program, *words = command.split()
     (tmp_path / words[-1]).write_text(block.text)
