@@ -4,7 +4,7 @@
     torchrun --standalone --nproc-per-node 2 examples/deepspeed_zero.py --stage 3 --offload
 
 ZeRO sends whole gradients, so it needs fast links. The model learns to tell which of ten numbers is the
-largest, so it needs no download.
+largest, so it needs no download. On CPUs, DeepSpeed first compiles an extension, which takes a while.
 """
 
 import argparse
