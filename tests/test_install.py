@@ -22,9 +22,14 @@ def run(*command, **options):
 
 
 @pytest.fixture(scope="module")
-def sources(tmp_path_factory):
-    clone = tmp_path_factory.mktemp("clone")
-    run("git", "clone", ROOT, clone)
+def clone(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("clone")
+    run("git", "clone", ROOT, folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def sources(clone):
     run(sys.executable, "-m", "build", cwd=clone)  # the wheel is built from the sdist
     [wheel], [sdist] = clone.glob("dist/*-cp311-abi3-*.whl"), clone.glob("dist/*.tar.gz")
     return {"wheel": wheel, "sdist": sdist, "git": f"git+{clone.as_uri()}"}
@@ -42,14 +47,18 @@ def install(source, folder, **variables):
     return environment
 
 
-@pytest.mark.parametrize(
-    ("source", "route"), [("wheel", Reader.through_a_hub), ("git", Reader.on_one_computer)]
-)
-def test_an_installed_copy_runs_the_first_tutorial(sources, source, route, tmp_path):
-    url = sources["wheel"].as_uri() if source == "wheel" else sources["git"]
-    environment = install(f"thinwire[hf] @ {url}", tmp_path)
-    reader = Reader(tmp_path, [tmp_path / "env/bin/thinwire"], environment)
-    reader.follow(route)
+def follow_the_tutorial(url, route, folder):
+    environment = install(f"thinwire[hf] @ {url}", folder)
+    Reader(folder, [folder / "env/bin/thinwire"], environment).follow(route)
+
+
+def test_a_wheel_runs_the_first_tutorial(sources, tmp_path):
+    follow_the_tutorial(sources["wheel"].as_uri(), Reader.through_a_hub, tmp_path)
+
+
+def test_a_git_url_runs_the_first_tutorial(clone, tmp_path):
+    # After a package's name, older releases of pip refuse a URL without a host.
+    follow_the_tutorial(f"git+file://localhost{clone}", Reader.on_one_computer, tmp_path)
 
 
 @pytest.mark.parametrize(

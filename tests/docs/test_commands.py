@@ -13,8 +13,11 @@ from thinwire.errors import InputError
 
 
 @pytest.mark.parametrize("block", [block for block in BLOCKS if block.language == "sh"], ids=str)
-def test_commands_parse(block):
+def test_commands_parse(block, folder):
     assert block.commands()
+    if "options.json" in block.text:  # a recipe's file of flags, which is the page's last JSON block
+        *_, options = (other for other in BLOCKS if (other.page, other.language) == (block.page, "json"))
+        (folder / "options.json").write_text(options.text)
     for words in block.commands():
         check(words)
 
