@@ -26,17 +26,22 @@ def indices_at(places: Iterable[int], length: int, order: Callable[[int], Any]) 
 
 
 class ElasticSampler(Sampler[list[int]]):
-    """A `batch_sampler` for a whole run, which deals the data again whenever the members change.
+    """A `batch_sampler` for a whole run, which divides the data again whenever the members change.
 
-    All workers follow one shuffled stream of the examples, epoch after epoch, and no place in it is dealt
-    twice. A joiner gets the position with the rest of the state.
+    All workers follow one shuffled stream of the examples, epoch after epoch, and no place in it is handed
+    out twice. A worker that joins gets the position with the rest of the state. The batches that a lost
+    worker had drawn are not trained on. If the DataLoader has `num_workers`, those include the ones that it
+    had prefetched, and a new worker's first few batches are repeats.
 
     Workers that step together take the next batches in the order of their ranks, and the loop ends after
     `len(sampler)` draws. That is what `epochs` passes take with the workers that begin the run. It stays the
-    same when workers come and go, so a scheduler that is given it ends with the loop.
+    same when workers come and go, so a scheduler that is given it ends with the loop. Fewer workers then
+    cover less data. To end on the data instead, leave `epochs` out, and stop when `epoch` is high enough.
 
-    If the optimizer `counts_samples`, each member draws at its own speed, and the loop ends on all when the
-    run has trained on `epochs` passes. With one draw for each step, `optimizer.steps` is then `len(sampler)`.
+    Under `bits="auto"`, each member draws at its own speed, and the loop ends on all when the run has trained
+    on `epochs` passes. With one draw for each step, `optimizer.steps` is then `len(sampler)`.
+
+    To resume, put `state_dict()` in a checkpoint's `extra`, and load it before you ask for `len(sampler)`.
 
     Args:
         dataset: anything with a length.
@@ -48,7 +53,7 @@ class ElasticSampler(Sampler[list[int]]):
         seed: of those orders.
 
     Attributes:
-        position: the examples dealt so far, to all workers. Under `counts_samples` it is an estimate.
+        position: the examples handed out so far, to all workers. Under `bits="auto"` it is an estimate.
     """
 
     def __init__(

@@ -110,7 +110,10 @@ class ReplicatedOptimizer(Optimizer):
 
     @property
     def stats(self) -> Stats:
-        """This worker's `bytes_sent` (payload only), `seconds_waited`, `members` and `skipped_steps`."""
+        """This worker's `bytes_sent` (payload only), `seconds_waited`, `members` and `skipped_steps`.
+
+        Under NCCL it is the GPU's stream that waits, so `seconds_waited` reads low.
+        """
         if self._replica is None and self.group_argument is None and not dist.is_initialized():
             return Stats(skipped_steps=self.skips.skipped)
         group = self._group()

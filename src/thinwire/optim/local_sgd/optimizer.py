@@ -38,8 +38,8 @@ logger = logging.getLogger(__name__)
 class LocalSGD(ReplicatedOptimizer):
     """Local SGD and DiLoCo around any optimizer: workers step alone, and average their progress now and then.
 
-    Build `inner` on the model without DDP. The anchor is the weights that all workers last had in common.
-    Every `sync_interval` steps there is a round:
+    Build `inner` on the model without DDP. The anchor is the common weights, which all workers last agreed
+    on. Every `sync_interval` steps there is a sync, also called a round:
 
         d = mean over the workers of (anchor - p)       # the pseudo-gradient
         anchor = anchor - d                             # or the outer optimizer's step, with d as gradient

@@ -20,7 +20,8 @@ class Direction(Protocol):
       other workers have one, and in a worker's first step after it joins.
     - For a sharded parameter the arguments are DTensors, so a norm or a mean is that of the whole tensor.
     - A worker that joins starts from a copy of another's state. A run that resumes with another number of
-      workers starts from the mean of their states.
+      workers starts from the mean of their states. State that differs between shards, and is not shaped
+      like the parameter, can be loaded only with the mesh that saved it.
     """
 
     def init(self, param: Tensor, settings: Settings) -> State:
