@@ -30,6 +30,7 @@ class Task:
         scheduler_func: `lr_scheduler_cls` with its arguments.
         missing_features: what any rank has to do without, so that all ranks drop the same methods.
         is_dry_run: the model is a copy, and nothing else of the user's may change.
+        other_failure: if the model failed in both input formats, a note on the one that was not taken.
     """
 
     device: torch.device
@@ -44,6 +45,7 @@ class Task:
     scheduler_func: Callable[[Optimizer], Any] | None = None
     missing_features: frozenset[str] = frozenset()
     is_dry_run: bool = False
+    other_failure: str | None = None
 
     def __post_init__(self) -> None:
         if self.model_input_format is not None:

@@ -19,6 +19,7 @@ from tests.auto.runs import (
     train_plainly,
 )
 from tests.support.pool import on_ranks
+from thinwire.errors import ThinwireWarning
 
 CHECKED = {"load_strategy": [], "ignore_dryrun_on_load_strategy": False}
 
@@ -106,3 +107,30 @@ def test_a_faulty_loss_shows_its_own_error():
     data = TensorDataset(torch.ones(8, 4), torch.full((8,), 7))
     with pytest.raises(IndexError, match="Target 7 is out of bounds"):
         hurried(model=TakesX(), dataset=data, loss_func=F.cross_entropy)
+
+
+class MistypedOnPairs(Net):
+    def forward(self, batch):
+        x, _ = batch
+        return self.frist(x)
+
+
+class MistypedOnX(Net):
+    def forward(self, x):
+        return self.first(x).frist()
+
+
+def mistyped_loss(batch, output):
+    _, y = batch
+    return F.mse_loss(output.frist(), y)
+
+
+@pytest.mark.parametrize(
+    ("model", "loss_func"),
+    [(MistypedOnPairs, F.mse_loss), (MistypedOnX, F.mse_loss), (Net, mistyped_loss)],
+)
+def test_trying_the_other_call_hides_no_error(model, loss_func):
+    with pytest.raises(Exception, match="no attribute 'frist'"):  # which reads the notes too
+        hurried(model=model(), loss_func=loss_func)
+    with pytest.warns(ThinwireWarning, match="no attribute 'frist'"):
+        assert not accelerate(model(), loss_func=loss_func, **CHECKED)[0]

@@ -61,13 +61,21 @@ class TrialModel:
         assert loss_func is not None
         model.zero_grad()
         batch = self.result.prepare_input(map_tensors(Tensor.clone, self._batch), self._task.device)
-        result = self._loss(loss_func, batch, self._task.forward(model, batch))
+        result = self._loss(loss_func, batch, self._output(model, batch))
         loss = result[0] if isinstance(result, tuple | list) and result else result
         if not isinstance(loss, Tensor):
             raise TypeError(
                 f"loss_func must return a tensor, or a sequence that starts with one, not {result!r}"
             )
         return loss
+
+    def _output(self, model: nn.Module, batch: Any) -> Any:
+        try:
+            return self._task.forward(model, batch)
+        except Exception as error:
+            if self._task.other_failure is not None:
+                error.add_note(self._task.other_failure)
+            raise
 
     def _loss(self, loss_func: LossFunc, batch: Any, output: Any) -> Any:
         """ATorch's losses take `(batch, output)`. A criterion takes `(output, y)`, and so refuses a list."""
@@ -82,8 +90,9 @@ class TrialModel:
                 result = loss_func(output, batch[-1])
             except Exception as error:
                 if not isinstance(error, WRONG_ARGUMENT):  # it took these arguments, and failed later
+                    error.add_note(failed_too("loss_func(batch, output)", refusal))
                     raise error from None
-                refusal.add_note(f"As loss_func(output, y) it failed too: {describe(error)}")
+                refusal.add_note(failed_too("loss_func(output, y)", error))
                 raise refusal from None
         self._is_criterion = True
         return result
@@ -107,4 +116,12 @@ class TrialModel:
 
 
 def describe(error: BaseException) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
+    """The first line of its message, and of each of its notes."""
+    texts = [str(error), *getattr(error, "__notes__", ())]
+    lines = (text.strip().partition("\n")[0][:300] for text in texts)
+    return f"{type(error).__name__}: {'. '.join(lines)}"
+
+
+def failed_too(call: str, error: BaseException) -> str:
+    """A note for the error of one way to call the user's code, on that of the other way."""
+    return f"As {call} it failed too: {describe(error)}"
