@@ -15,7 +15,7 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 from tensorboard.util.tensor_util import make_ndarray
 
 from tests.support.command import TEXT, train
-from thinwire.errors import ThinwireWarning
+from thinwire.errors import InputError, ThinwireWarning
 from thinwire.train import trackers
 from thinwire.train.lm.job import LanguageModelJob
 from thinwire.train.lm.joining import describe_run
@@ -210,3 +210,8 @@ def test_a_joiner_is_not_told_to_report():
     options = TrainOptions(report_to=("wandb",), optimizer="vote")
     assert "report_to" in options.recorded and "report_to" not in describe_run(options)["options"]
     assert "report_to" not in TrainOptions(report_to=("none",), optimizer="vote").recorded
+
+
+def test_none_beside_a_tracker_is_refused():
+    with pytest.raises(InputError, match="--report-to none"):
+        TrainOptions(report_to=("none", "wandb"))

@@ -180,6 +180,8 @@ class TrainOptions(LaunchOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if "none" in self.report_to and len(set(self.report_to)) > 1:
+            raise InputError("--report-to none excludes a tracker: give one or the other")
         object.__setattr__(self, "report_to", tuple(name for name in TRACKERS if name in self.report_to))
         if self.clip is None:
             object.__setattr__(self, "clip", 0.0 if self.overlap else 1.0)
