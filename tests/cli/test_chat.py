@@ -1,4 +1,5 @@
 import io
+import shutil
 
 import pytest
 import torch
@@ -46,6 +47,18 @@ def test_old_turns_make_room(run, chat):
     status, out, err = chat(f"{'a' * 60}\n{'b' * 60}\n", run, "--length", 5)
     assert status == 0 and "oldest turns are left out" in err
     assert out.endswith(printable(likeliest(run, f"user: {'b' * 60}<end>assistant: ", 5), "\n\t") + "\n")
+
+
+def test_a_run_of_the_neox_recipe_keeps_its_model_in_a_subfolder(run, tmp_path, chat):
+    (tmp_path / "run.json").touch()
+    shutil.copytree(run / "final_merged_checkpoint", tmp_path / "model")
+    answer = likeliest(run, "user: Hi<end>assistant: ", 2)
+    assert chat("Hi\n", tmp_path, "--length", 2)[:2] == (0, printable(f"{answer}\n", "\n\t"))
+
+
+def test_a_message_that_is_not_text_is_refused(run, chat):
+    status, _, err = chat("caf\udce9\n", run)  # as Python reads a byte that its encoding lacks
+    assert status == 2 and "encoding" in err
 
 
 def test_refusals(run, llama, tmp_path, chat):

@@ -5,6 +5,7 @@ import sys
 
 from thinwire._utils.console import printable, say
 from thinwire.data.tables.records import missing_extra
+from thinwire.errors import InputError
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -31,6 +32,12 @@ def chat(args: argparse.Namespace) -> None:
     while True:
         try:
             question = input("> " if is_typed else "").strip()
+            question.encode()  # some locales let a stray byte through, which no tokenizer takes
+        except UnicodeError:
+            raise InputError(
+                f"the input is not in this terminal's encoding, {sys.stdin.encoding}: name its own in "
+                "PYTHONIOENCODING"
+            ) from None
         except EOFError:
             print(end="\n" if is_typed else "")
             return

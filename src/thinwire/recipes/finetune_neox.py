@@ -34,7 +34,7 @@ from thinwire.train.job import Job
 from thinwire.train.launcher import Ending, LaunchOptions, Worker, launch, under_torchrun
 from thinwire.train.lm.models import PretrainedModel
 from thinwire.train.loop import TrainingLoop
-from thinwire.train.run_record import RunRecord
+from thinwire.train.run_record import NEOX_MODEL, RunRecord
 from thinwire.train.windows import WindowDealer
 
 TRAINED = ("attention.query_key_value.bias", "attention.dense.bias", "mlp.dense_h_to_4h.bias")
@@ -224,7 +224,7 @@ class NeoxJob(Job):
         self._options.folder.write_json(RESULTS, results)
 
     def export(self, folder: Path) -> None:
-        self._files.export(self._network, folder / "model")
+        self._files.export(self._network, folder / NEOX_MODEL)
 
     def describe(self) -> list[str]:
         trained, whole = (sum(p.numel() for p in part.parameters()) for part in (self.model, self._network))

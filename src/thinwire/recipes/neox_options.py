@@ -8,10 +8,11 @@ import torch
 from thinwire.recipes.help_screen import HelpScreen
 from thinwire.train.flags import Options, option
 from thinwire.train.folder import Program, RunFolder
+from thinwire.train.run_record import NEOX_MODEL
 
 PATHS = ("model_name_or_path", "train_file")  # their content is compared, so they may move
 _DATA = ("train_file", "text_column", "prompt_column", "completion_column", "messages_column")
-PROGRAM = Program("finetune_neox", ["block_size"], results=["model"], data_options=_DATA, required=PATHS)
+PROGRAM = Program("finetune_neox", ["block_size"], results=[NEOX_MODEL], data_options=_DATA, required=PATHS)
 _SCREEN = HelpScreen(
     "finetune_neox",
     "Fine-tunes three biases in each block of a GPT-NeoX or Pythia model, sharded over the GPUs with ZeRO-3.",

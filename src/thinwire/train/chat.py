@@ -10,7 +10,7 @@ from transformers.utils import logging
 from thinwire.data.files import expand_user
 from thinwire.errors import InputError, warn
 from thinwire.train import pretrained
-from thinwire.train.run_record import MERGED_MODEL, RECORD
+from thinwire.train.run_record import MERGED_MODEL, NEOX_MODEL, RECORD
 
 
 class Chat:
@@ -83,6 +83,8 @@ def _model_of(name: str) -> str:
     if (folder / MERGED_MODEL).is_dir():
         return str(folder / MERGED_MODEL)
     if (folder / RECORD).exists() and not (folder / "config.json").exists():
+        if (folder / NEOX_MODEL).is_dir():
+            return str(folder / NEOX_MODEL)
         raise InputError(
             f"the run in {name} has written no Hugging Face model. If it has not finished, repeat its command"
         )

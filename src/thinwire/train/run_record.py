@@ -18,6 +18,7 @@ from thinwire.train.paths import locations_of, relocated
 RECORD, RECIPE_RECORD_V1 = "run.json", "recipe.json"
 TRAINER_STATE = "trainer_state.json"
 MERGED_MODEL = "final_merged_checkpoint"  # of a LoRA recipe: the base model with the adapter in it
+NEOX_MODEL = "model"  # of finetune_neox
 FORMAT, FORMAT_VERSION = "thinwire run", 2
 _EPOCHS_V1 = 3  # the recipes' default
 _TRAIN_IDENTITY_V1 = ("model", "layers", "width", "heads", "context", "dtype", "optimizer", "seed")
