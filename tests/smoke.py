@@ -32,6 +32,8 @@ def weights_after_steps(kernel, dtype):
 def check_kernels():
     *compiled, reference = available_kernels()
     assert compiled, "the C kernels were not built"
+    if torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+        assert "avx2" in compiled, "the CPU's vector instructions were not found"
     torch.set_num_threads(2)
     for dtype in (torch.float32, torch.bfloat16, torch.float16):
         expected = weights_after_steps(reference, dtype)

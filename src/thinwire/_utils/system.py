@@ -203,6 +203,8 @@ def temporary_folder_on_disk() -> str:
 
 # Windows asks again a few times before it reports that a port is vacant.
 SECONDS_TO_BE_REFUSED = 2.0 if sys.platform == "win32" else 0.0
+# On Windows libzmq aborts the process if it finds a socket shut down. There only its timeouts end one.
+MAY_SHUT_DOWN_FOR_ZEROMQ = sys.platform != "win32"
 _ALGORITHM = b"bbr"
 _RESTARTS = Path("/proc/sys/net/ipv4/tcp_slow_start_after_idle")
 _OPEN_FILES = 4096
@@ -239,7 +241,7 @@ def reserve_port(holder: socket.socket, host: str, port: int) -> int:
     if sys.platform != "win32":  # where this option would share a port with a running server
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     holder.bind((host, port))
-    port = holder.getsockname()[1]
+    port = int(holder.getsockname()[1])
     if sys.platform != "linux":
         holder.close()
     return port

@@ -55,7 +55,6 @@ int pthread_join(pthread_t thread, void **result) { return ESRCH; }
 
 void start(void) {
     __asm__ volatile("xsetbv" : : "a"(request.xcr0), "d"(0), "c"(0) : "memory");
-    __builtin_cpu_init(); /* nothing here runs constructors */
     input = request.data;
     output = input_end = input + request.size;
     heap = heap_end;

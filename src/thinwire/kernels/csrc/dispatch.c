@@ -15,11 +15,14 @@
 
 void tw_supported(const Variant *found[4]) {
 #if defined(__x86_64__)
-    unsigned a, b, c, d;
-    const int f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
-    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw"))
-        *found++ = &tw_avx512;
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && f16c) *found++ = &tw_avx2;
+    /* Not __builtin_cpu_supports, which finds nothing in the build for Windows. */
+    unsigned a, b, c, d, saved = 0;
+    const unsigned fused = bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C;
+    const unsigned wide = bit_AVX512F | bit_AVX512DQ | bit_AVX512BW;
+    if (__get_cpuid(1, &a, &b, &c, &d) && (c & fused) == fused && __get_cpuid_count(7, 0, &a, &b, &c, &d))
+        __asm__ volatile("xgetbv" : "=a"(saved), "=d"(d) : "c"(0)); /* the registers that the system saves */
+    if ((saved & 0xE6) == 0xE6 && (b & wide) == wide) *found++ = &tw_avx512;
+    if ((saved & 0x06) == 0x06 && (b & bit_AVX2)) *found++ = &tw_avx2;
 #elif defined(__aarch64__)
     *found++ = &tw_neon;
 #endif

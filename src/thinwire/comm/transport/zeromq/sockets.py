@@ -173,7 +173,8 @@ class Descriptors:
 
     def shut_down(self, descriptor: int) -> None:
         """ZeroMQ has no call that ends one connection. It notices this, and closes the descriptor itself."""
-        self.apply(descriptor, lambda connection: connection.shutdown(tcp.SHUT_RDWR))
+        if system.MAY_SHUT_DOWN_FOR_ZEROMQ:
+            self.apply(descriptor, lambda connection: connection.shutdown(tcp.SHUT_RDWR))
 
     def hang_up(self) -> None:
         """Ends all the connections, which must come before their ZeroMQ socket is closed.
@@ -183,7 +184,7 @@ class Descriptors:
         """
         for descriptor in self._identities:
             self.shut_down(descriptor)
-        deadline = time.monotonic() + _HANG_UP_SECONDS
+        deadline = time.monotonic() + (_HANG_UP_SECONDS if system.MAY_SHUT_DOWN_FOR_ZEROMQ else 0)
         while any(map(self.holds, self._identities)) and time.monotonic() < deadline:
             time.sleep(0.0002)
         self._identities.clear()
