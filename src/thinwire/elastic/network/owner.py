@@ -1,6 +1,7 @@
 """The owner of a slice takes it from every member, and sends all of them the result.
 
 That happens on the wire's thread as the values arrive, so results flow back while later slices still come in.
+That thread needs the GIL, so while an owner's program holds it, the others' exchanges wait.
 """
 
 from collections.abc import Callable, Sequence

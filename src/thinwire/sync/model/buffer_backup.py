@@ -13,7 +13,7 @@ from torch._utils import _flatten_dense_tensors
 logger = logging.getLogger(__name__)
 
 _SMALL = 2**16  # elements. Larger buffers are mostly tables and masks, too costly to copy at each step
-_LARGEST = 2**26
+_LARGEST = 2**26  # a buffer with more elements is not restored
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64)
 _JOINS: dict[int, Callable[[list[Tensor]], Tensor]] = {0: torch.stack, 1: torch.cat}  # these need no views
 _NORMS = 0  # the owner that stands for all norm layers
