@@ -69,6 +69,10 @@ def check(words):
             if job.module:
                 workers = int(job.nnodes.partition(":")[0]) * int(job.nproc_per_node)
                 check_module(job.training_script, job.training_script_args, workers)
+        case ["docker", "run", *rest]:
+            check(rest[rest.index("thinwire") :])  # the image, whose entry point has the same name
+        case ["docker", "build", *_] | ["useradd", *_]:  # they name an image and a user
+            pass
         case ["make", target]:
             assert f"\n{target}:" in (ROOT / "Makefile").read_text()
         case ["python", script, *rest] | [script, *rest] if script.startswith("benchmarks/"):
