@@ -204,6 +204,13 @@ def test_the_prepared_optimizer_can_be_copied():
     assert copy.deepcopy(optimizer).steps == 1 and not hasattr(optimizer, "_replica")
 
 
+def test_what_the_loop_sets_reaches_the_optimizer_inside():
+    bare = optimizer_of("streaming", ConvNet())
+    optimizer = Accelerator(cpu=True).prepare(bare)
+    optimizer.batch_size, optimizer.note, optimizer.checks_faults = 8, [0.5], False
+    assert (bare.batch_size, bare.note[0], bare.checks_faults) == (8, 0.5, False)
+
+
 def test_the_docstring_example():
     names = {"torch": torch, "thinwire": thinwire, "Accelerator": Accelerator}
     example = doctest.DocTestParser().get_doctest(Accelerator.__doc__, names, "Accelerator", None, None)

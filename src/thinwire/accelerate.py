@@ -129,12 +129,19 @@ class Accelerator(accelerate.Accelerator):
 
 
 class _TransparentOptimizer(AcceleratedOptimizer):
-    """Accelerate's wrapper, which also shows the public attributes of the optimizer inside."""
+    """Accelerate's wrapper, through which the loop gets and sets the public attributes of the optimizer."""
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "optimizer":
             raise AttributeError(name)
         return getattr(self.optimizer, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_own = name.startswith("_") or name in vars(self) or hasattr(type(self), name)
+        if is_own or not hasattr(vars(self).get("optimizer"), name):
+            super().__setattr__(name, value)
+        else:
+            setattr(self.optimizer, name, value)
 
 
 def _trains(optimizer: Optimizer, model: nn.Module) -> bool:
