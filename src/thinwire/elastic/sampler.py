@@ -124,7 +124,8 @@ class ElasticSampler(Sampler[list[int]]):
         return math.ceil(round(self.epochs * self._length, 6) / samples)  # 0.07 * 100 is a little above 7
 
     def _in_turn(self) -> Iterable[int] | None:
-        if self.epochs is not None and self._draws >= len(self) and self._group.is_member:
+        is_over = self.epochs is not None and self._draws >= self._steps_of(self._dealer.planned)
+        if is_over and self._group.is_member:
             return None
         self._dealer.end()
         [offset], length = self._dealer.turns

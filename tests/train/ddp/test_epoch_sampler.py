@@ -1,61 +1,19 @@
-"""A loop over epochs, as it was written for DDP. The oracle for each rate is its schedule's formula."""
+"""The oracle for each rate is its schedule's formula."""
 
-import collections
 import math
 import threading
 import time
 
 import pytest
 import torch
-from torch import nn
 from torch.optim.lr_scheduler import CosineAnnealingLR, OneCycleLR, StepLR
-from torch.utils.data import DataLoader
 
 import thinwire
 from tests.support.fleet import PATIENCE, Bare, in_thread
 from tests.support.machines import on_all
-from tests.support.ranks import clones, noise, same_bits
+from tests.support.ranks import noise, same_bits
+from tests.train.ddp.loops import DATA, EPOCHS, LR, Loop
 from thinwire.errors import InputError
-
-DATA, LR, EPOCHS = noise(62, 4, seed=0), 0.01, 4
-
-
-def prefetching(loader, count):
-    """As a DataLoader with workers does."""
-    queue = collections.deque()
-    for batch in loader:
-        queue.append(batch)
-        if len(queue) > count:
-            yield queue.popleft()
-    yield from queue
-
-
-class Loop:
-    def __init__(self, group, batch_size=4, kind=thinwire.StreamingMuon):
-        self.sampler = thinwire.EpochSampler(DATA, batch_size, group, epochs=EPOCHS)
-        self.loader = DataLoader(DATA, batch_size=batch_size, sampler=self.sampler)
-        self.model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1))
-        self.optimizer = kind(self.model, lr=LR, group=group)
-        self.calls = []  # the epoch, and the steps and rate before the call
-
-    def run(self, *, each_batch=None, each_epoch=None, ahead=0, first=0, after_step=lambda: None):
-        for epoch in range(first, EPOCHS):
-            self.sampler.set_epoch(epoch)
-            for batch in prefetching(self.loader, ahead):
-                self.calls.append((epoch, self.optimizer.steps, self.optimizer.param_groups[0]["lr"]))
-                self.optimizer.zero_grad()
-                self.model(batch).square().mean().backward()
-                self.optimizer.step()
-                if each_batch:
-                    each_batch.step()
-                after_step()
-            if each_epoch:
-                each_epoch.step()
-        return self
-
-    @property
-    def weights(self):
-        return clones(self.model.parameters())
 
 
 def test_a_schedule_by_batches_follows_the_run_and_all_end_alike(fleet):
@@ -86,12 +44,11 @@ def test_a_schedule_that_refuses_extra_steps_gets_none(fleet):
 
 @pytest.mark.parametrize("kind", [thinwire.StreamingMuon, thinwire.Muon])
 @pytest.mark.parametrize("by_epochs", [True, False])
-def test_a_late_joiner_takes_the_runs_schedule(fleet, kind, by_epochs, monkeypatch):
-    monkeypatch.setitem(globals(), "DATA", noise(400, 4, seed=0))
+def test_a_late_joiner_takes_the_runs_schedule(fleet, kind, by_epochs):
     [founder], is_late = fleet.found(1, worker=Bare), threading.Event()
 
     def work(group, after_step=lambda _: None):
-        loop = Loop(group, kind=kind)
+        loop = Loop(group, kind=kind, data=noise(400, 4, seed=0))
         schedule = {"each_epoch" if by_epochs else "each_batch": StepLR(loop.optimizer, 1, gamma)}
         return loop.run(**schedule, after_step=lambda: after_step(loop))
 
