@@ -126,6 +126,19 @@ def test_new_gradients_need_no_loop_over_the_slots_and_are_not_kept(kind):
     assert not loop.called and not of.called and gradient() is None
 
 
+def test_an_optimizer_for_each_parameter_works_out_no_form_twice(monkeypatch):
+    monkeypatch.setattr(columns, "KEPT_FORMS", 2)
+    params = [torch.nn.Parameter(torch.ones(3)) for _ in range(3)]
+    optimizers = [FusedLion([param]) for param in params]  # as for steps inside the backward pass
+    sum(params).sum().backward()
+    for optimizer in optimizers * 2:
+        optimizer.step()
+    with mock.patch.object(columns, "Form", wraps=columns.Form) as form:
+        for optimizer in optimizers:
+            optimizer.step()
+    assert not form.called
+
+
 def test_a_torch_without_the_guard_gives_the_same_bits(monkeypatch):
     expected = values(*stepped(FusedLion))
     monkeypatch.setattr(guards, "_TensorGuards", None)

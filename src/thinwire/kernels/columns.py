@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from thinwire._utils.guards import Guard, guard_of
+from thinwire._utils.guards import guard_of
 from thinwire.kernels.types import WORD_BITS, Coefficients, Slot, address_of, words_for
 
 KEPT_FORMS = 64
@@ -23,7 +23,8 @@ KEPT_FORMS = 64
 class Columns(Sequence[Slot]):
     """Slots, as a list for each field. `grads`, `residuals` and `scales` may be empty if all are None.
 
-    `passed` is a guard that `params` have just passed, if any. They are then not checked a second time.
+    A caller that has just checked `params` spares them a second check by giving `forms`: a list that it keeps
+    for as long as their classes, dtypes, devices, shapes and strides stay the same.
     """
 
     params: list[Tensor]
@@ -35,7 +36,7 @@ class Columns(Sequence[Slot]):
     places: list[int]  # of each slot's coefficients in `settings`
     words: list[int]
     draws: list[int]
-    passed: Guard | None = None
+    forms: "list[Form] | None" = None
 
     @staticmethod
     def of(slots: Sequence[Slot]) -> "Columns":
@@ -142,18 +143,18 @@ class Batch(NamedTuple):
 class Form:
     """It keeps no tensor and no address."""
 
-    def __init__(self, slots: Columns, outline: list[Any], tensors: list[Any]) -> None:
+    def __init__(self, slots: Columns, lengths: list[int], tensors: list[Any]) -> None:
         for grad in slots.grads:
             require_dense(grad)
-        self._outline, self._present = outline, [tensor is not None for tensor in tensors]
+        self._lengths, self._present = lengths, [tensor is not None for tensor in tensors]
         self._guard, self._has_all = guard_of(list(compress(tensors, self._present))), all(self._present)
         self.routes = set(map(route_of, slots))
         self.is_contiguous = all(map(is_contiguous, slots))
         self._kinds: dict[torch.device | None, list[tuple[Kind, Sequence[int], tuple[int, ...]]]] = {}
 
-    def fits(self, outline: list[Any], tensors: list[Any]) -> bool:
-        """Takes the columns' lengths and `passed`, and the columns that need a check, end to end."""
-        if outline != self._outline or self._guard is None:
+    def fits(self, lengths: list[int], tensors: list[Any]) -> bool:
+        """Takes the lengths of all columns, and those columns that need a check, end to end."""
+        if lengths != self._lengths or self._guard is None:
             return False
         if self._has_all:
             return self._guard(*tensors)  # which refuses None too
@@ -180,21 +181,22 @@ class Form:
 class Checked(Sequence[Slot]):
     """Slots with their form. It holds addresses, so it serves only until other code may touch a tensor."""
 
-    _forms: list[Form] = []  # noqa: RUF012 (replaced whole, so threads may share it)
+    _forms: list[Form] = []  # noqa: RUF012 (threads may share it, since any form that fits will do)
 
     def __init__(self, slots: Sequence[Slot]) -> None:
         self.columns = columns = Columns.of(slots)
         tensors: list[Any] = []
-        for column in columns.tensors[1:] if columns.passed else columns.tensors:
+        for column in columns.tensors if columns.forms is None else columns.tensors[1:]:
             tensors += column
-        outline = [*map(len, columns.tensors), columns.passed]
-        for form in Checked._forms:
-            if form.fits(outline, tensors):
+        forms = Checked._forms if columns.forms is None else columns.forms
+        lengths = list(map(len, columns.tensors))
+        for form in forms:
+            if form.fits(lengths, tensors):
                 break
         else:
-            form = Form(columns, outline, tensors)
-            if form.fits(outline, tensors):
-                Checked._forms = [form, *Checked._forms[: KEPT_FORMS - 1]]
+            form = Form(columns, lengths, tensors)
+            if form.fits(lengths, tensors):
+                forms[:] = [form, *forms[: KEPT_FORMS - 1]]
         self.form = form
         self._batches: dict[torch.device | None, list[Batch]] = {}
         self.tables: dict[int, bytes] = {}  # the C kernels', by top level, for another pass over the same

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,29 +18,34 @@ class Signature:
 
     Attributes:
         dtypes: those that occur.
-        guard: the parameters pass it whenever they fit.
+        kernel_forms: for `Columns.forms`. It starts anew if strides change, and is None if that is not known.
         is_plain: whether all are ordinary parameters, so that none is a shard.
     """
 
     def __init__(self, params: Sequence[Tensor]) -> None:
         self._ids, self._forms = list(map(id, params)), list(map(_form_of, params))
-        self.guard = guard_of(params)
         self.dtypes, self.is_plain = dtypes_of(params), are_plain(params)
+        self._guard_anew(params)
 
     def fits(self, params: Sequence[Tensor]) -> bool:
         """Its loops run in C, since every step asks."""
         if list(map(id, params)) != self._ids:
             return False
-        if self.guard is not None and self.guard(*params):
+        if self._guard is not None and self._guard(*params):
             return True
         # One at a time: a list of thousands of tuples a step would keep waking the garbage collector.
         if not all(map(operator.eq, map(_form_of, params), self._forms)):
             return False
-        self.guard = self.guard and guard_of(params)
+        if self._guard is not None:
+            self._guard_anew(params)
         return True
 
+    def _guard_anew(self, params: Sequence[Tensor]) -> None:
+        self._guard = guard_of(params)
+        self.kernel_forms: list[Any] | None = None if self._guard is None else []
+
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "guard": None}  # which cannot be pickled
+        return {**vars(self), "_guard": None, "kernel_forms": None}  # which cannot be pickled
 
 
 def dtypes_of(params: Sequence[Tensor]) -> set[torch.dtype]:

@@ -55,7 +55,7 @@ class Slots:
         self._is_in_order = _are_same(self.params, self.state)
         if not self._is_in_order:  # else none is listed twice
             self.params, self._places = list(self._place_of), list(self._place_of.values())
-        self._passed = signature.guard if signature and self._is_in_order else None
+        self._forms = signature.kernel_forms if signature and self._is_in_order else None
         self._dtypes = signature.dtypes if signature else dtypes_of(self.params)
         self._is_plain = signature.is_plain if signature else are_plain(self.params)
 
@@ -138,9 +138,9 @@ class Slots:
         if not self._is_plain:
             params, grads, exp_avgs, residuals = map(locals_of, (params, grads, exp_avgs, residuals))
         words, draws = [0] * len(params), [first_draw(self.step) if scales else 0] * len(params)
-        passed = self._passed if is_all and self._is_plain else None
+        forms = self._forms if is_all and self._is_plain else None
         return Columns(
-            params, grads, exp_avgs, residuals, scales, self._coefficients, places, words, draws, passed
+            params, grads, exp_avgs, residuals, scales, self._coefficients, places, words, draws, forms
         )
 
     def _residuals(self, params: list[Tensor], states: list[dict[str, Any]], places: list[int]) -> list[Any]:
