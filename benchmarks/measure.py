@@ -63,18 +63,18 @@ SHORT = [
     Run("auto-2-hosts", "Automatic strategies", "auto_predictions.py --hosts 2 --seconds 1.5", 60),
     Run("auto-8-hosts", "Automatic strategies", "auto_predictions.py --hosts 8 --seconds 1.5", 130),
     Run("pace-given", "Streaming pace", "pace.py --tables given --seconds 45", 165),
-    Run("elastic-cost", "Failures", "elastic_cost.py --rates 100mbit --pairs 20", 40),
     Run("failures", "Failures", "failures.py --heartbeats default", 180),
+    Run("memory", "Memory", "memory.py", 90),
 ]
 TEXT = "data/tinyshakespeare.txt"
 LONG = [
-    Run("memory", "Memory", "memory.py"),
     Run("streaming-memory", "Memory", "streaming_memory.py"),
     Run("large-model", "Memory", "large_model.py"),
     Run("pace-real", "Streaming pace", "pace.py --tables real"),
     Run("delay", "Delay", "long_link.py"),
     Run("members", "Scale", "scale_members.py"),
     Run("hub", "Scale", "hub.py"),
+    Run("elastic-cost", "Failures", "elastic_cost.py"),
     Run("recovery", "Failures", "recovery.py --outages 5 --joins 1"),
     Run("failed-joins", "Failures", "failed_joins.py"),
     Run("unequal", "Unequal workers", f"unequal.py --data {TEXT} --steps 300"),

@@ -30,6 +30,10 @@ _forks = multiprocessing.get_context("forkserver")
 
 def preload(*modules: str) -> None:
     """Has workers begin with these modules too. It counts only before the first worker starts."""
+    if any(module.startswith("harness.") for module in modules):
+        # Python 3.11's fork server ignores our sys.path, and silently skips a module that it cannot find.
+        paths = [str(Path(__file__).resolve().parents[1]), os.environ.get("PYTHONPATH")]
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     _forks.set_forkserver_preload(["torch", "torch._dynamo", "thinwire", "thinwire.elastic", *modules])
 
 
