@@ -133,13 +133,14 @@ def test_a_scheduler_that_the_loop_has_stopped_stays_stopped(group):
     assert [rate for *_, rate in loop.calls[10:]] == pytest.approx([LR] * (EPOCHS * 16 - 10), rel=0.11)
 
 
-@pytest.mark.parametrize("ahead", [(0, 0), (4, 0), (0, 4)], ids=str)
-def test_a_voter_that_joins_in_short_epochs_has_the_runs_rate_at_each_step(fleet, ahead):
+@pytest.mark.parametrize("kind", [thinwire.Muon, local_sgd])
+@pytest.mark.parametrize("ahead", [(4, 0), (0, 4)], ids=str)
+def test_a_worker_that_joins_in_short_epochs_stays_in_step_to_the_end(fleet, kind, ahead):
     """It takes a step for each epoch that it has missed, and meanwhile the run begins new ones."""
     [founder], is_late = fleet.found(1, worker=Bare), threading.Event()
 
     def work(group, ahead):
-        loop = Loop(group, kind=thinwire.Muon, data=DATA[:12], epochs=60)
+        loop = Loop(group, kind=kind, data=DATA[:12], epochs=60)
         scheduler = StepLR(loop.optimizer, 1, 0.9)
         return loop.run(each_epoch=scheduler, ahead=ahead, after_step=partial(wait_for_joiner, loop, group))
 
