@@ -51,6 +51,10 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	for platform in win32 darwin; do \
+		$(BIN)/mypy --platform $$platform --cache-dir .mypy_cache/$$platform --follow-imports=skip \
+			src/thinwire/_utils/system.py || exit; \
+	done
 	$(BIN)/lint-imports
 
 format: $(INSTALLED)
