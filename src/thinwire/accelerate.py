@@ -1,6 +1,5 @@
 """An Accelerator that sends no gradients. It needs `pip install accelerate`."""
 
-import itertools
 import os
 import weakref
 from typing import Any
@@ -11,6 +10,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from thinwire._utils.introspection import models_around
 from thinwire._utils.optimizers import parameters_of, unwrap_optimizer
 from thinwire.comm import sync_model
 from thinwire.comm.agreement import kept_local
@@ -22,8 +22,8 @@ from thinwire.sync.model.other_optimizers import unaveraged_error
 __all__ = ["Accelerator"]
 
 _SHARDING_BACKENDS = ("DEEPSPEED", "FSDP", "MEGATRON_LM")
-# Accelerate never wraps a model that it has prepared before, so this outlasts any one Accelerator.
-_without_ddp: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+# Accelerate never wraps a model that it has prepared before, so this mark outlasts any one Accelerator.
+_WITHOUT_DDP = "_thinwire_prepared_without_ddp"
 
 
 class Accelerator(accelerate.Accelerator):
@@ -72,7 +72,7 @@ class Accelerator(accelerate.Accelerator):
         self._in_ddp.update(m for m in prepared.modules() if isinstance(m, DistributedDataParallel))
         if not optimizers:
             return prepared
-        _without_ddp.add(model)
+        setattr(model, _WITHOUT_DDP, True)
         self._refuse_drift()
         if self.ddp_handler is not None:
             warn("DistributedDataParallelKwargs has no effect on a model that thinwire's optimizer trains")
@@ -90,10 +90,13 @@ class Accelerator(accelerate.Accelerator):
             self._refuse_drift()
 
     def _refuse_drift(self) -> None:
-        for optimizer, model in itertools.product(self._ordinary, _without_ddp):
-            held = set(map(id, parameters_of(optimizer))) - kept_local(model)
-            if name := next((name for name, param in model.named_parameters() if id(param) in held), None):
-                raise unaveraged_error(type(optimizer).__name__, name)
+        for optimizer in self._ordinary:
+            params = parameters_of(optimizer)
+            modules = (module for root in models_around(params) for module in root.modules())
+            for model in (module for module in modules if _WITHOUT_DDP in vars(module)):
+                held = set(map(id, params)) - kept_local(model)
+                if name := next((name for name, p in model.named_parameters() if id(p) in held), None):
+                    raise unaveraged_error(type(optimizer).__name__, name)
 
     def _replaces_ddp(self, optimizer: ReplicatedOptimizer) -> bool:
         """Whether it keeps the weights of all workers equal. Raises if it cannot work here."""
