@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from thinwire._utils import memory
 from thinwire._utils.shard_owners import Parts, cutting_axes, shard_groups
 from thinwire._utils.shards import Box, is_sharded, local
 from thinwire.optim.newton_schulz import batch_size, cost, matrix_shape, orthogonalize_
@@ -94,4 +95,6 @@ def _working_device(param: Any) -> torch.device:
 
 
 def _empty(param: Tensor, shape: tuple[int, ...], device: torch.device) -> Tensor:
-    return torch.empty(shape, dtype=torch.promote_types(param.dtype, torch.float32), device=device)
+    if param.dtype == torch.float64:
+        return torch.empty(shape, dtype=param.dtype, device=device)
+    return memory.empty(math.prod(shape), device).view(shape)

@@ -20,7 +20,7 @@ _WIDE = 1.5  # columns for each row, above which iterating on R saves arithmetic
 
 # A batch should stay in a CPU's cache, and should keep a GPU busy for longer than its launches take.
 _BATCH_VALUES_ON_CPU, _BATCH_VALUES_ON_GPU = 2**19, 2**24
-_BLOCK_ROWS_ON_CPU, _BLOCK_ROWS_ON_GPU = 192, 1024  # a smaller block loses more than it saves
+_BLOCK_ROWS_ON_CPU, _BLOCK_ROWS_ON_GPU = 256, 1024  # a smaller block loses more than it saves
 _MOST_BLOCKS, _BLOCK_ALIGNMENT = 4, 32
 
 
