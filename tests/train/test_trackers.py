@@ -160,7 +160,7 @@ def on_leaving_first(folder):
             while not all(list(folder.glob(files)) for files in ("run/tensorboard/*", "run/wandb/*/*.wandb")):
                 time.sleep(0.05)
             time.sleep(1)  # the trackers order their files by the second in which each began
-            signal.raise_signal(signal.SIGINT)
+            signal.raise_signal(signal.SIGTERM)  # a shell's background job ignores SIGINT
         return backward(job)
 
     with mock.patch.object(LanguageModelJob, "backward", interrupted):
