@@ -103,7 +103,7 @@ def test_sigterm_is_a_clean_leave_even_for_the_first_of_a_pair(job):
     assert job.processes[0].wait(30) == 128 + signal.SIGTERM and "Traceback" not in job.errors(0)
     job.wait_for(1, "1")
     job.end(1)
-    assert re.search(r"worker 0 \(.*\) left: it got SIGTERM", job.errors(1))
+    assert re.search(r"worker 0 \(.*\) left: it was asked to stop", job.errors(1))
 
 
 @pytest.mark.slow

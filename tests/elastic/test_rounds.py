@@ -295,12 +295,14 @@ def test_a_worker_that_finishes_first_leaves_the_last_result_behind(fleet):
     assert_each_step_once(workers, 3)
 
 
-def test_below_min_workers_a_step_waits_and_then_raises(fleet, tmp_path):
+def test_below_min_workers_a_step_waits_and_then_raises(fleet, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("thinwire.elastic.rounds._SECONDS_TO_SAY_WHY", 0.0)
     workers = fleet.found(3, min_workers=3, timeout=1.5)
     train(workers, 2)
     workers[0].kill()
     for error in run_all(workers[1:], lambda worker: worker.step()):
         assert isinstance(error, ExchangeError) and "2 of the min_workers=3 are left" in str(error)
+    assert caplog.text.count("training waits for up to 1.5 s: it has 2 of the min_workers=3") == 2
     assert_each_step_once(workers[1:], 2)
     saves = run_all(
         workers[1:], lambda w: thinwire.save(tmp_path, torch.nn.ParameterList(w.params), w.optimizer)

@@ -125,3 +125,9 @@ def test_the_warmup_ratio_is_a_share_of_the_run(ratio, steps):
     assert (
         TrainingArguments(warmup_steps=keywords["warmup_steps"], use_cpu=True).get_warmup_steps(200) == steps
     )
+
+
+def test_a_misspelt_key_of_a_json_file_gets_a_suggestion(tmp_path):
+    (tmp_path / "flags.json").write_text('{"learning_rat": 0.1}')
+    with pytest.raises(InputError, match=r"no flag learning_rat\. Did you mean learning_rate\?"):
+        run_recipe("run_clm", str(tmp_path / "flags.json"))

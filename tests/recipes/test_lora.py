@@ -24,7 +24,9 @@ def test_the_old_sft_command_and_then_the_old_dpo_command(pair, tmp_path):
     sft = on_pair(pair, tmp_path, "sft_llama2", OLD_COMMANDS["sft_llama2"] + " --max_steps 3")
     assert sft["classes"] == ("AsyncSFTTrainer", "Lion") and not sft["checkpointing"]
     assert sft["in 4 bits"] or "not in 4 bits" in sft["notices"]
-    assert "optim=paged_adamw_32bit has no effect" in sft["notices"] and "6 are held out" in sft["notices"]
+    assert (
+        "optim=paged_adamw_32bit has no effect" in sft["notices"] and "validation gets 6," in sft["notices"]
+    )
     adapter = json.loads((tmp_path / "sft/final_checkpoint/adapter_config.json").read_text())
     assert (adapter["r"], adapter["lora_alpha"], adapter["lora_dropout"]) == (8, 16, 0.05)
     assert sorted(adapter["target_modules"]) == ["q_proj", "v_proj"]

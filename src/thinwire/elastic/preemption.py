@@ -20,7 +20,7 @@ has_failed = False  # `thinwire run` sets it when a script ends with an error, b
 def reason_to_leave() -> str:
     """For a group that is closed without one. Empty at a program's proper end, which also ends a hub."""
     if was_signalled:
-        return "it got SIGTERM"
+        return "it was asked to stop"  # a launcher passes Ctrl-C on as SIGTERM
     return "it met an error" if has_failed or isinstance(sys.exception(), Exception) else ""
 
 

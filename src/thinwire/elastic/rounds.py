@@ -12,6 +12,7 @@ There are two sequences of rounds, which never wait for each other: those of the
 that an optimizer runs in the background.
 """
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -26,7 +27,11 @@ from thinwire.elastic.session import Session
 from thinwire.elastic.settings import POLL_SECONDS
 from thinwire.errors import ExchangeError, InputError, MismatchError, ThinwireError, first_line
 
+logger = logging.getLogger(__name__)
+
 T = TypeVar("T")
+
+_SECONDS_TO_SAY_WHY = 5.0  # that it waits for members
 
 _FREE_ATTEMPTS = 3  # failed ones, before `timeout` begins to count
 
@@ -118,7 +123,7 @@ class RoundRunner:
                 are enough, and returns whether a worker is on its way.
         """
         membership, number = self._membership, self.ledger.rounds
-        members, failures, troubled_since = None, 0, None
+        members, failures, troubled_since, has_said_why = None, 0, None, False
         while True:
             with self._changed:
                 if self.ledger.rounds > number:
@@ -143,8 +148,12 @@ class RoundRunner:
                     troubled_since = None
                 continue
             troubled_since = troubled_since or self._now()
-            if self._now() - troubled_since > membership.limits.timeout:
-                self._give_up(len(session.view.replicas), min_replicas)
+            waited, present = self._now() - troubled_since, len(session.view.replicas)
+            if waited > membership.limits.timeout:
+                self._give_up(present, min_replicas)
+            if not (is_enough or has_said_why) and waited > _SECONDS_TO_SAY_WHY:
+                has_said_why, text = True, "training waits for up to %g s: it has %d of the min_workers=%d"
+                logger.warning(text, membership.limits.timeout, present, min_replicas)
             self._pause(session, group)
         return self.ledger.result.open()
 

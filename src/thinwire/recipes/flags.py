@@ -1,6 +1,7 @@
 """The recipes' flags: TrainingArguments, their old spellings, and what all three recipes add."""
 
 import argparse
+import difflib
 import json
 import os
 from collections.abc import Callable, Sequence
@@ -252,7 +253,8 @@ def _words_of_json(path: Path, known: set[str]) -> list[str]:
     words = []
     for name, value in values.items():
         if name not in known:
-            raise InputError(f"{path}: there is no flag {name}")
+            hint = "".join(f". Did you mean {near}?" for near in difflib.get_close_matches(name, known, 1))
+            raise InputError(f"{path}: there is no flag {name}{hint}")
         if isinstance(value, list):
             words += [f"--{name}", *map(str, value)] if value else []
         elif value is not None:

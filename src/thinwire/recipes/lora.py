@@ -80,7 +80,7 @@ def load_splits(
         count = flags.size_valid_set
         if (rows := splits.count_up_to(training, 2 * count)) < 2 * count:
             count = max(1, rows // 10)
-            warn(f"{rows} rows are too few for --size_valid_set {flags.size_valid_set}: {count} are held out")
+            warn(f"with only {rows} rows, validation gets {count}, not {flags.size_valid_set}")
         (training, validation), origin.held_out = splits.hold_out(training, count), count
     training = splits.endless(training, origin, flags.max_train_samples, config, flags.shuffle_buffer)
     return training, splits.in_memory(splits.first(validation, flags.max_eval_samples))

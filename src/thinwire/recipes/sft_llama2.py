@@ -87,7 +87,7 @@ def main(argv: Sequence[str]) -> Any:
 
 def _tell_of_lost_text(config: Any, parts: dict[str, tuple[Any, Any]]) -> None:
     """TRL cuts long rows, and drops those with nothing left to learn, without a word."""
-    warn(f"without wrapped packing, rows are cut at {config.max_length} tokens")
+    warn(f"any row that is longer than --seq_length {config.max_length} is cut, as packing does not wrap it")
     for name, (given, kept) in () if config.packing else parts.items():
         if not isinstance(given, Dataset):
             if config.completion_only_loss or config.assistant_only_loss:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Generic, NoReturn
 
-from thinwire._utils.console import complain, route_notices
+from thinwire._utils.console import complain, route_notices, say
 from thinwire._utils.processes import (
     INTERRUPTED,
     RESTARTS_VARIABLE,
@@ -211,6 +211,8 @@ class TrainerRun(Generic[Flags]):
                 val_loss = self.evaluate(trainer)["eval_loss"] if evaluates else None
                 trainer.remove_callback(metrics)
             self._write_summary(trainer, finished=True, val_loss=val_loss)
+        if is_first_on_host() and self._folder.summary.exists():
+            say(f"results are in {self._folder.path}")
 
     def evaluate(self, trainer: Any) -> dict[str, float]:
         """Shows and saves the held-out metrics, beside the loss from before the first step."""

@@ -31,6 +31,8 @@ class Event:
     reason: str = ""
 
     def __str__(self) -> str:
+        if self.kind == "joined" and self.member.number < 0:  # a launcher starts one without being asked
+            return f"{self.member} joined: it does not train, and helps to decide who the members are"
         verb = "was lost" if self.kind == "lost" else self.kind
         return f"{self.member} {verb}" + (f": {self.reason}" if self.reason else "")
 

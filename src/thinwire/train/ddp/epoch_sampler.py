@@ -18,7 +18,7 @@ class EpochSampler(ElasticSampler):
     Pass it to the DataLoader as `sampler=`. An epoch ends when all machines together have trained on as many
     examples as the data set has, so a fast machine gets more batches than a slow one. Without
     accumulation, `len(loader)` is the number of the run's steps in an epoch. A machine that joins late gets
-    one batch in each epoch that is over already.
+    one batch in each epoch that is over already, or as many as its loader fetches ahead.
 
     It also takes care of what such a loop would otherwise get wrong:
 
@@ -108,6 +108,7 @@ class EpochSampler(ElasticSampler):
             yield from (place % self._length for place in spare)
 
     def state_dict(self) -> dict[str, Any]:
+        """The run's place in the data, for the `extra` of `thinwire.save`."""
         return {
             **super().state_dict(),
             "epoch": max(self._loop_epoch, self._run_epoch),
@@ -116,6 +117,7 @@ class EpochSampler(ElasticSampler):
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Call it before the loop, which then goes on in the middle of the saved epoch."""
         super().load_state_dict(state)
         self._has_begun, self._has_just_loaded, self._has_ended, self._has_synced = True, True, False, False
         self._run_epoch, self._keeper.follows_steps = state["epoch"], state["by_step"]

@@ -49,7 +49,7 @@ def find_run(address: str, timeout: float) -> dict[str, Any] | None:
 
 def _obstacle(address: str, report: dict[str, Any]) -> str:
     if report["run"] is None and not report["is_hub"]:
-        return f"the run at {address} has not begun: some of its first workers have yet to come"
+        return f"the run at {address} has not begun, as the workers that begin it are still starting"
     workers = [member for member in report["members"] if member["number"] >= 0]
     # Nobody could send a joiner the state. After a crash a hub gives that run up by itself, in seconds.
     if report["run"] is not None and report["is_hub"] and all(member["is_lost"] for member in workers):
