@@ -8,24 +8,12 @@ from torch import nn
 
 import thinwire
 from tests.docs.blocks import example
+from tests.docs.loss_model import Model
 from tests.support.fleet import Bare
 from tests.support.machines import on_all
-from tests.support.ranks import clones, make_params, noise, run_ranks, same_bits
+from tests.support.ranks import clones, noise, run_ranks, same_bits
 
 PAGE, BATCH = "how-to/training-loop.md", noise(8, 4, seed=0)
-
-
-class Model(nn.Module):
-    """It returns its loss."""
-
-    def __init__(self):
-        super().__init__()
-        self.hidden, self.head = nn.Linear(4, 4), nn.Linear(4, 1)
-        for param, values in zip(self.parameters(), make_params((4, 4), (4,), (1, 4), (1,)), strict=True):
-            param.data = values.data
-
-    def forward(self, batch):
-        return self.head(self.hidden(batch).tanh()).square().mean()
 
 
 @example(PAGE, "Write a training loop")

@@ -26,7 +26,7 @@ def step(model, optimizer, rank):
 
 
 @every_kind
-@example("how-to/training-loop.md", "Evaluate a model with BatchNorm")
+@example("how-to/training-loop.md", "Evaluate")
 def test_the_documented_loop_ends_with_one_model_whatever_the_layouts(block, kind, tmp_path):
     def worker(rank, group):
         model = ConvNet(rank, LAYOUTS[rank])
