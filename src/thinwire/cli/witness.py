@@ -66,7 +66,7 @@ def _host(listen: str, announce: str | None, limits: Limits) -> None:
                 invite(lines, shows_secret=meeting.made_secret)
                 hub.wait()
                 # A worker that leaves with a reason has failed, or was sent away, before the run's end.
-                reasons = [event.reason for event in hub.take_events() if event.member.number >= 0]
+                reasons = [event.reason for event in hub.take_events() if not event.member.is_witness]
             if not (hub.was_abandoned or any(reasons[-1:])):
                 return
             say("the run has lost all its workers. One that comes back resumes it from its checkpoint")

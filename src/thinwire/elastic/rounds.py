@@ -32,7 +32,6 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _SECONDS_TO_SAY_WHY = 5.0  # that it waits for members
-
 _FREE_ATTEMPTS = 3  # failed ones, before `timeout` begins to count
 
 
@@ -152,7 +151,8 @@ class RoundRunner:
             if waited > membership.limits.timeout:
                 self._give_up(present, min_replicas)
             if not (is_enough or has_said_why) and waited > _SECONDS_TO_SAY_WHY:
-                has_said_why, text = True, "training waits for up to %g s: it has %d of the min_workers=%d"
+                has_said_why = True
+                text = "training waits for up to %g s: it has %d of the min_workers=%d"
                 logger.warning(text, membership.limits.timeout, present, min_replicas)
             self._pause(session, group)
         return self.ledger.result.open()

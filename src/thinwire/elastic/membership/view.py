@@ -15,10 +15,13 @@ class Member:
     number: int = -1  # for people: a founder's rank, then counting up. A witness has none
     workers: int = 1  # of the machine that it votes for
 
+    @property
+    def is_witness(self) -> bool:
+        return self.number < 0
+
     def __str__(self) -> str:
-        return (
-            f"worker {self.number} ({self.address})" if self.number >= 0 else f"the witness ({self.address})"
-        )
+        name = "the witness" if self.is_witness else f"worker {self.number}"
+        return f"{name} ({self.address})"
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ class Event:
     reason: str = ""
 
     def __str__(self) -> str:
-        if self.kind == "joined" and self.member.number < 0:  # a launcher starts one without being asked
+        if self.kind == "joined" and self.member.is_witness:  # a launcher starts one without being asked
             return f"{self.member} joined: it does not train, and helps to decide who the members are"
         verb = "was lost" if self.kind == "lost" else self.kind
         return f"{self.member} {verb}" + (f": {self.reason}" if self.reason else "")

@@ -86,7 +86,7 @@ class EpochSampler(ElasticSampler):
         self._next_epoch = epoch
 
     def __len__(self) -> int:
-        return self._steps_in_epoch(self._dealer.planned) * self.batch_size
+        return self._draws_in_epoch * self.batch_size
 
     def __iter__(self) -> Iterator[int]:  # type: ignore[override]
         epoch, optimizer, backlog = self._next_epoch, self._optimizer(), self._backlog
@@ -126,6 +126,10 @@ class EpochSampler(ElasticSampler):
         self._stepped_draws = self._draws - state["fetched"]
         self._draws = self._stepped_draws + self._backlog.samples // self.batch_size
 
+    @property
+    def _draws_in_epoch(self) -> int:
+        return self._steps_in_epoch(self._dealer.planned)
+
     def _steps_in_epoch(self, samples: int) -> int:
         return math.ceil(self._length / samples)
 
@@ -137,7 +141,7 @@ class EpochSampler(ElasticSampler):
             return 0
         if samples := optimizer.global_batch_size:
             return (optimizer.steps - (self._first_step or 0)) // self._steps_in_epoch(samples)
-        return self._draws // self._steps_in_epoch(self._dealer.planned)
+        return self._draws // self._draws_in_epoch
 
     def _begin_epoch(self, epoch: int, optimizer: ReplicatedOptimizer) -> None:
         if not 0 <= epoch < self.epochs:
@@ -150,7 +154,7 @@ class EpochSampler(ElasticSampler):
             self._keeper.return_to_epoch(optimizer, self._run_epoch)
             self._draws = self._stepped_draws
         elif not optimizer.counts_samples:  # the loop may have left the last epoch early
-            self._draws = max(self._draws, epoch * self._steps_in_epoch(self._dealer.planned))
+            self._draws = max(self._draws, epoch * self._draws_in_epoch)
 
     def _begin_at(self, epoch: int, optimizer: ReplicatedOptimizer) -> None:
         """A script that resumes by itself begins at a later epoch, with a new sampler."""
@@ -161,10 +165,9 @@ class EpochSampler(ElasticSampler):
             )
         if not self._group.is_member:
             return
-        planned = self._dealer.planned
-        self._draws, self.position = epoch * self._steps_in_epoch(planned), epoch * self._length
+        self._draws, self.position = epoch * self._draws_in_epoch, epoch * self._length
         if epoch:
-            steps = self._steps_in_epoch(optimizer.global_batch_size or planned)
+            steps = self._steps_in_epoch(optimizer.global_batch_size or self._dealer.planned)
             beyond = optimizer.steps - epoch * steps  # an epoch overruns by what the loader has fetched ahead
             self._first_step = 0 if 0 <= beyond < steps else beyond
 
@@ -210,7 +213,7 @@ class EpochSampler(ElasticSampler):
         self._keeper.before_step(optimizer)
         if self._loop_epoch <= self._run_epoch and not (optimizer.counts_samples or self._has_just_loaded):
             # A vote needs the others' rate, and they may begin an epoch while this loop catches up.
-            epoch = self._stepped_draws // self._steps_in_epoch(self._dealer.planned)
+            epoch = self._stepped_draws // self._draws_in_epoch
             if self._run_epoch < epoch < self.epochs:
                 self._run_epoch = epoch
                 self._keeper.return_to_epoch(optimizer, epoch)
