@@ -130,7 +130,7 @@ def test_a_scheduler_that_the_loop_has_stopped_stays_stopped(group):
     loop = Loop(group)
     warmup = LambdaLR(loop.optimizer, lambda step: step / 10)
     loop.run(after_step=lambda: len(loop.calls) <= 10 and warmup.step())
-    assert [rate for *_, rate in loop.calls[10:]] == pytest.approx([LR] * (EPOCHS * 16 - 10), rel=0.11)
+    assert [rate for *_, rate in loop.calls[10:]] == pytest.approx([LR] * (EPOCHS * 16 - 10))
 
 
 @pytest.mark.parametrize("kind", [thinwire.Muon, local_sgd])
